@@ -1,0 +1,76 @@
+// The Python module: gathers every file's exports and turns tensors into buffers.
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "binding.h"
+
+namespace sparsecl {
+namespace {
+
+std::vector<void (*)(py::module_&)>& exporters() {
+  static std::vector<void (*)(py::module_&)> all;
+  return all;
+}
+
+// What is read from torch on every call, looked up once.
+struct Torch {
+  py::module_ module = py::module_::import("torch");
+  py::object get_num_threads = module.attr("get_num_threads");
+  py::str data_ptr{"data_ptr"}, numel{"numel"}, dtype{"dtype"}, is_cpu{"is_cpu"};
+  py::str is_contiguous{"is_contiguous"};
+  std::array<py::object, 8> dtypes{// in the order of DType
+                                   module.attr("float32"), module.attr("bfloat16"), module.attr("float16"),
+                                   module.attr("bool"),    module.attr("uint8"),    module.attr("int16"),
+                                   module.attr("int32"),   module.attr("int64")};
+};
+const Torch* torch;  // never freed: it would outlive the interpreter
+
+py::object call(py::handle self, py::handle method) {
+  PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), method.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names{"baseline"};
+#ifdef __x86_64__
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")))
+    return names;
+  names.push_back("avx2");
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    names.push_back("avx512");
+#endif
+  return names;
+}
+
+}  // namespace
+
+Exports::Exports(void (*add)(py::module_&)) { exporters().push_back(add); }
+
+FollowTorchThreads::FollowTorchThreads() { torch->get_num_threads(); }
+
+Buffer view_tensor(py::handle tensor) {
+  require(tensor.attr(torch->is_cpu).ptr() == Py_True, "the C++ kernels take CPU tensors only");
+  require(call(tensor, torch->is_contiguous).ptr() == Py_True,
+          "the C++ kernels take contiguous tensors only");
+  const py::object dtype = tensor.attr(torch->dtype);
+  const auto known = std::find_if(torch->dtypes.begin(), torch->dtypes.end(),
+                                  [&](const py::object& candidate) { return candidate.is(dtype); });
+  if (known == torch->dtypes.end())
+    throw py::type_error("no C++ kernel takes " + std::string(py::str(dtype)));
+  const Buffer buffer{PyLong_AsVoidPtr(call(tensor, torch->data_ptr).ptr()),
+                      call(tensor, torch->numel).cast<i64>(), DType(known - torch->dtypes.begin()), true};
+  require(buffer.address || !buffer.size, "a kernel got a tensor that has no memory");
+  return buffer;
+}
+
+}  // namespace sparsecl
+
+PYBIND11_MODULE(SPARSECL_MODULE, module) {
+  using namespace sparsecl;
+  torch = new Torch;
+  module.def("instruction_sets", instruction_sets, "The instruction sets that this CPU runs, best last.");
+  for (const auto add : exporters()) add(module);
+}

@@ -1,0 +1,54 @@
+"""Builds csrc/ into one extension module an instruction set.
+
+Separate modules keep each variant's symbols apart, so the linker can never hand an AVX-512 copy of an
+inline function to an older CPU.
+"""
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
+from setuptools import setup
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"baseline": []}
+if sysconfig.get_platform().endswith("x86_64"):
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
+
+# On macOS a second OpenMP runtime beside torch's aborts the process, so the kernels run on one thread there.
+OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+# CPython's own -fwrapv keeps the compiler from widening 32-bit loop counters.
+OPTIMISE = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno"]
+
+
+def extension(name, flags):
+    return Pybind11Extension(
+        f"sparsecl_kernels._cpu_{name}",
+        sorted(map(str, Path("csrc").rglob("*.cpp"))),
+        depends=sorted(map(str, Path("csrc").rglob("*.h"))),
+        include_dirs=["csrc"],
+        define_macros=[("SPARSECL_MODULE", f"_cpu_{name}")],
+        extra_compile_args=[*OPTIMISE, "-Wall", *OPENMP, *flags],
+        extra_link_args=OPENMP,
+        cxx_std=17,
+    )
+
+
+class BuildApart(build_ext):
+    """Gives each module its own folder of objects, since all come from the same sources."""
+
+    def build_extension(self, ext):
+        shared = self.build_temp
+        self.build_temp = os.path.join(shared, ext.name)
+        super().build_extension(ext)
+        self.build_temp = shared
+
+
+with ParallelCompile("MAX_JOBS"):
+    setup(
+        ext_modules=[extension(name, flags) for name, flags in INSTRUCTION_SETS.items()],
+        cmdclass={"build_ext": BuildApart},
+    )

@@ -1,0 +1,1 @@
+"""The plain-PyTorch rivals that everything is timed against."""

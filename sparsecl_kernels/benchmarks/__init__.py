@@ -1,0 +1,1 @@
+"""Kernel cases, and the reports and plots made from them."""

@@ -1,0 +1,96 @@
+"""What a benchmark case is, and how one is checked and timed."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..runtime.timer import Contender, time_contenders
+
+# The relative error allowed against a rival, which has rounding errors of its own.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Race:
+    """Our public call and its rivals, on the same inputs. Each returns a tensor or a sequence of them.
+
+    Ours must equal the first rival, unless there is a `check`, which raises AssertionError on a wrong answer.
+    `nbytes` is the memory that each contender keeps, under "ours" and the rivals' names.
+    """
+
+    ours: Contender
+    rivals: Mapping[str, Contender]
+    check: Callable[[], None] | None = None
+    nbytes: Mapping[str, int] = field(default_factory=dict)
+
+    def verify(self) -> None:
+        if self.check is not None:
+            self.check()
+        else:
+            assert_matches(self.ours(), next(iter(self.rivals.values()))())
+
+
+@dataclass(frozen=True)
+class Case:
+    """A race that is built only when it is run.
+
+    `targets` is the least speed-up wanted over each rival. A case that is not `quick` runs only when asked for.
+    """
+
+    family: str
+    label: str
+    build: Callable[[torch.device], Race]
+    targets: Mapping[str, float] = field(default_factory=dict)
+    device_type: str = "cpu"
+    quick: bool = True
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A rival's time over ours: the median of the rounds, and their quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    seconds: Mapping[str, float]
+    speedups: Mapping[str, Speedup]
+    nbytes: Mapping[str, int]
+
+
+def assert_matches(ours: object, theirs: object) -> None:
+    for got, want in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+        if got.shape != want.shape:
+            raise AssertionError(f"shape {tuple(got.shape)} where the rival has {tuple(want.shape)}")
+        error = _relative_error(got, want)
+        if not error <= _TOLERANCE.get(got.dtype, 0):
+            raise AssertionError(f"a relative error of {error:.2g} against the rival")
+
+
+def _relative_error(got: Tensor, want: Tensor) -> float:
+    got, want = got.detach().double(), want.detach().double()
+    return float((got - want).norm() / want.norm().clamp_min(1e-30))
+
+
+def measure(case: Case, device: torch.device, budget: float = 1.0) -> Result:
+    """Builds the case from a fixed seed, checks our answer, then times everyone for about `budget` seconds."""
+    torch.manual_seed(0)
+    race = case.build(device)
+    race.verify()
+    rounds = time_contenders({"ours": race.ours, **race.rivals}, device, budget)
+    speedups = {}
+    for rival in race.rivals:
+        ratios = [theirs / ours for theirs, ours in zip(rounds[rival], rounds["ours"], strict=True)]
+        low, median, high = statistics.quantiles(ratios, method="inclusive")
+        speedups[rival] = Speedup(median, low, high)
+    return Result(
+        case, {name: statistics.median(each) for name, each in rounds.items()}, speedups, race.nbytes
+    )

@@ -1,0 +1,9 @@
+"""The table of cases, a module a family."""
+
+from . import convolution, gates, masked, models, selection, sparse, supermask
+
+CASES = [
+    case
+    for family in (sparse, masked, convolution, selection, gates, supermask, models)
+    for case in family.CASES
+]

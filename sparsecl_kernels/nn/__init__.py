@@ -1,0 +1,9 @@
+"""The layers."""
+
+# ruff: noqa
+from .convolution import *
+from .k_winners import *
+from .l0 import *
+from .masked import *
+from .sparse import *
+from .supermask import *

@@ -1,0 +1,44 @@
+"""Argument checks that several ops and layers share."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got {'nested' if value.is_nested else value.layout}")
+
+
+def check_floating(name: str, value: Tensor) -> None:
+    check_tensor(name, value)
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64; got {value.dtype}")
+
+
+def check_device(name: str, value: Tensor, lead_name: str, lead: Tensor) -> None:
+    if value.device != lead.device:
+        raise ValueError(f"{name} must be on {lead.device}, as {lead_name} is; got {value.device}")
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Returns `value` as an int, which must lie in [low, high]."""
+    if type(value) is not int and not isinstance(value, torch.SymInt):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer; got {value!r}")
+        value = operator.index(value)
+    if value < low or (high is not None and value > high):
+        allowed = f"at least {low}" if high is None else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {allowed}; got {value}")
+    return value
+
+
+def check_fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1; got {value}")

@@ -1,0 +1,47 @@
+"""Keeps what a back end derives from index tensors for as long as they live unchanged."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Plan = TypeVar("Plan")
+
+# By address, since checkpointing and compiled code hand an op new tensors over the same memory.
+_plans: dict[int, tuple[Hashable, dict[Hashable, Any]]] = {}
+
+
+def _fingerprint(index: Tensor) -> Hashable:
+    return index.data_ptr(), index.numel(), 0 if index.is_inference() else index._version
+
+
+def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings: Hashable) -> Plan:
+    """`build(*indices, *settings)`, remembered until an index tensor is freed or written to.
+
+    A plan must hold no view of `indices[0]`, or neither would ever be freed.
+    """
+    address = indices[0].data_ptr()
+    if not address:
+        return build(*indices, *settings)
+    fingerprint = tuple(map(_fingerprint, indices))
+    known, plans = _plans.get(address, (None, {}))
+    if known != fingerprint:
+        for index in indices:
+            weakref.finalize(index.untyped_storage(), _plans.pop, address, None).atexit = False
+        plans = {}
+        _plans[address] = fingerprint, plans
+    key = build, settings
+    if key not in plans:
+        plans[key] = build(*indices, *settings)
+    return plans[key]
+
+
+def plans_of(index: Tensor) -> list[Any]:
+    """Every plan that is kept under `index`, as the first of its index tensors."""
+    return list(_plans.get(index.data_ptr(), (None, {}))[1].values())
+
+
+def forget_plans(index: Tensor) -> None:
+    """For writes that torch does not count: through `.data`, or by a collective."""
+    _plans.pop(index.data_ptr(), None)
