@@ -1,1 +1,88 @@
-__all__: list[str] = []
+"""Sparse activations: k values a row, and where they stand."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import GetAttrKey, register_pytree_node
+
+from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
+
+__all__ = ["Winners"]
+
+
+class Winners:
+    """Rows of `width` units, each held as k `values` `(..., k)` at the int64 `indices` `(..., k)`.
+
+    Values at a repeated index add up. The tensors are not copied, so gradients flow through `values`.
+    """
+
+    def __init__(self, values: Tensor, indices: Tensor, width: int) -> None:
+        check_floating("values", values)
+        check_tensor("indices", indices)
+        if indices.dtype is not torch.int64:
+            raise TypeError(f"indices must be int64; got {indices.dtype}")
+        if values.shape != indices.shape or not values.dim():
+            raise ValueError(
+                "values and indices must share one shape (..., k); "
+                f"got {tuple(values.shape)} and {tuple(indices.shape)}"
+            )
+        check_device("indices", indices, "values", values)
+        self.values = values
+        self.indices = indices
+        self.width = check_integer("width", width, 0)
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the dense rows: `(..., width)`."""
+        return torch.Size((*self.values.shape[:-1], self.width))
+
+    def to_dense(self) -> Tensor:
+        """`(..., width)`, zero but for the winners."""
+        indices, stray = self._bounded_indices()
+        values = self.values if stray is None else self.values.masked_fill(stray, torch.nan)
+        return values.new_zeros(self.shape).scatter_add_(-1, indices, values)
+
+    def counts(self) -> Tensor:
+        """int64 `(width,)`: how often each unit wins with a value other than zero."""
+        indices, stray = self._bounded_indices()
+        wins = self.values != 0 if stray is None else (self.values != 0) & ~stray
+        return indices.new_zeros(self.width).scatter_add_(0, indices.flatten(), wins.flatten().long())
+
+    def to(self, device: torch.device | str) -> "Winners":
+        return Winners(self.values.to(device=device), self.indices.to(device=device), self.width)
+
+    def _bounded_indices(self) -> tuple[Tensor, Tensor | None]:
+        """The indices, all in range. Where raising would synchronise, also which of them were not."""
+        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if traced or not self.indices.is_cpu or type(self.indices) is not Tensor:
+            bounded = self.indices.clamp(0, self.width - 1)
+            return bounded, bounded != self.indices
+        for index in map(int, self.indices.aminmax() if self.indices.numel() else ()):
+            if not 0 <= index < self.width:
+                raise IndexError(f"indices must be at least 0 and below the width, {self.width}; got {index}")
+        return self.indices, None
+
+    def __repr__(self) -> str:
+        k, dtype, device = self.values.shape[-1], self.values.dtype, self.values.device
+        return f"Winners(shape={tuple(self.shape)}, k={k}, dtype={dtype}, device='{device}')"
+
+
+def _unflatten(leaves: Iterable[Tensor], width: int) -> Winners:
+    """Unchecked, since `tree_map` may put anything in the leaves."""
+    winners = object.__new__(Winners)
+    winners.values, winners.indices = leaves
+    winners.width = width
+    return winners
+
+
+register_pytree_node(
+    Winners,
+    lambda winners: ([winners.values, winners.indices], winners.width),
+    _unflatten,
+    serialized_type_name="sparsecl_kernels.Winners",
+    flatten_with_keys_fn=lambda winners: (
+        [(GetAttrKey("values"), winners.values), (GetAttrKey("indices"), winners.indices)],
+        winners.width,
+    ),
+)
