@@ -1,0 +1,16 @@
+"""The cases of `sparsecl bench`, under pytest-benchmark: our call, and each rival that has a target."""
+
+import torch
+
+
+def test_case(benchmark, case, race, contender):
+    run = race.ours if contender == "ours" else race.rivals[contender]
+
+    def run_to_the_end():
+        run()
+        torch.cuda.synchronize()
+
+    benchmark.group = f"{case.family}: {case.label}"
+    benchmark.extra_info.update(target=case.targets.get(contender), bytes=race.nbytes.get(contender))
+    run()
+    benchmark(run_to_the_end if case.device_type == "cuda" else run)

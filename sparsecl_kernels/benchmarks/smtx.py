@@ -1,0 +1,98 @@
+"""Real patterns, in the `.smtx` format of the Deep Learning Matrix Collection.
+
+A file has three lines: `rows, columns, non-zeros`; the row offsets; the column indices.
+"""
+
+import gzip
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .case import Case, Race
+
+FAMILY = "patterns"
+MEAN_TARGETS = {"CSR": 2.0}
+
+_BATCH = 256
+_SUFFIXES = (".smtx", ".smtx.gz")
+# The dense rival needs the whole matrix: 4 GB at this size.
+_MOST_ELEMENTS = 1 << 30
+
+
+class Csr(NamedTuple):
+    """Row offsets, and column indices that ascend within each row."""
+
+    crow: Tensor
+    col: Tensor
+    shape: tuple[int, int]
+
+
+def read_smtx(path: Path) -> Csr:
+    """Reads a file, gzipped or not. One that is damaged raises ValueError."""
+    data = path.read_bytes()
+    try:
+        text = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
+        return _parse([line.replace(",", " ").split() for line in text.splitlines() if line.strip()])
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not a valid .smtx file: {error}") from error
+
+
+def _parse(lines: list[list[str]]) -> Csr:
+    if len(lines) not in (2, 3) or len(lines[0]) != 3:
+        raise ValueError(
+            "it must have three lines: `rows, columns, non-zeros`, row offsets and column indices"
+        )
+    rows, columns, count = map(int, lines[0])
+    if min(rows, columns) < 1 or rows * columns > _MOST_ELEMENTS:
+        raise ValueError(f"its matrix must have from 1 to 2^30 elements; the header says {rows} x {columns}")
+    crow, col = (torch.tensor(list(map(int, line)), dtype=torch.int64) for line in [*lines, []][1:3])
+    if len(crow) != rows + 1 or len(col) != count:
+        raise ValueError(
+            f"the header calls for {rows + 1} row offsets and {count} column indices; "
+            f"got {len(crow)} and {len(col)}"
+        )
+    if crow[0] != 0 or crow[-1] != count or crow.min() < 0 or (crow.diff() < 0).any():
+        raise ValueError(f"its row offsets must rise from 0 to {count}")
+    if ((col < 0) | (col >= columns)).any():
+        raise ValueError(f"its column indices must be between 0 and {columns - 1}")
+    positions = (torch.repeat_interleave(crow.diff()) * columns + col).unique()
+    if len(positions) != count:
+        raise ValueError("a row names one column twice")
+    return Csr(crow, positions % columns, (rows, columns))
+
+
+def pattern_cases(path: Path, device_type: str) -> list[Case]:
+    """A case for a file, or for each file under a folder. All are read now, to name a bad one early."""
+    if not path.is_dir():
+        return [_case(path, path.name, device_type)]
+    files = [
+        file
+        for file in sorted(path.rglob("[!.]*"))
+        if file.name.lower().endswith(_SUFFIXES) and file.is_file()
+    ]
+    if not files:
+        raise ValueError(f"{path} holds no .smtx or .smtx.gz file")
+    return [_case(file, str(file.relative_to(path)), device_type) for file in files]
+
+
+def _case(path: Path, name: str, device_type: str) -> Case:
+    _, col, (rows, columns) = read_smtx(path)
+    stem = name.removesuffix(".gz").removesuffix(".smtx")
+    label = f"{columns}->{rows}, density {len(col) / (rows * columns):.2g}, {stem}"
+    return Case(FAMILY, label, partial(_race, path), device_type=device_type)
+
+
+def _race(path: Path, device: torch.device) -> Race:
+    from ..nn.sparse import SparseLinear
+
+    crow, col, (rows, columns) = read_smtx(path)
+    csr = torch.sparse_csr_tensor(crow.int(), col.int(), torch.randn(len(col)), (rows, columns)).to(device)
+    dense = torch.nn.Linear(columns, rows, bias=False, device=device).requires_grad_(False)
+    dense.weight.copy_(csr.to_dense())
+    layer = SparseLinear.from_dense(dense).requires_grad_(False)
+    x = torch.randn(_BATCH, columns, device=device)
+    return Race(partial(layer, x), {"dense": partial(dense, x), "CSR": lambda: (csr @ x.T).T})
