@@ -37,6 +37,9 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Asks for huge pages. Faulting in a large new output 4 KB at a time takes longer than most kernels do.
+void expect_writes(void* address, size_t bytes);
+
 // A contiguous CPU tensor, or None.
 struct Buffer {
   void* address = nullptr;
@@ -44,7 +47,7 @@ struct Buffer {
   DType dtype = DType::kFloat32;
   bool present = false;
 
-  // The elements, of which there must be exactly `count`.
+  // The elements, of which there must be exactly `count`. Ask for a const T unless you will write.
   template <class T>
   T* as(i64 count) const {
     require(present && dtype == dtype_of<std::remove_const_t<T>>(),
@@ -52,6 +55,7 @@ struct Buffer {
     if (size != count)
       throw std::invalid_argument("a kernel expected " + std::to_string(count) + " elements and got " +
                                   std::to_string(size));
+    if constexpr (!std::is_const_v<T>) expect_writes(address, size * sizeof(T));
     return static_cast<T*>(address);
   }
 

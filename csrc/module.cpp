@@ -1,4 +1,6 @@
 // The Python module: gathers every file's exports and turns tensors into buffers.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -50,6 +52,15 @@ std::vector<std::string> instruction_sets() {
 Exports::Exports(void (*add)(py::module_&)) { exporters().push_back(add); }
 
 FollowTorchThreads::FollowTorchThreads() { torch->get_num_threads(); }
+
+void expect_writes([[maybe_unused]] void* address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(address), first = (start + kHugePage - 1) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 Buffer view_tensor(py::handle tensor) {
   require(tensor.attr(torch->is_cpu).ptr() == Py_True, "the C++ kernels take CPU tensors only");

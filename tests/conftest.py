@@ -55,7 +55,7 @@ def device(request):
 
 @pytest.fixture(params=available_instruction_sets())
 def threaded(request):
-    """Runs the test on each instruction set with three threads, for sizes at which the C++ kernels split work."""
+    """Runs the test on each instruction set with three threads, for sizes at which work is split."""
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     with cap_instruction_set(request.param):

@@ -38,7 +38,7 @@ class Race:
 class Case:
     """A race that is built only when it is run.
 
-    `targets` is the least speed-up wanted over each rival. A case that is not `quick` runs only when asked for.
+    `targets` is the least speed-up wanted over each rival. Only `quick` cases run by default.
     """
 
     family: str
@@ -81,7 +81,7 @@ def _relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def measure(case: Case, device: torch.device, budget: float = 1.0) -> Result:
-    """Builds the case from a fixed seed, checks our answer, then times everyone for about `budget` seconds."""
+    """Builds the case from a fixed seed, checks our answer, then times all for about `budget` seconds."""
     torch.manual_seed(0)
     race = case.build(device)
     race.verify()
