@@ -1,1 +1,133 @@
-__all__: list[str] = []
+"""Layers that learn what to prune, through hard-concrete gates (Louizos, Welling and Kingma, 2018)."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ..ops.gates import TEMPERATURE, check_distribution, expected_l0, hard_concrete
+from ..runtime.checks import check_floating, check_integer
+
+__all__ = ["L0Linear", "l0_penalty"]
+
+Dense = TypeVar("Dense", bound=nn.Module)
+
+
+class GatedLayer(nn.Module):
+    """A weight `(out, in, ...)` with a gate on each input, each output or each weight."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        bias: bool,
+        gates: str,
+        droprate_init: float,
+        temperature: float,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        gate_shapes = {"input": shape[1:2], "output": shape[:1], "weight": shape}
+        if gates not in gate_shapes:
+            raise ValueError(f'gates must be "input", "output" or "weight"; got {gates!r}')
+        if not 0 < droprate_init < 1:
+            raise ValueError(f"droprate_init must be strictly between 0 and 1; got {droprate_init}")
+        check_distribution(temperature)
+        self.gates, self.droprate_init, self.temperature = gates, droprate_init, temperature
+
+        def parameter(size: tuple[int, ...]) -> nn.Parameter:
+            return nn.Parameter(torch.empty(size, device=device, dtype=dtype))
+
+        self.weight = parameter(shape)
+        self.register_parameter("bias", parameter(shape[:1]) if bias else None)
+        self.log_alpha = parameter(gate_shapes[gates])
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_normal_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+        nn.init.normal_(self.log_alpha, math.log((1 - self.droprate_init) / self.droprate_init), 0.01)
+
+    def expected_l0(self) -> Tensor:
+        """The expected number of weights behind open gates, biases apart: a scalar, in float32 at least."""
+        wide = torch.promote_types(self.log_alpha.dtype, torch.float32)
+        open_gates = expected_l0(self.log_alpha, temperature=self.temperature, dtype=wide)
+        return open_gates * (self.weight.numel() // self.log_alpha.numel())
+
+    def _sample(self, weight: Tensor | None = None) -> Tensor:
+        return hard_concrete(self.log_alpha, weight, training=self.training, temperature=self.temperature)
+
+    @torch.no_grad()
+    def _folded_into(self, make_dense: Callable[..., Dense]) -> Dense:
+        dense = make_dense(bias=self.bias is not None, device="meta")
+        gate = hard_concrete(self.log_alpha, training=False)
+        axes = self.weight.dim() - (self.gates == "input")
+        weight = self.weight * gate.view(*gate.shape, *[1] * (axes - gate.dim()))
+        dense.register_parameter("weight", nn.Parameter(weight, self.weight.requires_grad))
+        if self.bias is not None:
+            bias = self.bias * gate if self.gates == "output" else self.bias.clone()
+            dense.register_parameter("bias", nn.Parameter(bias, self.bias.requires_grad))
+        return dense.train(self.training)
+
+
+class L0Linear(GatedLayer):
+    """`torch.nn.Linear` behind hard-concrete gates: `(..., in_features)` to `(..., out_features)`.
+
+    `gates` puts one on each "input", each "output" (with its bias) or each "weight", and `log_alpha` has that
+    shape. In training one sample serves a call; in evaluation the gates are fixed. Add `l0_penalty` to the
+    loss to close them.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        gates: str = "input",
+        droprate_init: float = 0.5,
+        temperature: float = TEMPERATURE,
+    ) -> None:
+        shape = check_integer("out_features", out_features, 1), check_integer("in_features", in_features, 1)
+        super().__init__(shape, bias, gates, droprate_init, temperature, device, dtype)
+        self.out_features, self.in_features = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_floating("x", x)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"x must have shape (..., {self.in_features}); got {tuple(x.shape)}")
+        if x.dtype is not self.weight.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise TypeError(f"x must be {self.weight.dtype}, as the layer is; got {x.dtype}")
+        if self.gates == "weight":
+            return linear(x, self._sample(self.weight), self.bias)
+        if self.gates == "input":
+            return linear(x * self._sample().to(x.dtype), self.weight, self.bias)
+        out = linear(x, self.weight, self.bias)
+        return out * self._sample().to(out.dtype)
+
+    def to_dense(self) -> nn.Linear:
+        """A `torch.nn.Linear` of the same shape, with the test-time gates folded in."""
+        return self._folded_into(partial(nn.Linear, self.in_features, self.out_features))
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, gates={self.gates!r}"
+        )
+
+
+def l0_penalty(model: nn.Module) -> Tensor:
+    """The expected number of weights behind open gates in all of the model's L0 layers, as a scalar."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    counts = [layer.expected_l0() for layer in model.modules() if isinstance(layer, GatedLayer)]
+    return sum(counts[1:], counts[0]) if counts else torch.zeros(())
