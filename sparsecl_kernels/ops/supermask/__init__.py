@@ -1,1 +1,206 @@
-__all__: list[str] = []
+"""Supermasks, their superposition, and products straight from their bits."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ...formats.bit_mask import BitMask
+from ...formats.mask_stack import MaskStack
+from ...runtime.checks import check_device, check_floating, check_fraction
+from ...runtime.op import Op, new_like
+from ..selection import topk_mask
+from .reference import sum_dtype
+
+__all__ = ["masked_sums", "stacked_linear", "supermask", "supermask_linear", "superpose"]
+
+
+def supermask(
+    weight: Tensor, scores: Tensor, *, density: float | None = None, threshold: float | None = None
+) -> Tensor:
+    """`weight` where `scores`, of the same shape, is not below `threshold` (default 0), and 0 elsewhere.
+
+    Given `density` instead, the largest `round(density * numel)` scores are kept. The scores' gradient is
+    `grad * weight`, unmasked, so a dropped weight can come back.
+    """
+    check_floating("weight", weight)
+    _check_alike("scores", scores, weight)
+    check_rule(density, threshold)
+    if density is None and scores.dtype is weight.dtype:
+        return _supermask(weight, scores, None, float(threshold or 0))
+    return _supermask(weight, scores, chosen_mask(scores, density, threshold).words, 0.0)
+
+
+def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
+    """`weight * sum(alpha[t] * masks[t])`, for T masks of `weight`'s shape and `alpha` `(T,)`."""
+    _check_stack(masks, weight)
+    check_floating("alpha", alpha)
+    check_device("alpha", alpha, "weight", weight)
+    if alpha.shape != (len(masks),):
+        raise ValueError(f"alpha must have shape ({len(masks)},), a value a mask; got {tuple(alpha.shape)}")
+    return _superpose(weight, masks.words, alpha.to(sum_dtype(weight)))
+
+
+def masked_sums(weight: Tensor, grad: Tensor, masks: MaskStack) -> Tensor:
+    """`(weight * grad * masks[t]).sum()` for each t, in float32 at least: `superpose`'s gradient for alpha."""
+    _check_stack(masks, weight)
+    _check_alike("grad", grad, weight)
+    if grad.dtype is not weight.dtype:
+        raise TypeError(f"grad must be {weight.dtype}, as weight is; got {grad.dtype}")
+    return _masked_sums(weight, grad, masks.words)
+
+
+def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) -> Tensor:
+    """`linear(x, W)` at 2 bits a weight, for `x` `(..., in)` and two masks `(out, in)`.
+
+    W is 0 outside `mask`; inside it is `-scale` where `negative` is set and `scale` elsewhere.
+    """
+    check_floating("x", x)
+    for name, bits in ("mask", mask), ("negative", negative):
+        if not isinstance(bits, BitMask):
+            raise TypeError(f"{name} must be a BitMask; got {type(bits).__name__}")
+        check_device(name, bits.words, "x", x)
+    if len(mask.shape) != 2 or negative.shape != mask.shape:
+        raise ValueError(
+            "mask and negative must have one shape (out, in); "
+            f"got {tuple(mask.shape)} and {tuple(negative.shape)}"
+        )
+    if x.shape[-1:] != mask.shape[1:]:
+        raise ValueError(f"x must have shape (..., {mask.shape[1]}); got {tuple(x.shape)}")
+    return _signed_linear(x, mask.words, negative.words, mask.shape[0], float(scale))
+
+
+def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
+    """`linear(x, weight * masks[t])` for every t at once: `(batch, out, T)`. For inference on a few samples.
+
+    `x` is `(batch, in)`, or `(batch, in, T)` to give each mask its own input. The result has no gradient.
+    """
+    check_floating("x", x)
+    _check_stack(masks, weight)
+    check_device("x", x, "weight", weight)
+    if weight.dim() != 2:
+        raise ValueError(f"weight must have shape (out, in); got {tuple(weight.shape)}")
+    inputs = weight.shape[1]
+    if x.shape[1:] != (inputs,) and x.shape[1:] != (inputs, len(masks)):
+        raise ValueError(
+            f"x must have shape (batch, {inputs}) or (batch, {inputs}, {len(masks)}); got {tuple(x.shape)}"
+        )
+    if x.dtype is not weight.dtype:
+        raise TypeError(f"x must be {weight.dtype}, as weight is; got {x.dtype}")
+    return _stacked_linear(x.detach(), weight.detach(), masks.words)
+
+
+def signed_weight(like: Tensor, mask: BitMask, negative: BitMask, scale: float) -> Tensor:
+    """`supermask_linear`'s W, of any shape, in `like`'s dtype."""
+    count = math.prod(mask.shape)
+    return _signed_weight(like.detach(), mask.words, negative.words, count, scale).view(mask.shape)
+
+
+def chosen_mask(scores: Tensor, density: float | None, threshold: float | None) -> BitMask:
+    """The mask that `supermask` applies."""
+    if density is None:
+        return BitMask.from_bool(~(scores < (threshold or 0)))
+    return topk_mask(scores, round(density * scores.numel()))
+
+
+def check_rule(density: float | None, threshold: float | None) -> None:
+    if density is not None and threshold is not None:
+        raise ValueError(f"give density or threshold, not both; got {density} and {threshold}")
+    if density is not None:
+        check_fraction("density", density)
+    if threshold is not None and threshold != threshold:
+        raise ValueError("threshold must be a number; got nan")
+
+
+def _check_alike(name: str, value: Tensor, weight: Tensor) -> None:
+    check_floating(name, value)
+    check_device(name, value, "weight", weight)
+    if value.shape != weight.shape:
+        raise ValueError(f"{name} must have weight's shape {tuple(weight.shape)}; got {tuple(value.shape)}")
+
+
+def _check_stack(masks: MaskStack, weight: Tensor) -> None:
+    check_floating("weight", weight)
+    if not isinstance(masks, MaskStack):
+        raise TypeError(f"masks must be a MaskStack; got {type(masks).__name__}")
+    check_device("masks", masks.words, "weight", weight)
+    if masks.shape != weight.shape:
+        raise ValueError(f"masks must have weight's shape {tuple(weight.shape)}; got {tuple(masks.shape)}")
+
+
+def _save_supermask(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    weight, scores, words, ctx.threshold = inputs
+    ctx.save_for_backward(weight, *((scores, words) if ctx.needs_input_grad[0] else ()))
+
+
+def _supermask_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight, *rule = ctx.saved_tensors
+    for_weight = _supermask(grad, *rule, ctx.threshold) if ctx.needs_input_grad[0] else None
+    return for_weight, grad * weight if ctx.needs_input_grad[1] else None, None, None
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _superpose_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight, stack, alpha = ctx.saved_tensors
+    for_weight = _superpose(grad, stack, alpha) if ctx.needs_input_grad[0] else None
+    return for_weight, None, _masked_sums(weight, grad, stack) if ctx.needs_input_grad[2] else None
+
+
+def _masked_sums_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    first, second, stack = ctx.saved_tensors
+    for_first = _superpose(second, stack, grad) if ctx.needs_input_grad[0] else None
+    return for_first, _superpose(first, stack, grad) if ctx.needs_input_grad[1] else None, None
+
+
+def _save_signed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, words, negative, outputs, ctx.scale = inputs
+    ctx.save_for_backward(words, negative)
+    ctx.shape = outputs, x.shape[-1]
+
+
+def _signed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight = _signed_weight(grad.detach(), *ctx.saved_tensors, math.prod(ctx.shape), ctx.scale)
+    return grad @ weight.view(ctx.shape), None, None, None, None
+
+
+_supermask = Op(
+    __name__,
+    "supermask(Tensor weight, Tensor scores, Tensor? words, float threshold) -> Tensor",
+    lambda weight, *_: new_like(weight),
+    _save_supermask,
+    _supermask_backward,
+)
+_superpose = Op(
+    __name__,
+    "superpose(Tensor weight, Tensor stack, Tensor alpha) -> Tensor",
+    lambda weight, *_: new_like(weight),
+    _save_inputs,
+    _superpose_backward,
+)
+_masked_sums = Op(
+    __name__,
+    "masked_sums(Tensor weight, Tensor grad, Tensor stack) -> Tensor",
+    lambda weight, grad, stack: weight.new_empty(stack.shape[0], dtype=sum_dtype(weight)),
+    _save_inputs,
+    _masked_sums_backward,
+)
+_signed_weight = Op(
+    __name__,
+    "signed_weight(Tensor like, Tensor words, Tensor negative, SymInt count, float scale) -> Tensor",
+    lambda like, words, negative, count, scale: like.new_empty(count),
+)
+_signed_linear = Op(
+    __name__,
+    "signed_linear(Tensor x, Tensor words, Tensor negative, SymInt outputs, float scale) -> Tensor",
+    lambda x, words, negative, outputs, scale: x.new_empty(*x.shape[:-1], outputs),
+    _save_signed,
+    _signed_backward,
+)
+_stacked_linear = Op(
+    __name__,
+    "stacked_linear(Tensor x, Tensor weight, Tensor stack) -> Tensor",
+    lambda x, weight, stack: x.new_empty(x.shape[0], weight.shape[0], stack.shape[0]),
+)
