@@ -1,0 +1,108 @@
+"""What sparse and masked layers share: buffers that say which weights exist, and their agreement across ranks."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..runtime.checks import check_integer
+
+
+class StructuredLayer(nn.Module):
+    """A layer whose integer buffers, named in `_STRUCTURE`, say which of its weights exist.
+
+    They are rebound and never written to, so the plans that kernels derive from them cannot go stale.
+    """
+
+    _STRUCTURE: tuple[str, ...]
+    bias: nn.Parameter | None
+
+    def __init__(self, weight_shape: Sequence[int]) -> None:
+        super().__init__()
+        self.weight_shape = tuple(weight_shape)
+        self.matrix_shape = self.weight_shape[0], math.prod(self.weight_shape[1:])
+
+    def _add_bias(self, wanted: bool, like: Tensor) -> None:
+        self.register_parameter(
+            "bias", nn.Parameter(like.new_empty(self.weight_shape[0])) if wanted else None
+        )
+
+    def _draw_uniform(self, weights: Tensor, fan_in: float) -> None:
+        """torch's default for linear and convolutional layers."""
+        bound = 1 / math.sqrt(fan_in) if fan_in else 0
+        for parameter in weights, self.bias:
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def _take_structure(self, structure: dict[str, Tensor]) -> None:
+        """Validates tensors from outside, by the names in `_STRUCTURE`, and binds copies of them."""
+        raise NotImplementedError
+
+    def _share_structure(self, group: Any) -> None:
+        """Gives every rank of a process group the structure of its first."""
+        device = getattr(self, self._STRUCTURE[0]).device
+        if device.type != "meta":
+            message = [{name: getattr(self, name).cpu() for name in self._STRUCTURE}]
+            dist.broadcast_object_list(message, dist.get_global_rank(group, 0), group, device)
+            self._take_structure(message[0])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # `Module.type` would round the indices to floats.
+        def sparing(tensor: Tensor) -> Tensor:
+            applied = fn(tensor)
+            kept = tensor.is_floating_point() or applied.dtype is tensor.dtype
+            return applied if kept else tensor.to(applied.device)
+
+        return super()._apply(sparing, recurse)
+
+
+def checked_features(in_features: int, out_features: int) -> tuple[int, int]:
+    return check_integer("in_features", in_features, 0), check_integer("out_features", out_features, 0)
+
+
+def parameter_from(data: Tensor, source: Tensor) -> nn.Parameter:
+    """A parameter over `data` that is frozen if `source` is."""
+    return nn.Parameter(data.detach(), requires_grad=source.requires_grad or not source.is_leaf)
+
+
+def copy_of(bias: Tensor | None) -> nn.Parameter | None:
+    return None if bias is None else parameter_from(bias.detach().clone(), bias)
+
+
+def linear_weight(linear: nn.Module) -> Tensor:
+    if not isinstance(linear, nn.Linear):
+        raise TypeError(f"the layer must be a torch.nn.Linear; got {type(linear).__name__}")
+    return current(linear, "weight")
+
+
+def current(layer: nn.Module, name: str) -> Any:
+    """A dense layer's weight or bias. `torch.nn.utils.prune` refreshes its own copy only when the layer is called."""
+    if not hasattr(layer, f"{name}_mask"):
+        return getattr(layer, name)
+    original = getattr(layer, f"{name}_orig")
+    return (original.detach() * getattr(layer, f"{name}_mask")).requires_grad_(original.requires_grad)
+
+
+def dense_linear(weight: nn.Parameter, bias: Tensor | None, training: bool) -> nn.Linear:
+    linear = nn.Linear(1, 1, device="meta")  # torch warns when it initialises an empty weight
+    linear.out_features, linear.in_features = weight.shape
+    linear.weight = weight
+    linear.register_parameter("bias", copy_of(bias))
+    return linear.train(training)
+
+
+def _join_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """DDP would send the structure before every step, in place, and has no int16. So it is sent once, from here."""
+    if not isinstance(parent, DistributedDataParallel) or module is None:
+        return
+    for path, layer in module.named_modules():
+        if isinstance(layer, StructuredLayer):
+            layer._share_structure(parent.process_group)
+            parent.parameters_to_ignore.update(f"{path}.{each}".lstrip(".") for each in layer._STRUCTURE)
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_join_data_parallel)

@@ -1,0 +1,3 @@
+"""Masked products on the CPU."""
+
+from .reference import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Sparse products on the CPU."""
+
+from .reference import *  # noqa: F403
