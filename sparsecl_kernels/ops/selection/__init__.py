@@ -19,8 +19,9 @@ __all__ = ["k_winners", "select_winners", "topk_mask"]
 def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, relu: bool = False) -> Tensor:
     """`x` with all but exactly its `k` largest entries along `dim` zeroed.
 
-    Entries rank by `x * boost`, where `boost` broadcasts to `x`, and keep their own values. NaN ranks highest,
-    and the lowest index wins a tie. With `relu`, negative winners become 0. Backward keeps one bit an element.
+    Entries rank by `x * boost`, where `boost` broadcasts to `x`, and keep their own values. NaN ranks
+    highest, and the lowest index wins a tie. With `relu`, negative winners become 0. Backward keeps one bit
+    an element.
     """
     check_floating("x", x)
     dim = _checked_dim(x, dim)
@@ -29,7 +30,7 @@ def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, 
 
 
 def select_winners(x: Tensor, k: int, *, boost: Tensor | None = None, relu: bool = False) -> Winners:
-    """The selection of `k_winners` along the last dimension: values and ascending indices, each `(..., k)`."""
+    """The selection of `k_winners` along the last dimension: values and ascending indices `(..., k)`."""
     check_floating("x", x)
     dim = _checked_dim(x, -1)
     k = check_integer("k", k, 0, x.shape[dim])
