@@ -1,18 +1,22 @@
 """Plots of benchmark results."""
 
 from pathlib import Path
+from typing import Any
 
+import torch
 from matplotlib import rc_context
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..runtime.units import format_number
+from .case import Result
+from .densities import Workload, break_even, savings, speedups
 from .environment import summarise_hardware
 from .report import Report
 
 _FASTER, _SLOWER, _MISSED = "#2a7ab0", "#8c8c8c", "#d1603d"
-_STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @rc_context(_STYLE)
@@ -47,6 +51,41 @@ def plot_speedups(report: Report, path: Path) -> None:
     axes.set_xlabel("speed-up over the rival named (line: quartiles; diamond: target; orange: missed)")
     axes.set_title(summarise_hardware(report.device), fontsize=9)
     figure.savefig(path, dpi=130, bbox_inches="tight")
+
+
+@rc_context(_STYLE)
+def plot_densities(
+    workload: Workload, results: dict[float, Result], device: torch.device, path: Path
+) -> None:
+    """The gains in speed and in memory against density, each with its break-even point."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    speed, memory = figure.subplots(1, 2)
+    spreads = [result.speedups["dense"] for result in results.values()]
+    speed.fill_between(
+        list(results),
+        [each.low for each in spreads],
+        [each.high for each in spreads],
+        color=_FASTER,
+        alpha=0.2,
+        linewidth=0,
+    )
+    panels = (
+        (speed, speedups(results), "throughput over dense (band: quartiles)"),
+        (memory, savings(results), "dense bytes over sparse"),
+    )
+    for axes, gains, label in panels:
+        axes.loglog(list(gains), list(gains.values()), "o-", color=_FASTER, markersize=4)
+        axes.axhline(1, color="black", linewidth=0.8)
+        if (density := break_even(gains)) not in (None, 1):
+            axes.axvline(
+                density, color=_MISSED, linestyle="--", linewidth=1, label=f"break-even at {density:.2g}"
+            )
+            axes.legend(loc="upper right", framealpha=1, edgecolor="none")
+        axes.set(xlabel="density", ylabel=label)
+        _plain_logarithmic(axes.xaxis)
+        _plain_logarithmic(axes.yaxis, "x")
+    figure.suptitle(f"SparseLinear {workload}\n{summarise_hardware(device)}", fontsize=9)
+    figure.savefig(path, dpi=130)
 
 
 def _plain_logarithmic(axis: Axis, unit: str = "") -> None:

@@ -7,6 +7,7 @@ import typer
 
 from .bench import bench
 from .info import info
+from .profile import profile
 
 app = typer.Typer(
     help="Fast kernels for sparse and continual learning in PyTorch.",
@@ -15,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (bench, info):
+for command in (bench, profile, info):
     app.command()(command)
 
 

@@ -1,0 +1,83 @@
+"""`sparsecl profile`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+from typer import Option
+
+from ..runtime.units import format_bytes, format_number, format_seconds
+from .options import prepare_plot, usable_device
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from ..benchmarks.case import Result
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def profile(
+    in_features: Annotated[int, Option("--in", min=1, help="The layer's inputs.")],
+    out_features: Annotated[int, Option("--out", min=1, help="The layer's outputs.")],
+    batch: Annotated[int, Option(min=1, help="Rows in a call.")] = 256,
+    train: Annotated[bool, Option("--train", help="Time the backward pass too.")] = False,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    seconds: Annotated[float, Option(min=0, help="How long to time each density.")] = 0.3,
+    plot: Annotated[Path | None, Option(help="Draw the curves here (.png, .svg or .pdf).")] = None,
+) -> None:
+    """Compare a sparse layer with a dense one across densities, and find where they break even."""
+    from ..benchmarks.case import measure
+    from ..benchmarks.densities import Workload, break_even, savings, speedups
+    from ..benchmarks.environment import summarise_hardware
+    from .terminal import console, with_progress
+
+    where = usable_device(device)
+    if dtype not in _DTYPES:
+        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+    workload = Workload(in_features, out_features, batch, train, getattr(torch, dtype))
+    workload.check_fits(where)
+    prepare_plot(plot)
+    densities = with_progress(workload.densities(), lambda density: f"density {density:.3g}")
+    results = {density: measure(workload.case(density), where, seconds) for density in densities}
+
+    screen = console()
+    screen.print(f"SparseLinear {workload}\n{summarise_hardware(where)}", _table(results, batch))
+    screen.print(_verdict("faster", break_even(speedups(results))))
+    screen.print(_verdict("smaller", break_even(savings(results))))
+    if plot is not None:
+        from ..benchmarks.plots import plot_densities
+
+        plot_densities(workload, results, where, plot)
+
+
+def _table(results: "dict[float, Result]", batch: int) -> "Table":
+    from rich import box
+    from rich.table import Column, Table
+
+    headers = "density", "sparse", "dense", "speed-up", "quartiles", "rows/s", "bytes", "of dense"
+    table = Table(
+        *(Column(header, justify="right") for header in headers),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for density, result in results.items():
+        speedup, nbytes = result.speedups["dense"], result.nbytes
+        table.add_row(
+            f"{density:.3f}",
+            *(format_seconds(result.seconds[name]) for name in ("ours", "dense")),
+            f"{format_number(speedup.median)}x",
+            f"{format_number(speedup.low)}-{format_number(speedup.high)}",
+            f"{batch / result.seconds['ours']:,.0f}",
+            format_bytes(nbytes["ours"]),
+            f"{nbytes['ours'] / nbytes['dense']:.1%}",
+        )
+    return table
+
+
+def _verdict(better: str, density: float | None) -> str:
+    if density is None or density == 1:
+        return f"No break-even: sparse is {better} at {'every' if density else 'no'} density measured."
+    return f"The break-even density is {density:.2g}: below it, sparse is {better}."
