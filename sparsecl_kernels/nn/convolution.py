@@ -1,1 +1,200 @@
-__all__: list[str] = []
+"""Convolutions with sparse or masked weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..formats.bit_mask import BitMask
+from ..ops.convolution import Size, masked_conv2d, sparse_conv2d
+from ..ops.convolution.geometry import padded, padding_sides, pair
+from ..runtime.checks import check_floating, check_integer
+from .masked import MaskedLayer
+from .sparse import SparseLayer
+from .structured import copy_of
+
+__all__ = ["MaskedConv2d", "SparseConv2d"]
+
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+_SETTINGS = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+)
+
+
+class _Convolution:
+    """The settings of a `torch.nn.Conv2d`, under the same names."""
+
+    bias: nn.Parameter | None
+    training: bool
+
+    def _configure(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size,
+        padding: Size | str,
+        dilation: Size,
+        groups: int,
+        padding_mode: str,
+    ) -> Sequence[int]:
+        """Checks and keeps the settings, and returns the weight's shape."""
+        self.in_channels = check_integer("in_channels", in_channels, 1)
+        self.out_channels = check_integer("out_channels", out_channels, 1)
+        self.kernel_size = pair("kernel_size", kernel_size, 1)
+        self.stride = pair("stride", stride, 1)
+        self.dilation = pair("dilation", dilation, 1)
+        before, _ = padding_sides(padding, self.kernel_size, self.stride, self.dilation)
+        self.padding = padding if isinstance(padding, str) else before
+        self.groups = check_integer("groups", groups, 1)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"groups must divide both channel counts, {in_channels} and {out_channels}; got {groups}"
+            )
+        if padding_mode not in _PADDING_MODES:
+            raise ValueError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}; got {padding_mode!r}")
+        self.padding_mode = padding_mode
+        return self.out_channels, self.in_channels // self.groups, *self.kernel_size
+
+    def _padded(self, x: Tensor) -> tuple[Tensor, Size | str]:
+        """The input, and the padding with zeros that it still needs."""
+        if self.padding_mode == "zeros":
+            return x, self.padding
+        check_floating("x", x)
+        sides = padding_sides(self.padding, self.kernel_size, self.stride, self.dilation)
+        return padded(x, *sides, self.padding_mode), 0
+
+    def _dense_layer(self, weight: nn.Parameter) -> nn.Conv2d:
+        dense = nn.Conv2d(**_settings(self), device="meta")
+        dense.weight = weight
+        dense.register_parameter("bias", copy_of(self.bias))
+        return dense.train(self.training)
+
+    def _describe(self) -> str:
+        described = [f"{name}={value!r}" for name, value in _settings(self).items()]
+        return ", ".join([*described, f"bias={self.bias is not None}"])
+
+
+def _settings(layer: object) -> dict[str, Any]:
+    if not isinstance(layer, nn.Conv2d | _Convolution):
+        raise TypeError(f"the layer must be a torch.nn.Conv2d; got {type(layer).__name__}")
+    return {name: getattr(layer, name) for name in _SETTINGS}
+
+
+class SparseConv2d(_Convolution, SparseLayer):
+    """`torch.nn.Conv2d` with only a fraction of its weights.
+
+    `pattern` is over the weight seen as `(out_channels, in_channels / groups * height * width)`, and each row
+    starts with `max(1, round(density * columns))` random entries. Shapes are those of `torch.nn.Conv2d`,
+    and the output has the input's memory format.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        density: float,
+        block: Sequence[int] | None = None,
+    ) -> None:
+        shape = self._configure(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, padding_mode
+        )
+        super().__init__(shape, bias, density, block, device, dtype)
+
+    @classmethod
+    def from_dense(
+        cls, conv: nn.Conv2d, mask: Tensor | BitMask | None = None, block: Sequence[int] | None = None
+    ) -> "SparseConv2d":
+        """A copy of `conv` under `mask`, shaped as its weight or the pattern: by default, its non-zeros."""
+        return cls(**_settings(conv), density=0, device="meta")._adopt(conv, mask, block)
+
+    def to_dense(self) -> nn.Conv2d:
+        return self._dense_layer(self._dense_parameter())
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, padding = self._padded(input)
+        return sparse_conv2d(
+            x,
+            self.values,
+            self.pattern,
+            self.kernel_size,
+            self.bias,
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self._describe()}, {self._describe_pattern()}"
+
+
+class MaskedConv2d(_Convolution, MaskedLayer):
+    """`torch.nn.Conv2d` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
+
+    Shapes are those of `torch.nn.Conv2d`. All weights are kept at first. With `straight_through`, those that
+    are masked out get their gradient too.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        straight_through: bool = False,
+    ) -> None:
+        shape = self._configure(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, padding_mode
+        )
+        super().__init__(shape, bias, straight_through, device, dtype)
+
+    @classmethod
+    def from_dense(
+        cls, layer: nn.Conv2d, mask: Tensor | BitMask | None = None, *, straight_through: bool = False
+    ) -> "MaskedConv2d":
+        """A copy of `layer` under `mask`, of its weight's shape: by default, its non-zeros."""
+        return cls(**_settings(layer), straight_through=straight_through, device="meta")._adopt(layer, mask)
+
+    def to_dense(self) -> nn.Conv2d:
+        """A copy with zeros for the weights that are masked out."""
+        return self._dense_layer(self._dense_parameter())
+
+    def to_sparse(self) -> SparseConv2d:
+        """A copy that stores only the kept weights."""
+        return SparseConv2d(**_settings(self), density=0, device="meta")._adopt(self, self.mask)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, padding = self._padded(input)
+        sizes = self.stride, padding, self.dilation, self.groups
+        return masked_conv2d(
+            x, self.weight, self.mask, self.bias, *sizes, straight_through=self.straight_through
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self._describe()}, straight_through={self.straight_through}"

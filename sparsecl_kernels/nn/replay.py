@@ -55,13 +55,13 @@ class Replay:
         return self._pending.popleft().value if self._pending else None
 
     def _calls_behind(self, node: int) -> list[_Call]:
-        """A reentrant checkpoint's node is made before its calls. Any other is recomputed from within."""
+        """A reentrant checkpoint's node precedes its calls. Any other is recomputed from within."""
         if _region() is not None:
             begun = [calls for calls in self._regions.values() if calls[0].clock <= node]
             return begun[-1] if begun else []
         if len(self._reentrant) == _REENTRANT_CALLS and self._reentrant[0].clock > node:
             raise RuntimeError(
-                f"a layer can repeat only its last {_REENTRANT_CALLS - 1} calls inside reentrant checkpoints; "
+                f"a layer repeats only its last {_REENTRANT_CALLS - 1} calls inside reentrant checkpoints; "
                 "pass use_reentrant=False"
             )
         return [call for call in self._reentrant if call.clock > node]
