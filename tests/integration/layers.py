@@ -1,0 +1,106 @@
+"""The table of layers that must work with the rest of PyTorch. A new layer joins with one line."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+import sparsecl_kernels as sk
+
+ROWS, IMAGES = (6, 24), (6, 4, 7, 7)
+
+
+class Entry(NamedTuple):
+    """`build` makes a fresh layer on the default device, and `use` brings it to a trained state."""
+
+    build: Callable[[], nn.Module]
+    shape: tuple[int, ...] = ROWS
+    use: Callable[[nn.Module], object] = lambda layer: None
+    is_product: bool = True
+
+    def fresh(self, device="cpu"):
+        with torch.device(device):
+            return Scaled(self.build(), self.shape)
+
+    def used(self, device="cpu"):
+        model = self.fresh(device)
+        self.use(model.layer)
+        return model
+
+
+class Scaled(nn.Module):
+    """A layer behind a trained scale, so that every model has a parameter and needs the input's gradient."""
+
+    def __init__(self, layer, shape):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(shape[1:]))
+        self.layer = layer
+
+    def reset_parameters(self):
+        nn.init.ones_(self.scale)
+
+    def forward(self, x):
+        out = self.layer(x * self.scale)
+        return out.to_dense() if isinstance(out, sk.Winners) else out
+
+
+def mask_at_random(layer):
+    layer.set_mask(torch.rand_like(layer.weight) < 0.2)
+
+
+def supsup():
+    layers = sk.nn.SupermaskLinear(24, 16), nn.ReLU(), sk.nn.SupermaskLinear(16, 10)
+    return sk.methods.SupSup(nn.Sequential(*layers), 4)
+
+
+def learn_two_tasks(model):
+    for _ in range(2):
+        model.begin_task()
+        model.end_task()
+
+
+def open_a_third_task(model):
+    learn_two_tasks(model)
+    model.begin_task()
+
+
+LAYERS = {
+    "SparseLinear": Entry(lambda: sk.nn.SparseLinear(24, 11, density=0.3)),
+    "SparseLinear-blocks": Entry(lambda: sk.nn.SparseLinear(24, 11, density=0.4, block=(2, 4))),
+    "MaskedLinear": Entry(lambda: sk.nn.MaskedLinear(24, 11), use=mask_at_random),
+    "MaskedLinear-through": Entry(
+        lambda: sk.nn.MaskedLinear(24, 11, straight_through=True), use=mask_at_random
+    ),
+    "SparseConv2d": Entry(lambda: sk.nn.SparseConv2d(4, 5, 3, padding=1, density=0.3), IMAGES),
+    "MaskedConv2d": Entry(lambda: sk.nn.MaskedConv2d(4, 5, 3, stride=2), IMAGES, mask_at_random),
+    "KWinners": Entry(lambda: sk.nn.KWinners(24, 0.25), is_product=False),
+    "KWinners2d": Entry(lambda: sk.nn.KWinners2d(4, 0.25), IMAGES, is_product=False),
+    "KWinners2d-local": Entry(lambda: sk.nn.KWinners2d(4, 0.5, local=True), IMAGES, is_product=False),
+    "L0Linear-input": Entry(lambda: sk.nn.L0Linear(24, 11)),
+    "L0Linear-output": Entry(lambda: sk.nn.L0Linear(24, 11, gates="output")),
+    "L0Linear-weight": Entry(lambda: sk.nn.L0Linear(24, 11, gates="weight")),
+    "SupermaskLinear": Entry(lambda: sk.nn.SupermaskLinear(24, 11)),
+    "SupermaskLinear-density": Entry(lambda: sk.nn.SupermaskLinear(24, 11, density=0.3)),
+    "SupermaskLinear-frozen": Entry(lambda: sk.nn.SupermaskLinear(24, 11), use=lambda layer: layer.freeze()),
+    "SupermaskConv2d": Entry(lambda: sk.nn.SupermaskConv2d(4, 5, 3, density=0.5), IMAGES),
+    "SupSup": Entry(supsup, use=open_a_third_task),
+    "SupSup-inferring": Entry(supsup, use=learn_two_tasks),
+}
+LAYERS = {
+    name: entry
+    for name, entry in LAYERS.items()
+    if hasattr(sk.nn, name.split("-")[0]) or hasattr(sk.methods, name.split("-")[0])
+}
+
+every_device = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+
+
+def train_step(model, x, run=None, seed=1):
+    """The output and the parameters' gradients, from a call of `run` under fixed noise."""
+    model.zero_grad()
+    torch.manual_seed(seed)
+    out = (model if run is None else run)(x)
+    out.float().square().mean().backward()
+    return out.detach(), {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
