@@ -14,7 +14,7 @@ from ..nn.masked import MaskedLayer
 from ..runtime.checks import check_tensor
 from .file_format import Checkpoint, read, write
 from .layers import blank, form_of, obstacle, weight_shape
-from .tree import check_model, named_layers, replace
+from .tree import check_model, mode_of, named_layers, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,14 +53,15 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     ValueError and leaves the model as it was.
     """
     check_model(model)
-    checkpoint = read(Path(path))
     target = _unwrapped(model)
-    try:
-        # `load_state_dict` stops halfway at a fault, so it first runs on a copy that holds no values.
-        _fill(_hollow_copy(target), checkpoint)
-    except (ValueError, TypeError, IndexError, KeyError, RuntimeError) as error:
-        raise ValueError(f"{path} does not fit the model: {error}") from error
-    _fill(target, checkpoint)
+    with mode_of(target):
+        checkpoint = read(Path(path))
+        try:
+            # `load_state_dict` stops halfway at a fault, so it first runs on a copy that holds no values.
+            _fill(_hollow_copy(target), checkpoint)
+        except (ValueError, TypeError, IndexError, KeyError, RuntimeError) as error:
+            raise ValueError(f"{path} does not fit the model: {error}") from error
+        _fill(target, checkpoint)
     return model
 
 
@@ -147,12 +148,12 @@ def _match_layers(model: nn.Module, saved: dict[str, dict[str, Any]]) -> None:
     successors = {}
     for layer, (name, *_) in layers.items():
         wanted = saved.get(name, {"form": "dense"})
-        shape = list(weight_shape(layer)) if name in saved else None
-        if shape != wanted.get("shape"):
+        swap = form_of(layer) != wanted["form"]
+        if reason := swap and ("it is the whole model" if layer is model else obstacle(layer)):
+            raise ValueError(f"{name!r} is {wanted['form']} in the file, and cannot be swapped: {reason}")
+        if name in saved and (shape := list(weight_shape(layer))) != wanted["shape"]:
             raise ValueError(f"{name!r} has a weight of shape {shape}, and {wanted['shape']} in the file")
-        if form_of(layer) != wanted["form"]:
-            if reason := "it is the whole model" if layer is model else obstacle(layer):
-                raise ValueError(f"{name!r} is {wanted['form']} in the file, and cannot be swapped: {reason}")
+        if swap:
             successors[layer] = blank(layer, wanted["form"])
         if isinstance(final := successors.get(layer, layer), MaskedLayer):
             final.straight_through = bool(wanted["straight_through"])

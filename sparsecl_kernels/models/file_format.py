@@ -38,6 +38,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     checksum = _checksum(contents, checkpoint.tensors)
     metadata = {"format": "pt", _VERSION: str(FORMAT_VERSION), _CONTENTS: contents, _CHECKSUM: checksum}
     target = path.resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:

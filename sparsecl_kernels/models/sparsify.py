@@ -12,7 +12,7 @@ from ..nn.masked import MaskedLayer
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction
 from .layers import converted, effective_weight, form_of, kept_weights, obstacle, stored, weight_shape
-from .tree import check_model, named_layers, obstacles, replace
+from .tree import check_model, mode_of, named_layers, obstacles, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -57,10 +57,11 @@ def sparsify_(
     else:
         masks = _largest_magnitudes([layers] if scope == "global" else [[layer] for layer in layers], density)
     successors, emptied = {}, []
-    for layer, mask in masks:
-        successors[layer] = _under_mask(layer, mask, to)
-        if not mask.count_nonzero():
-            emptied.append(names[layer][0])
+    with mode_of(model):
+        for layer, mask in masks:
+            successors[layer] = _under_mask(layer, mask, to)
+            if not mask.count_nonzero():
+                emptied.append(names[layer][0])
     replace(model, successors)
 
     if skipped:
@@ -88,7 +89,8 @@ def densify_(model: Model) -> Model:
     """Swaps every sparse or masked layer for a dense one of its original type, and returns the model."""
     _check_holds_layers(model, "its `to_dense` converts one")
     ours = [layer for layer in named_layers(model) if form_of(layer) != "dense" and not obstacle(layer)]
-    replace(model, {layer: converted(layer, "dense") for layer in ours})
+    with mode_of(model):
+        replace(model, {layer: converted(layer, "dense") for layer in ours})
     return model
 
 
@@ -107,6 +109,8 @@ def _check_holds_layers(model: nn.Module, remedy: str) -> None:
 
 def _check_options(density: float | None, scope: str, to: str, filter_fn: object) -> None:
     if density is not None:
+        if isinstance(density, bool) or not hasattr(density, "__float__"):
+            raise TypeError(f"density must be a number between 0 and 1; got {density!r}")
         check_fraction("density", density)
     if scope not in ("layer", "global"):
         raise ValueError(f'scope must be "layer" or "global"; got {scope!r}')
@@ -132,7 +136,7 @@ def _present_masks(layers: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Ten
 def _largest_magnitudes(groups: list[list[nn.Module]], density: float) -> Iterator[tuple[nn.Module, Tensor]]:
     for layers in groups:
         weights = [effective_weight(layer) for layer in layers]
-        count = round(density * sum(weight.numel() for weight in weights))
+        count = round(float(density) * sum(weight.numel() for weight in weights))
         for layer, largest in zip(layers, topk_mask(weights, count, magnitude=True), strict=True):
             mask = largest.to_bool()
             yield layer, mask if form_of(layer) == "dense" else mask & kept_weights(layer)

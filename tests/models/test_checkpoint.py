@@ -69,6 +69,17 @@ def test_layers_take_the_saved_form_whatever_they_had(saved, present, path):
     assert_same_state(sk.load(sk.sparsify_(mlp(), 0.5, to=present), path), model)
 
 
+@pytest.mark.parametrize("built_for_inference", [False, True])
+def test_inference_mode_does_not_matter(built_for_inference, path):
+    sk.save(model := sk.sparsify_(mlp(), 0.2), path)
+    with torch.inference_mode(built_for_inference):
+        fresh = mlp()
+    with torch.inference_mode(not built_for_inference):
+        sk.load(fresh, path)
+    assert_same_state(fresh, model)
+    assert fresh[0].values.is_inference() is built_for_inference
+
+
 def test_blocks_and_straight_through_are_kept(path):
     layers = (
         SparseLinear(20, 30, density=0.3, block=(2, 4)),

@@ -212,6 +212,15 @@ def test_layers_that_were_built_sparse_densify_to_torchs():
     assert_close(model(x), want)
 
 
+@both_forms
+def test_a_model_swapped_under_inference_mode_still_trains(to):
+    model = mlp()
+    with torch.inference_mode():
+        sk.sparsify_(model, 0.2, to=to)
+    model(torch.randn(20)).sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
 def test_swapping_draws_no_random_number():
     model, state = convnet(), torch.get_rng_state()
     sk.densify_(sk.sparsify_(sk.sparsify_(model, 0.2, to="masked")))
@@ -240,7 +249,15 @@ def test_torchs_encoder_really_calls_the_new_layers(to, padded, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"density": 1.5}, {"density": float("nan")}, {"scope": "all"}, {"to": "csr"}, {"filter_fn": "0"}]
+    "bad",
+    [
+        {"density": 1.5},
+        {"density": "0.1"},
+        {"density": float("nan")},
+        {"scope": "all"},
+        {"to": "csr"},
+        {"filter_fn": "0"},
+    ],
 )
 def test_bad_options_are_named_and_change_nothing(bad):
     model = mlp()
