@@ -80,3 +80,8 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
 def dense_outer(a: Tensor, b: Tensor) -> Tensor:
     """`a.T @ b` over all leading dimensions, out of autocast's reach."""
     return torch.mm(as_matrix(a).T, as_matrix(b), out=a.new_empty(a.shape[-1], b.shape[-1]))
+
+
+def without_terms(out: Tensor, bias: Tensor | None) -> Tensor:
+    """Fills the output of a product whose sums are all empty."""
+    return out.zero_() if bias is None else out.copy_(bias)
