@@ -1,0 +1,106 @@
+// The inner loops: one cell of the weight against one tile, of kVectors vectors.
+#pragma once
+
+#include "plan.h"
+#include "window.h"
+
+namespace sparsecl::convolution {
+
+// One base register: on Intel, an indexed address would split each FMA in two.
+template <class V>
+SPARSECL_INLINE V* tap(V* panels, uint16_t offset) {
+  V* address = panels + offset;
+  asm("" : "+r"(address));
+  return address;
+}
+
+SPARSECL_INLINE void prefetch_values(const float* values, const Segment* segment) {
+  const Segment ahead = segment[Plan::kLookAhead - 1];
+  __builtin_prefetch(values + ahead.start);
+  __builtin_prefetch(values + ahead.start + ahead.length);
+}
+
+// Adds each row's products to `sums`. With `bias`, the sums start from that instead.
+template <int kVectors>
+void multiply(Cell cell, const float* values, const Floats* panels, const float* bias, Floats* sums,
+              Lookahead& ahead) {
+  const uint16_t* offsets = cell.offsets;
+  auto [line, lines] = ahead.take();
+  const i64 quota = ceil_div(lines, std::max<i64>(cell.end - cell.begin, 1));
+  for (const Segment* segment = cell.begin; segment < cell.end; offsets += segment++->length) {
+    for (const i64 left = std::max<i64>(lines - quota, 0); lines > left; lines--)
+      __builtin_prefetch(*line++, 0, 2);
+    prefetch_values(values, segment);
+    const float* weights = values + segment->start;
+    Floats *out = sums + segment->row * kVectors, sum[kVectors];
+    if (bias)
+      for (int v = 0; v < kVectors; v++) sum[v] = splat(bias[segment->row]);
+    else
+      for (int v = 0; v < kVectors; v++) sum[v] = out[v];
+    for (i64 j = 0; j < segment->length; j++) {
+      const Floats* in = tap(panels, offsets[j]);
+      for (int v = 0; v < kVectors; v++) sum[v] += weights[j] * in[v];
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) out[v] = sum[v];
+  }
+}
+
+// The transpose of `multiply`: adds each entry's share of its row's gradient to the panels.
+template <int kVectors>
+void spread(Cell cell, const float* values, const Floats* grads, Floats* panels) {
+  const uint16_t* offsets = cell.offsets;
+  for (const Segment* segment = cell.begin; segment < cell.end; offsets += segment++->length) {
+    prefetch_values(values, segment);
+    const float* weights = values + segment->start;
+    Floats grad[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) grad[v] = grads[segment->row * kVectors + v];
+    for (i64 j = 0, length = segment->length; j < length; j++) {
+      const float weight = weights[j];
+      Floats* out = tap(panels, offsets[j]);
+      for (int v = 0; v < kVectors; v++) out[v] += weight * grad[v];
+    }
+  }
+}
+
+// Lane i is the sum of the lanes of `v[i]`, for 2 * kHalf vectors.
+template <int kHalf = kLanes / 2>
+SPARSECL_INLINE Floats sum_each(const Floats* v) {
+  Floats halved[kHalf];
+#pragma GCC unroll 8
+  for (int i = 0; i < kHalf; i++) {
+    Floats a = v[i], b = v[i + kHalf];
+    swap_blocks<kHalf>(a, b, std::make_index_sequence<kLanes>());
+    halved[i] = a + b;
+  }
+  if constexpr (kHalf == 1)
+    return halved[0];
+  else
+    return sum_each<kHalf / 2>(halved);
+}
+
+// Adds each entry's gradient to `totals`, in the plan's order.
+template <int kVectors>
+void correlate(Cell cell, const Floats* grads, const Floats* panels, float* totals) {
+  const uint16_t* offsets = cell.offsets;
+  Floats dots[kLanes] = {};
+  int pending = 0;
+  for (const Segment* segment = cell.begin; segment < cell.end; offsets += segment++->length) {
+    Floats grad[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) grad[v] = grads[segment->row * kVectors + v];
+    for (i64 j = 0, length = segment->length; j < length; j++) {
+      const Floats* in = tap(panels, offsets[j]);
+      Floats dot = grad[0] * in[0];
+      for (int v = 1; v < kVectors; v++) dot += grad[v] * in[v];
+      dots[pending] = dot;
+      if (++pending < kLanes) continue;
+      store(totals, load(totals) + sum_each(dots));
+      totals += kLanes, pending = 0;
+    }
+  }
+  store(totals, load(totals, pending) + sum_each(dots), pending);
+}
+
+}  // namespace sparsecl::convolution
