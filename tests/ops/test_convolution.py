@@ -7,11 +7,19 @@ from torch.nn.functional import conv2d
 
 from sparsecl_kernels import BitMask, Pattern
 from sparsecl_kernels.functional import masked_conv2d, sparse_conv2d
+from sparsecl_kernels.ops.convolution import cpu
+from sparsecl_kernels.ops.convolution.costs import sparse_pays
+from sparsecl_kernels.ops.convolution.geometry import Geometry
 
 from ..support import assert_rounded, dtypes, exact, relaid, seeds
 
 formats = st.sampled_from(["contiguous", "channels_last", "stepped", "offset"])
 kinds = st.sampled_from(["sparse", "masked", "straight_through"])
+
+
+@pytest.fixture
+def never_dense(monkeypatch):
+    monkeypatch.setattr(cpu, "sparse_pays", lambda *_, **__: True)
 
 
 def pairs(low, high):
@@ -97,7 +105,9 @@ def test_outputs_and_gradients_equal_dense(
 
 @settings(max_examples=40)
 @given(st.integers(1, 4), pairs(5, 40), pairs(0, 24), geometries, dtypes, formats, formats, seeds)
-def test_larger_geometries(threaded, batch, channels, extra, geometry, dtype, first, second, seed):
+def test_larger_geometries(
+    threaded, never_dense, batch, channels, extra, geometry, dtype, first, second, seed
+):
     torch.manual_seed(seed)
     check_drawn(
         "sparse", batch, channels, extra, *geometry, density=0.05, dtype=dtype, layouts=(first, second)
@@ -119,8 +129,32 @@ def test_larger_geometries(threaded, batch, channels, extra, geometry, dtype, fi
         ((2, 20, 9, 9), (20, 1, 3, 3), (1, 1, 1, 20), 0.3),
     ],
 )
-def test_layers_of_real_models(threaded, layout, x_shape, weight_shape, sizes, density):
+def test_layers_of_real_models(threaded, never_dense, layout, x_shape, weight_shape, sizes, density):
     check("sparse", x_shape, weight_shape, sizes, density, layouts=(layout, layout))
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "density", "expected"),
+    [(256, 1, 0.1, True), (256, 1, 0.9, False), (128, 32, 0.1, True), (256, 256, 0.3, False)],
+)
+def test_the_dense_convolution_takes_over_where_it_is_faster(channels, groups, density, expected):
+    x, geometry = torch.empty(8, channels, 28, 28), Geometry((3, 3), (1, 1), (1, 1), (1, 1), groups)
+    entries = round(density * channels * geometry.columns(x))
+    assert sparse_pays(x, channels, entries, geometry, backward=False) == expected
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked", "straight_through"])
+def test_a_kernel_too_large_for_a_plan(kind):
+    check(kind, (2, 2, 40, 35), (3, 2, 33, 33), (1, 0), density=0.01)
+
+
+@pytest.mark.parametrize(
+    ("crow", "col"), [([0, 1, 2], [0, 4]), ([0, 1, 2], [-1, 0]), ([0, 2, 2], [1, 1]), ([0, 3, 2], [0, 1])]
+)
+def test_the_kernels_bound_the_indices_they_are_given(crow, col):
+    pattern = Pattern(torch.tensor(crow, dtype=torch.int32), torch.tensor(col, dtype=torch.int16), (2, 4))
+    with pytest.raises(IndexError, match="must"):
+        sparse_conv2d(torch.ones(1, 4, 3, 3), torch.ones(2), pattern, 1)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
