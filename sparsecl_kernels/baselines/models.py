@@ -4,22 +4,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-
-def _csr(weight: Tensor) -> Tensor:
-    """With int32 indices, which MKL takes as they are."""
-    csr = weight.detach().flatten(1).to_sparse_csr()
-    indices = csr.crow_indices().int(), csr.col_indices().int()
-    return torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=False)
+from .sparse import chunked_csr_linear, csr_linear, to_csr
 
 
 class CsrLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.matrix, self.bias = _csr(linear.weight), linear.bias
+        self.matrix = to_csr(linear.weight)
+        self.bias = linear.weight.new_zeros(linear.out_features) if linear.bias is None else linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        out = (self.matrix @ x.flatten(0, -2).T.contiguous()).T
-        return (out if self.bias is None else out + self.bias).unflatten(0, x.shape[:-1])
+        return csr_linear(x.flatten(0, -2), self.matrix, self.bias).unflatten(0, x.shape[:-1])
 
 
 class CsrConv2d(nn.Module):
@@ -27,7 +22,7 @@ class CsrConv2d(nn.Module):
 
     def __init__(self, convolution: nn.Conv2d) -> None:
         super().__init__()
-        self.matrix, self.bias = _csr(convolution.weight), convolution.bias
+        self.matrix, self.bias = to_csr(convolution.weight.flatten(1)), convolution.bias
         names = "kernel_size", "dilation", "padding", "stride"
         self.geometry = [getattr(convolution, name) for name in names]
 

@@ -4,18 +4,18 @@ A file has three lines: `rows, columns, non-zeros`; the row offsets; the column 
 """
 
 import gzip
+import re
 import zlib
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from .case import Case, Race
+from ..formats.pattern import Pattern, from_positions
+from .case import Case
+from .cases.sparse import pattern_case
 
 FAMILY = "patterns"
-MEAN_TARGETS = {"CSR": 2.0}
+MEAN_TARGETS = {"CSR": 2.0, "CSR in chunks": 2.0}
 
 _BATCH = 256
 _SUFFIXES = (".smtx", ".smtx.gz")
@@ -23,15 +23,7 @@ _SUFFIXES = (".smtx", ".smtx.gz")
 _MOST_ELEMENTS = 1 << 30
 
 
-class Csr(NamedTuple):
-    """Row offsets, and column indices that ascend within each row."""
-
-    crow: Tensor
-    col: Tensor
-    shape: tuple[int, int]
-
-
-def read_smtx(path: Path) -> Csr:
+def read_smtx(path: Path) -> Pattern:
     """Reads a file, gzipped or not. One that is damaged raises ValueError."""
     data = path.read_bytes()
     try:
@@ -41,7 +33,7 @@ def read_smtx(path: Path) -> Csr:
         raise ValueError(f"{path} is not a valid .smtx file: {error}") from error
 
 
-def _parse(lines: list[list[str]]) -> Csr:
+def _parse(lines: list[list[str]]) -> Pattern:
     if len(lines) not in (2, 3) or len(lines[0]) != 3:
         raise ValueError(
             "it must have three lines: `rows, columns, non-zeros`, row offsets and column indices"
@@ -62,7 +54,7 @@ def _parse(lines: list[list[str]]) -> Csr:
     positions = (torch.repeat_interleave(crow.diff()) * columns + col).unique()
     if len(positions) != count:
         raise ValueError("a row names one column twice")
-    return Csr(crow, positions % columns, (rows, columns))
+    return from_positions(positions, (rows, columns))
 
 
 def pattern_cases(path: Path, device_type: str) -> list[Case]:
@@ -80,19 +72,8 @@ def pattern_cases(path: Path, device_type: str) -> list[Case]:
 
 
 def _case(path: Path, name: str, device_type: str) -> Case:
-    _, col, (rows, columns) = read_smtx(path)
-    stem = name.removesuffix(".gz").removesuffix(".smtx")
-    label = f"{columns}->{rows}, density {len(col) / (rows * columns):.2g}, {stem}"
-    return Case(FAMILY, label, partial(_race, path), device_type=device_type)
-
-
-def _race(path: Path, device: torch.device) -> Race:
-    from ..nn.sparse import SparseLinear
-
-    crow, col, (rows, columns) = read_smtx(path)
-    csr = torch.sparse_csr_tensor(crow.int(), col.int(), torch.randn(len(col)), (rows, columns)).to(device)
-    dense = torch.nn.Linear(columns, rows, bias=False, device=device).requires_grad_(False)
-    dense.weight.copy_(csr.to_dense())
-    layer = SparseLinear.from_dense(dense).requires_grad_(False)
-    x = torch.randn(_BATCH, columns, device=device)
-    return Race(partial(layer, x), {"dense": partial(dense, x), "CSR": lambda: (csr @ x.T).T})
+    pattern = read_smtx(path)
+    rows, columns = pattern.shape
+    stem = re.sub(r"\.smtx(\.gz)?$", "", name, flags=re.IGNORECASE)
+    label = f"{columns}->{rows}, density {pattern.nnz / (rows * columns):.2g}, {stem}"
+    return pattern_case(label, pattern, _BATCH, FAMILY, device_type)

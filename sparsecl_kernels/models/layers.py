@@ -15,11 +15,7 @@ from ..nn.masked import MaskedLayer
 from ..nn.sparse import SparseLayer
 
 _LINEAR: dict[str, Any] = {"dense": nn.Linear, "masked": our.MaskedLinear, "sparse": our.SparseLinear}
-_CONVOLUTION: dict[str, Any] = {
-    "dense": nn.Conv2d,
-    "masked": getattr(our, "MaskedConv2d", ()),
-    "sparse": getattr(our, "SparseConv2d", ()),
-}
+_CONVOLUTION: dict[str, Any] = {"dense": nn.Conv2d, "masked": our.MaskedConv2d, "sparse": our.SparseConv2d}
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _CALL_HOOKS = [name for name in _MODULE_ATTRIBUTES if "forward" in name or "backward" in name]

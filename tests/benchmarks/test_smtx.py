@@ -24,8 +24,8 @@ CLEAN = b"3, 5, 4\n0 3 3 4\n0 2 4 1\n"
 )
 def test_files_as_users_have_them_read_alike(data, tmp_path):
     (tmp_path / "é a.smtx").write_bytes(data)
-    crow, col, shape = read_smtx(tmp_path / "é a.smtx")
-    assert (crow.tolist(), col.tolist(), shape) == ([0, 3, 3, 4], [0, 2, 4, 1], (3, 5))
+    pattern = read_smtx(tmp_path / "é a.smtx")
+    assert pattern.to_mask().tolist() == [[1, 0, 1, 0, 1], [0, 0, 0, 0, 0], [0, 1, 0, 0, 0]]
 
 
 def test_a_matrix_may_be_empty(tmp_path):
@@ -58,9 +58,10 @@ def test_a_damaged_file_is_named_with_the_cause(data, cause, tmp_path):
 def test_any_edit_gives_a_valid_matrix_or_an_error(tmp_path, at, edit):
     (tmp_path / "a.smtx").write_bytes(CLEAN[:at] + edit.encode() + CLEAN[at + 1 :])
     try:
-        crow, col, shape = read_smtx(tmp_path / "a.smtx")
+        pattern = read_smtx(tmp_path / "a.smtx")
     except ValueError:
         return
+    crow, col, shape = pattern.crow.long(), pattern.col.long(), pattern.shape
     matrix = torch.sparse_csr_tensor(crow, col, torch.ones(len(col)), shape, check_invariants=True)
     assert matrix.to_dense().sum() == len(col)
 
@@ -70,4 +71,4 @@ def test_a_folder_gives_its_patterns_and_no_stray_file(tmp_path):
     for name in ("b.SMTX", "deep/a.smtx.gz", "index.csv", "._b.smtx"):
         (tmp_path / name).write_bytes(CLEAN)
     labels = [case.label for case in pattern_cases(tmp_path, "cpu")]
-    assert labels == ["5->3, density 0.27, b.SMTX", "5->3, density 0.27, deep/a"]
+    assert labels == ["5->3, density 0.27, b", "5->3, density 0.27, deep/a"]

@@ -120,7 +120,7 @@ def test_real_patterns_are_checked_and_get_a_geometric_mean(sparsecl, monkeypatc
     status, out, _ = sparsecl("bench", "--smtx", tmp_path, "--json", tmp_path / "a.json")
     assert status == 0
     assert "geometric mean" in out
-    assert "Cases checked and timed: 2 of 2. Targets met: 1 of 1." in out
+    assert "Cases checked and timed: 2 of 2. Targets met: 2 of 2." in out
     assert math.isclose(json.loads((tmp_path / "a.json").read_text())["pattern_means"]["CSR"], 4)
 
 

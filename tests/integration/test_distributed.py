@@ -87,7 +87,8 @@ def run_rank(rank, folder):
             except Exception:
                 faults[wrapper, name] = traceback.format_exc()
     torch.save(faults, folder / f"rank {rank}")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an interpreter that is shutting down
 
 
 @pytest.fixture(scope="module")
