@@ -1,9 +1,12 @@
 """The cases of `sparsecl bench`, under pytest-benchmark: our call, and each rival that has a target."""
 
+import pytest
 import torch
 
 
 def test_case(benchmark, case, race, contender):
+    if contender != "ours" and contender not in race.rivals:
+        pytest.skip(f"this machine has no {contender}")
     run = race.ours if contender == "ours" else race.rivals[contender]
 
     def run_to_the_end():

@@ -1,10 +1,13 @@
-"""A pruned model on `torch.sparse` CSR."""
+"""A pruned model for inference on `torch.sparse` CSR, or dense on oneDNN."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-from .sparse import chunked_csr_linear, csr_linear, to_csr
+from .sparse import csr_linear, to_csr
 
 
 class CsrLinear(nn.Module):
@@ -37,10 +40,28 @@ class CsrConv2d(nn.Module):
         return out if self.bias is None else out.add_(self.bias[:, None, None])
 
 
+class PackedLinear(nn.Module):
+    """oneDNN on a weight packed for `rows` at a time, as Inductor freezes it. It can be twice MKL's speed."""
+
+    def __init__(self, linear: nn.Linear, rows: int) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
+        self.bias = linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
 def to_csr_(model: nn.Module) -> nn.Module:
-    """Swaps every linear and convolutional layer, for inference."""
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear | nn.Conv2d):
-                setattr(parent, name, CsrLinear(child) if isinstance(child, nn.Linear) else CsrConv2d(child))
+    return _swap(_swap(model, nn.Linear, CsrLinear), nn.Conv2d, CsrConv2d)
+
+
+def to_onednn_(model: nn.Module, rows: int) -> nn.Module:
+    return _swap(model, nn.Linear, lambda linear: PackedLinear(linear, rows))
+
+
+def _swap(model: nn.Module, kind: type, rival: Callable[[Any], nn.Module]) -> nn.Module:
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, kind):
+            model.set_submodule(name, rival(layer))
     return model

@@ -1,53 +1,50 @@
 """Plots of benchmark results."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..runtime.units import format_number
-from .case import Result
+from .case import Result, Speedup
 from .densities import Workload, break_even, savings, speedups
 from .environment import summarise_hardware
 from .report import Report
 
 _FASTER, _SLOWER, _MISSED = "#2a7ab0", "#8c8c8c", "#d1603d"
+_LABEL_WIDTH = 60
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @rc_context(_STYLE)
 def plot_speedups(report: Report, path: Path) -> None:
     """A bar for each case and rival, from 1x on a logarithmic axis."""
-    bars = [
-        (result.case, rival, speedup)
-        for result in report.results
-        for rival, speedup in result.speedups.items()
-    ]
-    figure = Figure(figsize=(6, 0.6 + 0.2 * len(bars)))
+    figure = Figure()
     axes = figure.subplots()
-    labels = []
-    for row, (case, rival, speedup) in enumerate(bars):
-        target = case.targets.get(rival, 0)
-        colour = _MISSED if speedup.median < target else _FASTER if speedup.median >= 1 else _SLOWER
-        axes.barh(row, speedup.median - 1, left=1, height=0.7, color=colour)
-        axes.plot([speedup.low, speedup.high], [row, row], color="black", linewidth=0.8)
-        if target:
-            axes.plot(target, row, "d", markersize=4, markerfacecolor="white", markeredgecolor="black")
-        end = max(speedup.high, target, 1) * 1.07
-        axes.text(end, row, f"{format_number(speedup.median)}x {rival}", va="center", fontsize=8)
-        first = row == 0 or bars[row - 1][0] is not case
-        labels.append(f"{case.family}: {case.label}" if first else "")
+    labels, top = {}, 0.0
+    for result in report.results:
+        lines = textwrap.wrap(f"{result.case.family}: {result.case.label}", _LABEL_WIDTH)
+        height = max(len(result.speedups), 0.8 * len(lines)) + 0.4
+        middle, top = top + height / 2, top + height
+        labels[middle] = "\n".join(lines)
+        for place, (rival, speedup) in enumerate(result.speedups.items()):
+            row = middle + place - (len(result.speedups) - 1) / 2
+            _draw_bar(axes, row, rival, speedup, result.case.targets.get(rival, 0))
+    figure.set_size_inches(6, 0.2 + 0.18 * top)
+    figure.subplots_adjust(bottom=0, top=1)
     axes.set_xscale("log")
     axes.set_xlim(min(0.9, axes.get_xlim()[0]), 2.5 * axes.get_xlim()[1])
     _plain_logarithmic(axes.xaxis, "x")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(bars)), labels)
+    axes.set_yticks(list(labels), labels.values(), fontsize=8)
     axes.tick_params(axis="y", length=0)
-    axes.set_ylim(len(bars) - 0.3, -0.7)
+    axes.set_ylim(top, 0)
     axes.set_xlabel("speed-up over the rival named (line: quartiles; diamond: target; orange: missed)")
     axes.set_title(summarise_hardware(report.device), fontsize=9)
     figure.savefig(path, dpi=130, bbox_inches="tight")
@@ -80,12 +77,22 @@ def plot_densities(
             axes.axvline(
                 density, color=_MISSED, linestyle="--", linewidth=1, label=f"break-even at {density:.2g}"
             )
-            axes.legend(loc="upper right", framealpha=1, edgecolor="none")
+            axes.legend(loc="best", framealpha=1, edgecolor="none")
         axes.set(xlabel="density", ylabel=label)
         _plain_logarithmic(axes.xaxis)
         _plain_logarithmic(axes.yaxis, "x")
     figure.suptitle(f"SparseLinear {workload}\n{summarise_hardware(device)}", fontsize=9)
     figure.savefig(path, dpi=130)
+
+
+def _draw_bar(axes: Axes, row: float, rival: str, speedup: Speedup, target: float) -> None:
+    colour = _MISSED if speedup.median < target else _FASTER if speedup.median >= 1 else _SLOWER
+    axes.barh(row, speedup.median - 1, left=1, height=0.8, color=colour)
+    axes.plot([speedup.low, speedup.high], [row, row], color="black", linewidth=0.8)
+    if target:
+        axes.plot(target, row, "d", markersize=4, markerfacecolor="white", markeredgecolor="black")
+    end = max(speedup.high, target, 1) * 1.07
+    axes.text(end, row, f"{format_number(speedup.median)}x {rival}", va="center", fontsize=8)
 
 
 def _plain_logarithmic(axis: Axis, unit: str = "") -> None:

@@ -18,9 +18,10 @@ def test_each_case_passes_its_check_on_a_tiny_model(case, monkeypatch):
     monkeypatch.setattr(models, "_pretrained", lambda name, device: build().base_model)
     race = case.build(torch.device("cpu"))
     race.verify()
-    assert case.targets.keys() <= race.rivals.keys()
-    for run in race.ours, *race.rivals.values():
-        run()
+    for name, run in race.rivals.items():
+        out = run()
+        if name in ("CSR", "oneDNN"):
+            torch.testing.assert_close(out, race.ours())
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...baselines.models import to_csr_
+from ...baselines.models import to_csr_, to_onednn_
 from ...models import save, sparsify_
 from ..case import Case, Race, assert_matches
 
@@ -53,6 +53,8 @@ def _distilbert(shape: tuple[int, int], device: torch.device) -> Race:
     dense = _pruned(DISTILBERT, device)
     x = _tokens(dense, shape)
     rivals = {"dense": _inference(dense, x), "CSR": _inference(to_csr_(copy.deepcopy(dense)), x)}
+    if torch.backends.mkldnn.is_available():
+        rivals["oneDNN"] = _inference(to_onednn_(copy.deepcopy(dense), x.numel()), x)
     return Race(_inference(sparsify_(copy.deepcopy(dense)), x), rivals)
 
 
@@ -125,8 +127,10 @@ def _conversion(device: torch.device) -> Race:
 _case = partial(Case, "models", quick=False)
 
 CASES = [
-    _case("DistilBERT, 8x128 tokens", partial(_distilbert, (8, 128)), {"dense": 2.4, "CSR": 1.6}),
-    _case("DistilBERT, 1x16 tokens", partial(_distilbert, (1, 16)), {"dense": 2.4, "CSR": 1}),
+    _case(
+        "DistilBERT, 8x128 tokens", partial(_distilbert, (8, 128)), {"dense": 2.4, "oneDNN": 2.4, "CSR": 1.6}
+    ),
+    _case("DistilBERT, 1x16 tokens", partial(_distilbert, (1, 16)), {"dense": 2.4, "oneDNN": 2.4, "CSR": 1}),
     _case("DistilBERT, 8x128 tokens, training step", partial(_distilbert_training, (8, 128)), {"dense": 2}),
     _case("DistilBERT, sparsify_ and save", _conversion, {"forward": 0.1}),
     *(
