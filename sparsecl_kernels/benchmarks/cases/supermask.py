@@ -1,3 +1,142 @@
-from ..case import Case
+"""Supermasks and SupSup against float masks."""
 
-CASES: list[Case] = []
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ...baselines import supermask as baseline
+from ...baselines import supsup as plain_supsup
+from ...formats.mask_stack import MaskStack
+from ...methods import ScoreTrainer, SupSup, warm_then_fall
+from ...nn.supermask import SupermaskLinear
+from ...ops.supermask import superpose
+from ..case import Case, Race, assert_matches
+
+_WIDTHS, _CLASSES = (784, 300, 100, 500), 10
+_STEPS = 50
+
+
+def _random_masks(tasks: int, shape: tuple[int, ...], device: torch.device) -> tuple[MaskStack, Tensor]:
+    """Packed, and as one float matrix. A mask must be whole words."""
+    size = tasks, torch.Size(shape).numel() // 32
+    stack = MaskStack(torch.randint(-(2**31), 2**31, size, dtype=torch.int32, device=device), shape)
+    return stack, stack.to_bool().flatten(1).float()
+
+
+def _superposition(tasks: int, shape: tuple[int, ...], device: torch.device) -> Race:
+    stack, floats = _random_masks(tasks, shape, device)
+    weight, grad = torch.randn(2, *shape, device=device)
+    alpha = torch.rand(tasks, device=device, requires_grad=True)
+
+    def step(mix: Callable[..., Tensor], masks: object) -> object:
+        out = mix(weight, masks, alpha)
+        return out, torch.autograd.grad(out, alpha, grad)
+
+    rivals = {"float matrix": partial(step, baseline.superpose, floats)}
+    nbytes = {"ours": stack.nbytes, "float matrix": floats.nbytes}
+    return Race(partial(step, superpose, stack), rivals, nbytes=nbytes)
+
+
+def _network(device: torch.device) -> tuple[nn.Sequential, list[SupermaskLinear]]:
+    layers = [SupermaskLinear(*sizes, device=device) for sizes in pairwise(_WIDTHS)]
+    return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2]), layers
+
+
+def _digits(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Like normalised MNIST in what matters to speed: 81% of the pixels are one value."""
+    labels, ink = torch.randint(_CLASSES, (count,)), torch.rand(count, _WIDTHS[0])
+    strokes = torch.rand(_CLASSES, _WIDTHS[0], generator=torch.Generator().manual_seed(0))[labels] * 0.38
+    return ((ink * (torch.rand_like(ink) < strokes) - 0.1307) / 0.3081).to(device), labels.to(device)
+
+
+def _training(device: torch.device) -> Race:
+    model, layers = _network(device)
+    ours = ScoreTrainer(model)
+    theirs = plain_supsup.Trainer(
+        [each.weight for each in layers], [each.scores.detach().clone() for each in layers]
+    )
+    batches, rates = [_digits(128, device) for _ in range(_STEPS)], warm_then_fall()[-_STEPS:]
+
+    def check() -> None:
+        # Rounding soon flips a score that lies at the threshold, so only the first steps can be compared.
+        assert_matches(ours.fit(batches, rates[:3]), theirs.fit(batches, rates[:3]))
+
+    return Race(partial(ours.fit, batches, rates), {"eager": partial(theirs.fit, batches, rates)}, check)
+
+
+def _inference(tasks: int, mode: str, device: torch.device) -> Race:
+    model, layers = _network(device)
+    supsup, weights = SupSup(model, _CLASSES, mode=mode), [layer.weight for layer in layers]
+    stacks, floats = zip(*(_random_masks(tasks, layer.weight_shape, device) for layer in layers), strict=True)
+    for masks in zip(*stacks, strict=True):
+        supsup.add_task({f"{2 * depth}.mask_words": mask.words for depth, mask in enumerate(masks)})
+    x = _digits(1, device)[0]
+    one_shot = partial(plain_supsup.one_shot, x, weights, floats, _CLASSES)
+
+    def doubt(task: int) -> float:
+        masked = [weight * each[task].view_as(weight) for weight, each in zip(weights, floats, strict=True)]
+        outputs = plain_supsup.perceptron(x, masked)[0]
+        return float(outputs[_CLASSES:].logsumexp(0) - outputs[:_CLASSES].logsumexp(0))
+
+    def check() -> None:
+        found, right = (
+            supsup.infer_task(x),
+            one_shot() if mode == "one-shot" else min(range(tasks), key=doubt),
+        )
+        if found != right:
+            raise AssertionError(f"task {found} where float masks give {right}")
+
+    rivals = {"float matrix": one_shot, "broadcast": partial(one_shot, baseline.superpose_by_broadcast)}
+    nbytes = {"ours": sum(each.nbytes for each in stacks)} | dict.fromkeys(
+        rivals, sum(each.nbytes for each in floats)
+    )
+    return Race(partial(supsup.infer_task, x), rivals, check, nbytes)
+
+
+def _frozen(inputs: int, outputs: int, batch: int, device: torch.device) -> Race:
+    layer, x = SupermaskLinear(inputs, outputs, device=device), torch.randn(batch, inputs, device=device)
+    dense = layer.weight * (layer.scores >= 0)
+    nbytes = {"ours": sum(each.nbytes for each in layer.freeze().buffers()), "dense": dense.nbytes}
+    return Race(partial(layer, x), {"dense": partial(linear, x, dense)}, nbytes=nbytes)
+
+
+def _layer(inputs: int, outputs: int, density: float | None, device: torch.device) -> Race:
+    ours = SupermaskLinear(inputs, outputs, density=density, device=device)
+    theirs = baseline.SupermaskLinear(ours.weight, density=density)
+    theirs.scores = ours.scores
+    x, grad = torch.randn(128, inputs, device=device), torch.randn(128, outputs, device=device)
+
+    def step(layer: nn.Module) -> object:
+        out = layer(x)
+        return out, torch.autograd.grad(out, ours.scores, grad)
+
+    return Race(partial(step, ours), {"eager": partial(step, theirs)})
+
+
+_case = partial(Case, "supermask")
+_INFERENCE_TARGETS = {"float matrix": 15, "broadcast": 200}
+CASES = [
+    _case("superpose 250 x 300x784, with backward", partial(_superposition, 250, (300, 784))),
+    _case(
+        "superpose 2,500 x 300x784, with backward",
+        partial(_superposition, 2500, (300, 784)),
+        {"float matrix": 12},
+        quick=False,
+    ),
+    _case("infer_task, 2,500 tasks", partial(_inference, 2500, "auto"), _INFERENCE_TARGETS, quick=False),
+    _case(
+        "infer_task, 2,500 tasks, one-shot",
+        partial(_inference, 2500, "one-shot"),
+        _INFERENCE_TARGETS,
+        quick=False,
+    ),
+    _case(f"{_STEPS} SupSup training steps, batch 128", _training, {"eager": 3}),
+    _case("edge-popup 784->300, batch 128, training", partial(_layer, 784, 300, 0.5)),
+    _case("frozen 4096->4096, batch 1", partial(_frozen, 4096, 4096, 1), {"dense": 6}),
+    _case("frozen 4096->4096, batch 16", partial(_frozen, 4096, 4096, 16), {"dense": 0.9}),
+    _case("frozen 4096->4096, batch 256", partial(_frozen, 4096, 4096, 256), {"dense": 0.9}, quick=False),
+]

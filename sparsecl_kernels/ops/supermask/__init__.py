@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...formats.bit_mask import BitMask
 from ...formats.mask_stack import MaskStack
 from ...runtime.checks import check_device, check_floating, check_fraction
 from ...runtime.op import Op, new_like
+from ..products import autocast, check_linear_shapes, operands
 from ..selection import topk_mask
 from .reference import sum_dtype
 
@@ -42,7 +44,7 @@ def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
 
 
 def masked_sums(weight: Tensor, grad: Tensor, masks: MaskStack) -> Tensor:
-    """`(weight * grad * masks[t]).sum()` for each t, in float32 at least: `superpose`'s gradient for alpha."""
+    """`(weight * grad * masks[t]).sum()` in float32 at least: alpha's gradient in `superpose`."""
     _check_stack(masks, weight)
     _check_alike("grad", grad, weight)
     if grad.dtype is not weight.dtype:
@@ -65,8 +67,9 @@ def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) 
             "mask and negative must have one shape (out, in); "
             f"got {tuple(mask.shape)} and {tuple(negative.shape)}"
         )
-    if x.shape[-1:] != mask.shape[1:]:
-        raise ValueError(f"x must have shape (..., {mask.shape[1]}); got {tuple(x.shape)}")
+    check_linear_shapes(x, None, *mask.shape)
+    if torch._C._is_any_autocast_enabled():
+        (x,) = autocast(x)
     return _signed_linear(x, mask.words, negative.words, mask.shape[0], float(scale))
 
 
@@ -75,9 +78,8 @@ def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
 
     `x` is `(batch, in)`, or `(batch, in, T)` to give each mask its own input. The result has no gradient.
     """
-    check_floating("x", x)
+    x, weight, _ = operands(x, weight, None)
     _check_stack(masks, weight)
-    check_device("x", x, "weight", weight)
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape (out, in); got {tuple(weight.shape)}")
     inputs = weight.shape[1]
@@ -85,8 +87,6 @@ def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
         raise ValueError(
             f"x must have shape (batch, {inputs}) or (batch, {inputs}, {len(masks)}); got {tuple(x.shape)}"
         )
-    if x.dtype is not weight.dtype:
-        raise TypeError(f"x must be {weight.dtype}, as weight is; got {x.dtype}")
     return _stacked_linear(x.detach(), weight.detach(), masks.words)
 
 

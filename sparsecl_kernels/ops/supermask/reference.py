@@ -32,7 +32,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def supermask(weight: Tensor, scores: Tensor, words: Tensor | None, threshold: float) -> Tensor:
     """`weight` under `words` or, without them, where `scores` is not below `threshold`.
 
-    When `scores` is read it has `weight`'s dtype, and `threshold` is rounded to that. NaN is not below anything.
+    When read, `scores` has `weight`'s dtype, and `threshold` is rounded to that. NaN is below nothing.
     """
     dropped = scores < threshold if words is None else ~unpack_bits(words, weight.numel()).view(weight.shape)
     return weight.masked_fill(dropped, 0).contiguous()
@@ -48,7 +48,7 @@ def superpose(weight: Tensor, stack: Tensor, alpha: Tensor) -> Tensor:
 
 
 def masked_sums(weight: Tensor, grad: Tensor, stack: Tensor) -> Tensor:
-    """The sum of `weight * grad` under each mask: `(tasks,)` in `sum_dtype`. Both have one shape and dtype."""
+    """The sum of `weight * grad` under each mask: `(tasks,)` in `sum_dtype`. The two are of one kind."""
     terms = (weight.to(sum_dtype(weight)) * grad).flatten()
     sums = terms.new_empty(len(stack))
     for tasks, masks in _unpacked(stack, len(terms)):
@@ -57,14 +57,14 @@ def masked_sums(weight: Tensor, grad: Tensor, stack: Tensor) -> Tensor:
 
 
 def signed_weight(like: Tensor, words: Tensor, negative: Tensor, count: int, scale: float) -> Tensor:
-    """`(count,)` in `like`'s dtype: 0 off the mask, else `-scale` where `negative` is set and `scale` where not."""
+    """`(count,)` in `like`'s dtype: 0 off the mask, else `scale`, negated where `negative` is set."""
     magnitude = like.new_full((), scale)
     signed = torch.where(unpack_bits(negative, count), -magnitude, magnitude)
     return signed.masked_fill(~unpack_bits(words, count), 0)
 
 
 def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scale: float) -> Tensor:
-    """`x` `(..., inputs)` times the `signed_weight` `(outputs, inputs)`, whose `scale` is rounded to x's dtype."""
+    """`x` `(..., inputs)` times the `signed_weight` `(outputs, inputs)`, made in x's dtype."""
     weight = signed_weight(x, words, negative, outputs * x.shape[-1], scale).view(outputs, x.shape[-1])
     return _product(x.to(sum_dtype(x)), weight.to(sum_dtype(x)).t()).to(x.dtype).contiguous()
 
@@ -72,8 +72,8 @@ def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scal
 def stacked_linear(x: Tensor, weight: Tensor, stack: Tensor) -> Tensor:
     """`x` times `weight` `(outputs, inputs)` under each mask: `(batch, outputs, tasks)`.
 
-    `x` has `weight`'s dtype and is `(batch, inputs)` for all tasks, or `(batch, inputs, tasks)`. Tasks come last
-    because they are the long axis: the batch is a few samples.
+    `x` has `weight`'s dtype and is `(batch, inputs)` for all tasks, or `(batch, inputs, tasks)`. Tasks come
+    last because they are the long axis: the batch is a few samples.
     """
     wide = sum_dtype(x)
     out = x.new_empty(len(x), len(weight), len(stack))

@@ -1,0 +1,65 @@
+"""Supermasks as a careful user writes them: float masks, and a straight-through threshold."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scores: Tensor, least: Tensor | float) -> Tensor:
+        ctx.save_for_backward(weight)
+        # Comparing into floats is vectorised, and several times faster than `where` on a bool mask.
+        return torch.ge(scores, least, out=torch.empty_like(weight)).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, grad * ctx.saved_tensors[0], None
+
+
+def supermask(weight: Tensor, scores: Tensor, density: float | None = None) -> Tensor:
+    """With a density, edge-popup's rule: the largest absolute scores."""
+    if density is None:
+        return _StraightThrough.apply(weight, scores, 0.0)
+    ranked = scores.abs()
+    dropped = ranked.numel() - round(density * ranked.numel())
+    return _StraightThrough.apply(weight, ranked, ranked.detach().flatten().kthvalue(dropped + 1).values)
+
+
+def superpose(weight: Tensor, masks: Tensor, alpha: Tensor) -> Tensor:
+    """`masks` is one float matrix, `(tasks, weights)`."""
+    return weight * (alpha @ masks).view_as(weight)
+
+
+def superpose_by_broadcast(weight: Tensor, masks: Tensor, alpha: Tensor) -> Tensor:
+    """The form in which the method was published."""
+    return weight * (alpha[:, None] * masks).sum(0).view_as(weight)
+
+
+class SupermaskLinear(nn.Module):
+    """Over a copy of `weight`, or over random signs."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, density: float | None = None) -> None:
+        super().__init__()
+        self.density = density
+        self.register_buffer("weight", weight.detach().clone())
+        self.register_buffer("bias", None if bias is None else bias.detach().clone())
+        self.scores = nn.Parameter(torch.empty_like(weight))
+        self.reset_scores()
+
+    @classmethod
+    def signed(cls, inputs: int, outputs: int, density: float | None = None) -> "SupermaskLinear":
+        return cls((torch.randint(2, (outputs, inputs)) * 2 - 1) * math.sqrt(2 / inputs), density=density)
+
+    def reset_scores(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.scores, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, supermask(self.weight, self.scores, self.density), self.bias)

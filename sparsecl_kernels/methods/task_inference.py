@@ -1,0 +1,141 @@
+"""Finding which of a model's tasks some input belongs to."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from ..nn.supermask import SupermaskLayer, SupermaskLinear
+from ..ops.supermask import masked_sums
+from .task_bank import TaskBank
+
+MODES = ("auto", "exact", "one-shot", "binary", "gamma")
+OBJECTIVES = ("G", "H")
+
+_SHORTLIST = 8
+_PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations that are held
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, in which no statistic moves. Each module then gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@dataclass(frozen=True)
+class Search:
+    """The ways to search a bank. `layers` go by the names of their masks. Run it while `evaluating`."""
+
+    model: nn.Module
+    layers: Mapping[str, SupermaskLayer]
+    num_classes: int
+    objective: str | None
+
+    def best(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> int:
+        if len(bank) == 1:
+            return 0
+        if mode == "exact" or (mode == "auto" and (len(x) == 1 or len(bank) <= 4 * _SHORTLIST)):
+            return int(_checked(self.doubts(bank, x).sum(0)).argmin())
+        if mode == "auto":
+            rankings = self.doubts(bank, x[:1])[0], self.slopes(bank, x)
+            numbers = sorted({task for each in rankings for task in _lowest(each, _SHORTLIST)})
+            return numbers[self.best(bank.subset(numbers), x, "exact", gamma)]
+        share = {"one-shot": 0, "binary": 0.5, "gamma": gamma}[mode]
+        numbers = _lowest(self.slopes(bank, x), min(max(math.ceil(share * len(bank)), 1), len(bank) - 1))
+        return numbers[self.best(bank.subset(numbers), x, mode, gamma)] if len(numbers) > 1 else numbers[0]
+
+    def best_for_each(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> Tensor:
+        if len(x) and mode in ("auto", "exact"):
+            return _checked(self.doubts(bank, x)).argmin(1)
+        found = [self.best(bank, x[sample : sample + 1], mode, gamma) for sample in range(len(x))]
+        return torch.tensor(found, dtype=torch.int64, device=x.device)
+
+    @torch.no_grad()
+    def doubts(self, bank: TaskBank, x: Tensor) -> Tensor:
+        """`(samples, tasks)`: the objective under each task's own mask."""
+        if len(x) <= len(bank) and all(isinstance(layer, SupermaskLinear) for layer in self.layers.values()):
+            # vmap refuses some models, such as those that branch on values. Real faults recur in the loop.
+            with suppress(RuntimeError):
+                return self._doubts_at_once(bank, x)
+        outputs = (functional_call(self.model, bank.task(number), (x,)) for number in range(len(bank)))
+        return torch.stack([self._doubt(out[..., None])[:, 0] for out in outputs], dim=1)
+
+    def _doubts_at_once(self, bank: TaskBank, x: Tensor) -> Tensor:
+        run = torch.vmap(lambda task, x: functional_call(self.model, task, (x,)), (0, None), -1)
+        parts = x.split(max(_PASSES_AT_ONCE // len(bank), 1))
+        return torch.cat([self._doubt(run(bank.stacked(), part)) for part in parts])
+
+    def _doubt(self, outputs: Tensor) -> Tensor:
+        """From `(samples, ..., outputs, tasks)` to `(samples, tasks)`. G here is the superfluous log-odds."""
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        if self._uses_superfluous(outputs.shape[-2]):
+            real, superfluous = outputs.tensor_split([self.num_classes], dim=-2)
+            doubt = superfluous.logsumexp(-2) - real.logsumexp(-2)
+        else:
+            doubt = _entropy(outputs, -2)
+        return doubt.reshape(len(doubt), -1, doubt.shape[-1]).sum(1)
+
+    def slopes(self, bank: TaskBank, x: Tensor) -> Tensor:
+        """`(tasks,)`: the objective's gradient for each task's share of their even superposition."""
+        with torch.inference_mode(False), torch.enable_grad():
+            stacked = bank.stacked()
+            mixture = {name: _mean(stacked[name]) for name in bank.names}
+            trained = [name for name, _ in self.model.named_parameters() if name in bank]
+            leaves = [mixture[name].requires_grad_() for name in trained]
+            for name, layer in self.layers.items():
+                leaves.append((layer.weight * bank.mean_mask(name)).to(layer.weight.dtype).requires_grad_())
+                mixture[name.removesuffix("mask_words") + "weight"] = leaves[-1]
+                mixture[name] = torch.full_like(stacked[name][0], -1)
+            outputs = functional_call(self.model, mixture, (x.detach().clone(),))
+            grads = torch.autograd.grad(self._objective(outputs), leaves, materialize_grads=True)
+        pairs = zip(self.layers.items(), grads[len(trained) :], strict=True)
+        terms = [masked_sums(layer.weight, grad, bank.masks[name]) for (name, layer), grad in pairs]
+        for name, grad in zip(trained, grads, strict=False):
+            terms.append((stacked[name] * grad).reshape(len(bank), -1).sum(1))
+        return sum(terms[1:], terms[0])
+
+    def _objective(self, outputs: Tensor) -> Tensor:
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        if not self._uses_superfluous(outputs.shape[-1]):
+            return _entropy(outputs, -1).mean()
+        real, superfluous = outputs.tensor_split([self.num_classes], dim=-1)
+        return torch.cat([real.detach(), superfluous], -1).logsumexp(-1).mean()
+
+    def _uses_superfluous(self, outputs: int) -> bool:
+        if outputs < self.num_classes + (self.objective == "G"):
+            need = "more outputs than" if self.objective == "G" else "at least as many outputs as"
+            raise ValueError(f"the model needs {need} its {self.num_classes} classes; it has {outputs}")
+        return self.objective != "H" and outputs > self.num_classes
+
+
+def _entropy(outputs: Tensor, dim: int) -> Tensor:
+    logarithms = outputs.log_softmax(dim)
+    return -(logarithms.exp() * logarithms).sum(dim)
+
+
+def _mean(stacked: Tensor) -> Tensor:
+    return stacked.mean(0) if stacked.is_floating_point() else stacked[-1].clone()
+
+
+def _checked(values: Tensor) -> Tensor:
+    if values.isnan().any():
+        raise ValueError("the task cannot be inferred: the model's outputs for x are not finite")
+    return values
+
+
+def _lowest(values: Tensor, count: int) -> list[int]:
+    """Positions, ascending. Among equal values the earlier task wins."""
+    if count == 1:
+        return [int(_checked(values).argmin())]
+    return sorted(_checked(values).argsort(stable=True)[:count].tolist())
