@@ -51,6 +51,18 @@ SPARSECL_INLINE void write_keys(const T* x, const float* factors, i64 count, Key
   });
 }
 
+// Lane i is the largest lane of `vectors[i]`. Overwrites them.
+template <int kSize = kLanes / 2>
+SPARSECL_INLINE Ints maximum_each(Ints (&vectors)[kLanes]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kSize; i++) {
+    swap_blocks<kSize>(vectors[i], vectors[i + kSize], std::make_index_sequence<kLanes>());
+    vectors[i] = maximum(vectors[i], vectors[i + kSize]);
+  }
+  if constexpr (kSize > 1) return maximum_each<kSize / 2>(vectors);
+  return vectors[0];
+}
+
 // Moves a square of kLanes by kLanes keys across its diagonal.
 SPARSECL_INLINE void transpose_keys(const Key* from, i64 from_stride, Key* to, i64 to_stride) {
   Ints square[kLanes];

@@ -91,6 +91,11 @@ Bracket bracket_from(const Key* sample, i64 size, i64 count, i64 k, float deviat
 }
 
 Key kth_largest(const Key* keys, i64 count, i64 k, Key* work) {
+  if (k == 1) {
+    Ints largest = load(keys);
+    for (i64 i = kLanes; i < count; i += kLanes) largest = maximum(largest, load(keys + i));
+    return reduce(largest, maximum<Ints>);
+  }
   // A miss goes back to the keys that were sifted, so the rounds alternate between two arrays.
   Key *out = work, *other = work + work_room(count) / 2;
   for (; count > kFew; keys = out, std::swap(out, other)) {
@@ -135,7 +140,7 @@ i64 drop_ties(const Key* keys, i64 count, Key threshold, i64 excess, uint32_t* w
 
 void mark_row(const Key* keys, i64 count, i64 k, Key* work, uint32_t* words) {
   const Key threshold = k == 0 ? kAboveAll : k == count ? kBelowAll + 1 : kth_largest(keys, count, k, work);
-  drop_ties(keys, count, threshold, mark_from(keys, count, threshold, words) - k, words);
+  mark_to(keys, count, k, threshold, words);
 }
 
 void list_marked(const uint32_t* words, i64 count, i64 k, i64* positions) {

@@ -39,6 +39,11 @@ i64 mark_from(const Key* keys, i64 count, Key threshold, uint32_t* words);
 // Clears the bits of the last `excess` keys that equal `threshold`. Returns how many it did not find.
 i64 drop_ties(const Key* keys, i64 count, Key threshold, i64 excess, uint32_t* words);
 
+// Sets the bits of the k largest keys, given the least of them.
+inline void mark_to(const Key* keys, i64 count, i64 k, Key threshold, uint32_t* words) {
+  drop_ties(keys, count, threshold, mark_from(keys, count, threshold, words) - k, words);
+}
+
 // Sets the bits of the k largest keys, for 0 <= k <= count.
 void mark_row(const Key* keys, i64 count, i64 k, Key* work, uint32_t* words);
 

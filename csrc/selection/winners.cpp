@@ -192,7 +192,9 @@ void mark_rows(const Ranking<T> ranking, i64 begin, i64 end, i64 k, Finish finis
   const Scratch<uint32_t> words(together * word_count(n));
   for (i64 first = begin; first < end; first += together) {
     const i64 rows = std::min(together, end - first);
-    const auto write = [&](i64 row, Key* keys) { ranking.write_row(first + row, 0, n, keys); };
+    const auto write = [&](i64 row, i64 from, i64 count, Key* keys) {
+      ranking.write_row(first + row, from, count, keys);
+    };
     selector.mark_rows(rows, write, words.data());
     for (i64 row = 0; row < rows; row++) finish(first + row, &words[row * word_count(n)]);
   }

@@ -117,6 +117,13 @@ def test_every_k_of_short_rows(threaded, kind):
         assert torch.equal(k_winners(x[0], k), expected[0])
 
 
+@given(st.sampled_from([1024, 1537, 5003]), st.integers(1, 16), kinds, dtypes, boosts, seeds)
+def test_few_winners_in_long_rows(threaded, width, k, kind, dtype, boost, seed):
+    torch.manual_seed(seed)
+    x = draw(kind, (3, width), dtype)
+    check_k_winners(x, k, boost=draw_boost(boost, x, -1))
+
+
 large = st.sampled_from([((400, 70), 1), ((50, 555), 1), ((7, 4133), 1), ((70_001,), 0), ((2, 1500, 21), 1),
                          ((9, 4200), 0), ((20_000, 2), 0)])  # fmt: skip
 
