@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan.h"
+#include "sparse/panel.h"
 #include "window.h"
 
 namespace sparsecl::convolution {
@@ -64,22 +65,6 @@ void spread(Cell cell, const float* values, const Floats* grads, Floats* panels)
   }
 }
 
-// Lane i is the sum of the lanes of `v[i]`, for 2 * kHalf vectors.
-template <int kHalf = kLanes / 2>
-SPARSECL_INLINE Floats sum_each(const Floats* v) {
-  Floats halved[kHalf];
-#pragma GCC unroll 8
-  for (int i = 0; i < kHalf; i++) {
-    Floats a = v[i], b = v[i + kHalf];
-    swap_blocks<kHalf>(a, b, std::make_index_sequence<kLanes>());
-    halved[i] = a + b;
-  }
-  if constexpr (kHalf == 1)
-    return halved[0];
-  else
-    return sum_each<kHalf / 2>(halved);
-}
-
 // Adds each entry's gradient to `totals`, in the plan's order.
 template <int kVectors>
 void correlate(Cell cell, const Floats* grads, const Floats* panels, float* totals) {
@@ -96,11 +81,11 @@ void correlate(Cell cell, const Floats* grads, const Floats* panels, float* tota
       for (int v = 1; v < kVectors; v++) dot += grad[v] * in[v];
       dots[pending] = dot;
       if (++pending < kLanes) continue;
-      store(totals, load(totals) + sum_each(dots));
+      store(totals, load(totals) + sparse::sum_each(dots));
       totals += kLanes, pending = 0;
     }
   }
-  store(totals, load(totals, pending) + sum_each(dots), pending);
+  store(totals, load(totals, pending) + sparse::sum_each(dots), pending);
 }
 
 }  // namespace sparsecl::convolution

@@ -20,7 +20,7 @@ i64 first_level_cache() {
 }
 
 template <class Column>
-void list_segments(const Weight& weight, const int32_t* crow, const Column* col, Plan& plan) {
+void list_segments(const Weight& weight, const i64* crow, const Column* col, Plan& plan) {
   const i64 slice_columns = plan.slice_channels * plan.stencil.taps();
   const i64 columns = weight.channels * plan.stencil.taps();
   std::vector<uint16_t> offset_of(slice_columns);
@@ -32,9 +32,9 @@ void list_segments(const Weight& weight, const int32_t* crow, const Column* col,
   uint16_t* offset = plan.offsets.data();
   for (i64 group = 0; group < weight.groups; group++)
     for (i64 top = 0; top < weight.rows; top += kBlockRows) {
-      const int32_t* bounds = crow + group * weight.rows + top;
+      const i64* bounds = crow + group * weight.rows + top;
       const i64 rows = std::min(kBlockRows, weight.rows - top);
-      for (i64 row = 0; row < rows; row++) unsorted[row] = {bounds[row], uint16_t(row), 0};
+      for (i64 row = 0; row < rows; row++) unsorted[row] = {int32_t(bounds[row]), uint16_t(row), 0};
 
       for (i64 left = 0; left < columns; left += slice_columns) {
         const i64 right = std::min(columns, left + slice_columns);
@@ -93,13 +93,15 @@ Plan::Plan(const Weight& weight, TileShape tile, Buffer crow, Buffer col)
       offsets(weight.entries) {
   require(slice_channels * stencil.channel_vectors() < kMostOffsets, "the kernel is too large for a plan");
   const i64 rows = weight.groups * weight.rows;
-  const int32_t* bounds = crow.as<const int32_t>(rows + 1);
-  if (bounds[0] != 0 || bounds[rows] != weight.entries || !std::is_sorted(bounds, bounds + rows + 1))
+  const auto copied = [=](const auto* first) { return std::vector<i64>(first, first + rows + 1); };
+  const std::vector<i64> bounds = crow.dtype == DType::kInt64 ? copied(crow.as<const i64>(rows + 1))
+                                                              : copied(crow.as<const int32_t>(rows + 1));
+  if (bounds[0] != 0 || bounds[rows] != weight.entries || !std::is_sorted(bounds.begin(), bounds.end()))
     throw std::out_of_range("crow must rise from 0 to the length of col");
   if (col.dtype == DType::kInt16)
-    list_segments(weight, bounds, col.as<const int16_t>(weight.entries), *this);
+    list_segments(weight, bounds.data(), col.as<const int16_t>(weight.entries), *this);
   else
-    list_segments(weight, bounds, col.as<const int32_t>(weight.entries), *this);
+    list_segments(weight, bounds.data(), col.as<const int32_t>(weight.entries), *this);
 }
 
 Planner::Planner(const Weight& weight) : weight(weight) {

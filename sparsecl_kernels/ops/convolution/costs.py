@@ -5,13 +5,14 @@ for bit.
 """
 
 from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from ...runtime.extension import kernels
 from .geometry import Geometry, memory_format
 
-_LANES = 16
 _MOST_TAPS = 1024  # a plan's offsets have 16 bits
 _FEWEST_INTERLEAVED = 8  # channels of a group that are worth transposing inside the kernels
 _TORCH_CALL = 100_000
@@ -24,14 +25,14 @@ def read_format(images: Tensor, geometry: Geometry) -> torch.memory_format:
 
 
 @cache
-def _dense_cycles(dtype: torch.dtype) -> float:
+def _dense_cycles(extension: ModuleType, dtype: torch.dtype) -> float:
     """What torch's convolution spends on one vector of multiply-adds."""
     if dtype is torch.float32:
         return 0.55
-    name, features = "bf16" if dtype is torch.bfloat16 else "fp16", torch.cpu.get_capabilities()
-    if features.get(f"amx_{name}"):
+    name, features = "bf16" if dtype is torch.bfloat16 else "fp16", extension.matrix_features()
+    if f"amx_{name}" in features:
         return 0.1
-    if features.get(f"avx512_{name}"):
+    if f"avx512_{name}" in features:
         return 0.28 if dtype is torch.bfloat16 else 0.55
     return 3
 
@@ -43,14 +44,14 @@ def sparse_pays(
     (height, width), (stride, _), _, _, groups = geometry
     if height * width > _MOST_TAPS or entries >= 2**31:
         return False
-    batch, channels = x.shape[:2]
+    extension, (batch, channels, _, _) = kernels(), x.shape
     weights = rows * (channels // groups) * height * width
-    vectors = batch * geometry.output_size(x, 0) * geometry.output_size(x, 1) / _LANES
+    vectors = batch * geometry.output_size(x, 0) * geometry.output_size(x, 1) / extension.lanes
 
     # A tile reads its input once for each column of the kernel, and a little above and below itself.
     moved = channels * width * min(height, stride + (height - 1) / 7) + rows
     if channels < _FEWEST_INTERLEAVED * groups and not x.is_contiguous():
         moved += 5 * channels
     sparse = entries * (3 + vectors * (1.5 if backward else 0.9) + 20 * masked) + 3 * moved * vectors
-    dense = vectors * (weights * _dense_cycles(x.dtype) + 1.5 * (channels + rows)) + 2 * weights + _TORCH_CALL
-    return sparse < dense
+    dense = vectors * (weights * _dense_cycles(extension, x.dtype) + 1.5 * (channels + rows))
+    return sparse < dense + 2 * weights + _TORCH_CALL

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...formats.pattern import Pattern, from_positions
-from ...runtime.bits import count_bits, unpack_bits
 from ...runtime.extension import kernels
 from ...runtime.plans import plan_for
+from ..masked.cpu import _build_bitmap, _build_indices
+from ..sparse.cpu import gather_values, scatter_values
 from . import reference
 from .costs import read_format, sparse_pays
 from .geometry import Geometry, in_format_of, new_output
@@ -57,11 +57,10 @@ def sparse_convolution_backward(
 def masked_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, straight_through: bool, *sizes: Any
 ) -> Tensor:
-    if not _mask_pays(x, weight, words, Geometry(*sizes), False):
+    indices = _mask_indices(x, weight, words, Geometry(*sizes), backward=False)
+    if indices is None:
         return reference.masked_convolution(x, weight, bias, words, straight_through, *sizes)
-    pattern, positions = plan_for((words,), _entries, weight.shape)
-    values = weight.reshape(-1).index_select(0, positions)
-    return sparse_convolution(x, values, bias, pattern.crow, pattern.col, *sizes)
+    return sparse_convolution(x, gather_values(weight.flatten(1), *indices), bias, *indices, *sizes)
 
 
 def masked_convolution_backward(
@@ -74,23 +73,20 @@ def masked_convolution_backward(
     for_weight: bool,
     *sizes: Any,
 ) -> list[Tensor]:
-    if not _mask_pays(x, weight, words, Geometry(*sizes), True):
+    geometry = Geometry(*sizes)
+    indices = _mask_indices(x, weight, words, geometry, backward=True)
+    if indices is None:
         return reference.masked_convolution_backward(
             grad, x, weight, words, straight_through, for_x, for_weight, *sizes
         )
-    pattern, positions = plan_for((words,), _entries, weight.shape)
-    values, for_values = weight.reshape(-1).index_select(0, positions), for_weight and not straight_through
-    grads = []
+    grads, for_values = [], for_weight and not straight_through
     if for_x or for_values:
-        grads = sparse_convolution_backward(
-            grad, x, values, pattern.crow, pattern.col, for_x, for_values, *sizes
-        )
+        values = gather_values(weight.flatten(1), *indices)
+        grads = sparse_convolution_backward(grad, x, values, *indices, for_x, for_values, *sizes)
     if for_values:
-        grads[-1] = weight.new_zeros(weight.shape).put_(positions, grads[-1])
+        grads[-1] = scatter_values(grads[-1], *indices, geometry.columns(x)).view(weight.shape).detach()
     elif for_weight:
-        grads += reference.as_outputs(
-            x, *reference.dense_gradients(grad, x, weight, Geometry(*sizes), False, True)
-        )
+        grads += reference.as_outputs(x, *reference.dense_gradients(grad, x, weight, geometry, False, True))
     return grads
 
 
@@ -131,15 +127,12 @@ def _flat(images: Tensor) -> tuple[Tensor, bool]:
     return images.permute(0, 2, 3, 1), True
 
 
-def _mask_pays(x: Tensor, weight: Tensor, words: Tensor, geometry: Geometry, backward: bool) -> bool:
-    return sparse_pays(x, weight.shape[0], plan_for((words,), _count), geometry, backward, masked=True)
-
-
-def _count(words: Tensor) -> int:
-    return int(count_bits(words).sum())
-
-
-def _entries(words: Tensor, shape: torch.Size) -> tuple[Pattern, Tensor]:
-    """A mask's pattern, and where its entries lie in the flattened weight."""
-    positions = torch.from_numpy(unpack_bits(words, shape.numel()).numpy().nonzero()[0])
-    return from_positions(positions, (shape[0], shape[1:].numel())), positions
+def _mask_indices(
+    x: Tensor, weight: Tensor, words: Tensor, geometry: Geometry, backward: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The mask's `crow` and `col`, unless the dense convolution is faster."""
+    rows = weight.shape[0]
+    bitmap = plan_for((words,), _build_bitmap, kernels(), rows, geometry.columns(x))
+    if sparse_pays(x, rows, bitmap.nnz, geometry, backward, masked=True):
+        return plan_for((words,), _build_indices, bitmap, rows)
+    return None
