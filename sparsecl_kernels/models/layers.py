@@ -13,6 +13,7 @@ from .. import nn as our
 from ..formats.bit_mask import BitMask
 from ..nn.masked import MaskedLayer
 from ..nn.sparse import SparseLayer
+from ..nn.structured import current
 
 _LINEAR: dict[str, Any] = {"dense": nn.Linear, "masked": our.MaskedLinear, "sparse": our.SparseLinear}
 _CONVOLUTION: dict[str, Any] = {"dense": nn.Conv2d, "masked": our.MaskedConv2d, "sparse": our.SparseConv2d}
@@ -85,7 +86,7 @@ def effective_weight(layer: Any) -> Tensor:
     """The weight as the layer applies it: dense, with zeros for whatever is pruned."""
     if form_of(layer) != "dense":
         return layer.to_dense().weight.detach()
-    return _oriented(_pruned(layer, "weight").detach(), type(layer))
+    return _oriented(current(layer, "weight").detach(), type(layer))
 
 
 def kept_weights(layer: Any) -> Tensor:
@@ -132,12 +133,6 @@ def _oriented(weight: Tensor, kind: type) -> Tensor:
     return weight.T if _conv1d_base(kind) else weight
 
 
-def _pruned(layer: nn.Module, name: str) -> Any:
-    """`torch.nn.utils.prune` refreshes its own copy only when the layer is called."""
-    mask = getattr(layer, f"{name}_mask", None)
-    return getattr(layer, name) if mask is None else stored(layer, name) * mask
-
-
 def _origin(layer: nn.Module) -> Origin | None:
     if form_of(layer) != "dense":
         return getattr(layer, "_origin", None)
@@ -164,7 +159,7 @@ def _plain(layer: Any) -> nn.Module:
     weight = effective_weight(layer)
     sizes = {"out_features": weight.shape[0], "in_features": weight.shape[1]}
     attributes = sizes if _family(layer) is _LINEAR else _origin(layer).attributes  # type: ignore[union-attr]
-    return _assembled(Origin(_family(layer)["dense"], attributes), weight, _pruned(layer, "bias"))
+    return _assembled(Origin(_family(layer)["dense"], attributes), weight, current(layer, "bias"))
 
 
 def _succeeding(old: Any, new: Any) -> nn.Module:
