@@ -19,10 +19,11 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] = ROWS
     use: Callable[[nn.Module], object] = lambda layer: None
     is_product: bool = True
+    arguments: tuple[object, ...] = ()
 
     def fresh(self, device="cpu"):
         with torch.device(device):
-            return Scaled(self.build(), self.shape)
+            return Scaled(self.build(), self.shape, self.arguments)
 
     def used(self, device="cpu"):
         model = self.fresh(device)
@@ -33,16 +34,16 @@ class Entry(NamedTuple):
 class Scaled(nn.Module):
     """A layer behind a trained scale, so that every model has a parameter and needs the input's gradient."""
 
-    def __init__(self, layer, shape):
+    def __init__(self, layer, shape, arguments):
         super().__init__()
         self.scale = nn.Parameter(torch.ones(shape[1:]))
-        self.layer = layer
+        self.layer, self.arguments = layer, arguments
 
     def reset_parameters(self):
         nn.init.ones_(self.scale)
 
     def forward(self, x):
-        out = self.layer(x * self.scale)
+        out = self.layer(x * self.scale, *self.arguments)
         return out.to_dense() if isinstance(out, sk.Winners) else out
 
 
@@ -59,11 +60,11 @@ def learn_two_tasks(model):
     for _ in range(2):
         model.begin_task()
         model.end_task()
+    return model
 
 
 def open_a_third_task(model):
-    learn_two_tasks(model)
-    model.begin_task()
+    learn_two_tasks(model).begin_task()
 
 
 LAYERS = {
@@ -84,14 +85,12 @@ LAYERS = {
     "SupermaskLinear": Entry(lambda: sk.nn.SupermaskLinear(24, 11)),
     "SupermaskLinear-density": Entry(lambda: sk.nn.SupermaskLinear(24, 11, density=0.3)),
     "SupermaskLinear-frozen": Entry(lambda: sk.nn.SupermaskLinear(24, 11), use=lambda layer: layer.freeze()),
+    "SupermaskLinear-given": Entry(lambda: sk.nn.SupermaskLinear.from_dense(nn.Linear(24, 11), density=0.5)),
     "SupermaskConv2d": Entry(lambda: sk.nn.SupermaskConv2d(4, 5, 3, density=0.5), IMAGES),
     "SupSup": Entry(supsup, use=open_a_third_task),
-    "SupSup-inferring": Entry(supsup, use=learn_two_tasks),
-}
-LAYERS = {
-    name: entry
-    for name, entry in LAYERS.items()
-    if hasattr(sk.nn, name.split("-")[0]) or hasattr(sk.methods, name.split("-")[0])
+    "SupSup-finished": Entry(
+        supsup, use=lambda model: learn_two_tasks(model).requires_grad_(False), arguments=(1,)
+    ),
 }
 
 every_device = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

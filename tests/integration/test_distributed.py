@@ -23,9 +23,8 @@ def seeded_model(entry, seed):
 
 
 def batch_and_share(entry):
-    """Inferring a task reads a whole batch, so both ranks have the same rows there."""
     x = torch.randn(entry.shape, generator=torch.Generator().manual_seed(5))
-    return x, x if entry is LAYERS.get("SupSup-inferring") else x.chunk(2)[dist.get_rank()]
+    return x, x.chunk(2)[dist.get_rank()]
 
 
 def assert_ranks_agree(value):

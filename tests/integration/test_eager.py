@@ -124,6 +124,8 @@ def test_save_and_load(name, where, model, x, on_meta, tmp_path):
 
 
 def test_a_layer_built_on_meta_is_whole_after_reset_parameters(name, where, x):
+    if name.endswith("-given"):
+        pytest.skip("given weights can only be loaded")
     model = LAYERS[name].fresh("meta")
     assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     model.to_empty(device=where)
@@ -136,8 +138,6 @@ def test_a_layer_built_on_meta_is_whole_after_reset_parameters(name, where, x):
     assert all(each.isfinite().all() and each.any() for each in (out, *grads.values()))
 
 
-def test_shapes_flow_through_a_layer_on_meta(name, model, x):
-    if name == "SupSup-inferring":
-        pytest.skip("inferring a task takes values")
+def test_shapes_flow_through_a_layer_on_meta(model, x):
     want = model(x).shape
     assert model.to("meta")(x.to("meta")).shape == want

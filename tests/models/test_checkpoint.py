@@ -7,7 +7,7 @@ import threading
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
@@ -160,6 +160,28 @@ def test_a_layer_left_under_torchs_pruning_loads_into_a_plain_or_a_pruned_one(pa
         assert fresh(x).equal(model(x))
 
 
+@every_home
+def test_supsup_comes_back_with_its_tasks_and_their_statistics(where, path):
+    def build():
+        layers = sk.nn.SupermaskLinear(20, 30), nn.BatchNorm1d(30), sk.nn.SupermaskLinear(30, 12)
+        return sk.methods.SupSup(nn.Sequential(*layers), 4)
+
+    model, x = build(), torch.randn(9, 20)
+    for task in range(3):
+        model.begin_task()
+        model(x + task)
+        model.end_task()
+    sk.save(model, path)
+    fresh = sk.load(built_on(where, build), path)
+    assert fresh.num_tasks == 3
+    assert all(fresh(x, task).equal(model(x, task)) for task in (None, 0, 1, 2))
+
+    damaged = file_format.read(path)
+    del damaged.tensors["model.2.scores"]
+    file_format.write(damaged, path)
+    assert_refused(build(), path, "does not fit")
+
+
 def test_a_compiled_model_saves_as_the_model_itself(path):
     model = sk.sparsify_(mlp(), 0.2)
     sk.save(torch.compile(model, backend="eager"), path)
@@ -189,10 +211,10 @@ def test_a_cut_or_a_flipped_bit_anywhere_is_refused(path, place, bit, cut):
     sk.save(sk.sparsify_(mlp(), 0.2), path)
     data = bytearray(path.read_bytes())
     at = int(place * len(data))
+    assume(at - data.index(b'"format":"pt"') not in range(13))  # that entry is for other readers
     data[at] ^= 1 << bit
     path.write_bytes(data[:at] if cut else data)
-    if cut or at - data.find(b'"format":"pt"') not in range(13):  # that entry is for other readers
-        assert_refused(mlp(), path, "damaged|version")
+    assert_refused(mlp(), path, "damaged|version")
 
 
 def test_a_header_of_absurd_size_is_refused(path):
