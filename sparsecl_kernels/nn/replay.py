@@ -21,7 +21,7 @@ class _Call:
 
 def _region() -> Any:
     """What stands for the enclosing non-reentrant checkpoint, and lives as long as its graph; or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[1] if hooks and hooks[1].__module__ == "torch.utils.checkpoint" else None
 
 
@@ -46,10 +46,10 @@ class Replay:
 
     def recall(self) -> Tensor | None:
         """The value of the call that is being recomputed, or None if this call is a new one."""
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         if node is None:
             return None
-        recomputation = torch._C._current_graph_task_id(), node._sequence_nr()  # type: ignore[attr-defined]
+        recomputation = torch._C._current_graph_task_id(), node._sequence_nr()
         if recomputation != self._recomputation:
             self._recomputation, self._pending = recomputation, deque(self._calls_behind(recomputation[1]))
         return self._pending.popleft().value if self._pending else None
