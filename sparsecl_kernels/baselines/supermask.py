@@ -1,7 +1,8 @@
 """Supermasks as a careful user writes them: float masks, and a straight-through threshold."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,5 +62,42 @@ class SupermaskLinear(nn.Module):
         bound = self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.scores, -bound, bound)
 
+    def masked_weight(self) -> Tensor:
+        return supermask(self.weight, self.scores, self.density)
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, supermask(self.weight, self.scores, self.density), self.bias)
+        return linear(x, self.masked_weight(), self.bias)
+
+
+class Piggyback(nn.Module):
+    """Over a ReLU perceptron's layers: a bool mask a hidden layer and a head, for each task."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self.hidden: Any = nn.ModuleList(SupermaskLinear(layer.weight, layer.bias) for layer in layers[:-1])
+        self.head, self.tasks = layers[-1], nn.ModuleList()
+        self._first_head = {name: value.clone() for name, value in self.head.state_dict().items()}
+
+    def begin_task(self) -> None:
+        self.head.load_state_dict(self._first_head)
+        for layer in self.hidden:
+            nn.init.uniform_(layer.scores, 0, 0.01)
+
+    def abandon_task(self) -> None:
+        """The next task overwrites it."""
+
+    def task_state(self) -> dict[str, Tensor]:
+        masks = {f"mask{depth}": layer.scores >= 0 for depth, layer in enumerate(self.hidden)}
+        return masks | {name: value.clone() for name, value in self.head.state_dict().items()}
+
+    def add_task(self, state: dict[str, Tensor]) -> None:
+        self.tasks.append(nn.Module())
+        for name, value in state.items():
+            self.tasks[-1].register_buffer(name, value.to(self.head.weight.device))
+
+    def forward(self, x: Tensor, task: int | None = None) -> Tensor:
+        x, kept = x.flatten(1), cast(Any, self.head if task is None else self.tasks[task])
+        for depth, layer in enumerate(self.hidden):
+            weight = layer.masked_weight() if task is None else layer.weight * kept.get_buffer(f"mask{depth}")
+            x = linear(x, weight, layer.bias).relu_()
+        return linear(x, kept.weight, kept.bias)

@@ -162,7 +162,8 @@ class SupermaskLayer(nn.Module):
         for name, shape in (expected | {"seed": ()}).items():
             if name in saved and saved[name].shape != shape:
                 raise ValueError(
-                    f"cannot load {prefix + name!r}: it must have shape {shape}; got {tuple(saved[name].shape)}"
+                    f"cannot load {prefix + name!r}: it must have shape {shape}; "
+                    f"got {tuple(saved[name].shape)}"
                 )
 
         fresh = self._like.new_empty

@@ -1,0 +1,109 @@
+"""`sparsecl run`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from .options import usable_device
+
+if TYPE_CHECKING:
+    from ..experiments.runner import Run
+
+Scenario = Annotated[
+    str | None,
+    Option(
+        help="mnist, fashion-mnist or cifar100, alone or after permuted-, split- or rotated-; or permuted, "
+        "split or rotated over your own --data. Each method has a default."
+    ),
+]
+Tasks = Annotated[int | None, Option(min=1, help="How many tasks; each scenario has a default.")]
+Data = Annotated[Path | None, Option(help="The data set's folder, or its parent. Without it: download once.")]
+Seed = Annotated[int, Option(min=0)]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting of the method. Repeat it.")
+]
+
+
+def run(
+    method: Annotated[str, Argument(help="supsup, edge-popup or piggyback.")],
+    scenario: Scenario = None,
+    tasks: Tasks = None,
+    data: Data = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    out: Annotated[Path | None, Option(help="Where to write. By default, a new folder in ./runs.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on after the last finished task.")] = False,
+    assignments: Assignments = None,
+    validate: Annotated[bool, Option("--validate", help="Test on held-out training data.")] = False,
+    test_images: Annotated[int | None, Option(min=1, help="The most to test on, for each task.")] = None,
+) -> None:
+    """Run one method on real data."""
+    from ..experiments.plots import plot_run
+    from ..experiments.ranks import joined
+    from ..experiments.runner import Request, Run
+    from ..runtime.units import format_bytes, format_seconds
+
+    usable_device(device)
+    request = Request(
+        method, scenario, tasks, data, seed, device, assigned(assignments), validate, test_images
+    )
+    out = out or default_folder(method, resume)
+    with joined() as ranks:
+        current = Run(request, out, resume, ranks)
+        with _progress(current) as after_task:
+            result = current.finish(after_task)
+    if ranks.leads:
+        plot_run(result, out / "accuracy.png")
+        print(
+            f"{method} on {result['scenario']}, {result['tasks']} task{'s' * (result['tasks'] > 1)}: "
+            f"{result['tested_on']} accuracy {result['accuracy']:.2%}, "
+            f"forgetting {result['forgetting']:.2%}\n"
+            f"{format_seconds(result['seconds'])} ({format_seconds(result['train_seconds'])} training), "
+            f"peak memory {format_bytes(result['peak_bytes'])}, "
+            f"stored {format_bytes(result['stored_bytes'])}\n"
+            f"Wrote {out / 'result.json'}"
+        )
+
+
+def assigned(assignments: list[str] | None) -> dict[str, str]:
+    for text in assignments or []:
+        if "=" not in text:
+            raise ValueError(f"--set must be NAME=VALUE; got {text!r}")
+    return dict(text.split("=", 1) for text in assignments or [])
+
+
+def default_folder(name: str, resume: bool = False) -> Path:
+    """The first of runs/NAME-1, runs/NAME-2 ... that is free or, to resume, the last that is not."""
+    free = next(number for number in count(1) if not Path("runs", f"{name}-{number}").exists())
+    return Path("runs", f"{name}-{max(free - resume, 1)}")
+
+
+@contextmanager
+def _progress(current: "Run") -> Iterator[Callable[[], None]]:
+    """A bar on a terminal; in a log, a line for each fiftieth of the tasks."""
+    from datetime import timedelta
+
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    from .terminal import console
+
+    screen, total = console(stderr=True), current.scenario.tasks
+    columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    hidden = not (screen.is_terminal and current.ranks.leads)
+    with Progress(*columns, console=screen, auto_refresh=False, transient=True, disable=hidden) as progress:
+        bar = progress.add_task("", total=total, completed=current.learned)
+
+        def after_task() -> None:
+            history, learned = current.history, current.learned
+            left = timedelta(seconds=round(history.seconds / learned * (total - learned)))
+            news = f"{history.rows[-1][-1]:.2%} on the newest, {left} left"
+            progress.update(bar, completed=learned, description=news, refresh=True)
+            if hidden and current.ranks.leads and learned % -(-total // 50) == 0:
+                screen.print(f"task {learned}/{total}: {news}")
+
+        yield after_task

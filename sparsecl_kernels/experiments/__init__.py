@@ -1,0 +1,1 @@
+"""Data sets, scenarios and the runner behind `sparsecl run`."""

@@ -1,0 +1,16 @@
+"""The methods that `sparsecl run` knows: a module each, whose learners are `ON_KERNELS` and `PLAIN`."""
+
+from importlib import import_module
+from typing import Any
+
+from ..learner import Learner
+
+METHODS = ("supsup", "edge-popup", "piggyback")
+
+
+def learner_class(method: str, plain: bool = False) -> type[Learner]:
+    """The method on the kernels or, with `plain`, its twin in plain PyTorch."""
+    if method not in METHODS:
+        raise ValueError(f"the method must be one of {', '.join(METHODS)}; got {method!r}")
+    module: Any = import_module(f".{method.replace('-', '_')}", __name__)
+    return module.PLAIN if plain else module.ON_KERNELS

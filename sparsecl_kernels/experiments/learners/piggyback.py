@@ -1,0 +1,73 @@
+"""Piggyback: the first task trains a dense backbone, and each later one a mask over it and a head."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...baselines.supermask import Piggyback
+from ...methods import SupSup, piggyback_
+from ..learner import Learner, Tensors, perceptron, train
+from ..scenarios import Scenario, Task
+
+
+@dataclass(frozen=True)
+class Settings:
+    hidden: tuple[int, ...] = (300, 100)
+    steps: int = 500
+    batch: int = 128
+    lr: float = 1e-3
+
+
+class OnKernels(Learner):
+    Settings = Settings
+    default_scenario = "split-mnist"
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        self.backbone = perceptron((scenario.features, *settings.hidden, scenario.num_classes)).to(
+            scenario.device
+        )
+        self.masked: Any = None
+
+    def _over_backbone(self) -> Any:
+        head = self.backbone[-1]
+        model = piggyback_(self.backbone, filter_fn=lambda layer, _: layer is not head)
+        return SupSup(model, self.scenario.num_classes)
+
+    def _train(self, model: nn.Module, task: Task) -> None:
+        chosen = self.settings
+        optimizer = torch.optim.Adam(model.parameters(), chosen.lr, fused=True)
+        train(model, optimizer, task.train.shuffled(chosen.batch, chosen.steps), chosen.steps)
+
+    def learn(self, task: Task) -> Tensors:
+        if self.masked is None:
+            self._train(self.backbone, task)
+            return self.backbone.state_dict()
+        self.masked.begin_task()
+        self._train(self.masked, task)
+        return self.masked.task_state()
+
+    def keep(self, added: Tensors) -> None:
+        if self.masked is None:  # the first task's mask keeps everything
+            self.backbone.load_state_dict(added)
+            self.masked = self._over_backbone()
+            self.masked.begin_task()
+            added = self.masked.task_state()
+        self.masked.abandon_task()
+        self.masked.add_task(added)
+
+    def predict(self, x: Tensor, task: int) -> Tensor:
+        return self.masked(x, task).argmax(1)
+
+    def finished_model(self) -> nn.Module:
+        return self.masked
+
+
+class Plain(OnKernels):
+    def _over_backbone(self) -> Any:
+        return Piggyback([layer for layer in self.backbone if isinstance(layer, nn.Linear)])
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain

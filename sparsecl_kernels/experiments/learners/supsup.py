@@ -1,0 +1,201 @@
+"""SupSup: a mask a task over one random network."""
+
+import copy
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...baselines import supermask as plain_layers
+from ...baselines import supsup as plain
+from ...methods import ScoreTrainer, SupSup, TaskStream, warm_then_fall
+from ...methods.score_training import PEAK_RATE, STEPS
+from ...methods.task_inference import MODES
+from ...nn.supermask import SupermaskConv2d, SupermaskLinear
+from ..learner import WRONG_TASK, Learner, Tensors, one_of, perceptron
+from ..scenarios import Scenario, Task
+
+_STREAM_SPREAD = 0.2  # how far a task's length in the NNs stream may be from `steps`
+
+
+@dataclass(frozen=True)
+class Settings:
+    protocol: str = one_of("GNu", "GG", "GNs", "NNs")
+    hidden: tuple[int, ...] = (300, 100)
+    channels: tuple[int, ...] = ()  # of convolutions before the hidden layers
+    outputs: int = 500
+    steps: int = STEPS
+    batch: int = 128
+    lr: float = PEAK_RATE
+    schedule: str = one_of("falling", "constant")
+    transfer: bool = False
+    mode: str = one_of(*MODES)
+    objective: str = one_of("G", "H")
+    gamma: float = 0.25
+    images: int = 0  # of each test batch, to infer its task from; by default 1 on permuted tasks, else all
+
+
+class _Protocol(Learner):
+    """What the method and its twin share."""
+
+    Settings = Settings
+    default_scenario = "permuted-mnist"
+    comparable_settings: ClassVar = {"mode": "one-shot"}
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        least = scenario.num_classes + (settings.objective == "G" and settings.protocol != "GG")
+        if settings.outputs < least:
+            raise ValueError(f"outputs must be at least {least} for these classes; got {settings.outputs}")
+        falling = settings.schedule == "falling"
+        self.rates = (
+            warm_then_fall(settings.steps, settings.lr) if falling else [settings.lr] * settings.steps
+        )
+        self.images = settings.images or (1 if scenario.kind == "permuted" else None)
+
+    def predict(self, x: Tensor, task: int) -> Tensor:
+        chosen = task if self.settings.protocol == "GG" else self._infer(x[: self.images])
+        if chosen != task and self.settings.protocol == "GNu":
+            return torch.full((len(x),), WRONG_TASK, device=x.device)
+        return self._outputs(x, chosen).argmax(1)
+
+    def _infer(self, x: Tensor) -> int:
+        raise NotImplementedError
+
+    def _outputs(self, x: Tensor, task: int) -> Tensor:
+        raise NotImplementedError
+
+
+class OnKernels(_Protocol):
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        search = {name: getattr(settings, name) for name in ("mode", "objective", "gamma")}
+        self.supsup = SupSup(_network(scenario, settings), scenario.num_classes, **search).to(scenario.device)
+        self.stream = TaskStream(self.supsup, self.rates) if settings.protocol == "NNs" else None
+        if self.stream and settings.transfer:
+            raise ValueError("transfer needs the task to be known in training, which it is not in NNs")
+        self.independent = not (self.stream or settings.transfer)
+        self._tested, self._kept = self.supsup, 0
+
+    def learn(self, task: Task) -> Tensors:
+        """The state of each mask that the task gave, stacked."""
+        steps, supsup = self.settings.steps, self.supsup
+        if self.stream is None:
+            supsup.begin_task(transfer=self.settings.transfer)
+            ScoreTrainer(supsup).fit(task.train.shuffled(self.settings.batch, steps), self.rates)
+            states = [supsup.task_state()]
+            supsup.abandon_task()
+        else:
+            # Tasks of one length would give their boundaries away to a learner that counts its steps.
+            steps += round(steps * _STREAM_SPREAD * (2 * float(torch.rand(())) - 1))
+            self.stream.feed(task.train.shuffled(self.settings.batch, steps))
+            if task.number == self.scenario.tasks - 1:
+                self.stream.close()
+            states = [supsup.task_state(number) for number in range(self._kept, supsup.num_tasks)]
+        return {
+            name: torch.stack([state[name] for state in states]) for state in states[:1] for name in state
+        }
+
+    def keep(self, added: Tensors) -> None:
+        for state in zip(*added.values(), strict=True):
+            if self._kept == self.supsup.num_tasks:  # a stream has added its own, unless the run is resuming
+                self.supsup.add_task(dict(zip(added, state, strict=True)))
+            self._kept += 1
+        self._tested = self.supsup
+
+    def state(self) -> Tensors:
+        if self.stream is None:
+            return {}
+        return self.stream.state_dict() | (self.supsup.model.state_dict() if self.supsup.task_is_open else {})
+
+    def load_state(self, state: Tensors) -> None:
+        if self.stream is not None:
+            if model := {name: state[name] for name in self.supsup.model.state_dict() if name in state}:
+                self.supsup.begin_task()
+                self.supsup.model.load_state_dict(model)
+            self.stream.load_state_dict(state)
+
+    def _infer(self, x: Tensor) -> int:
+        if self._tested.task_is_open:  # the stream goes on, so its mask is tested in a copy
+            self._tested = copy.deepcopy(self.supsup)
+            self._tested.end_task()
+        return self._tested.infer_task(x)
+
+    def _outputs(self, x: Tensor, task: int) -> Tensor:
+        return self._tested(x, task)
+
+    def finished_model(self) -> nn.Module:
+        # The scores of whichever task came last here are no part of the result.
+        for layer in self.supsup.modules():
+            if isinstance(layer, SupermaskLinear | SupermaskConv2d):
+                nn.init.zeros_(layer.scores)
+        return self.supsup
+
+    def report(self) -> dict[str, Any]:
+        return {"masks": self.supsup.num_tasks}
+
+
+def _network(scenario: Scenario, settings: Any) -> nn.Sequential:
+    channels, height, width = scenario.image_shape
+    blocks: list[nn.Module] = []
+    for inputs, outputs in pairwise((channels, *settings.channels)):
+        convolution = SupermaskConv2d(inputs, outputs, 3, padding=1)
+        blocks += [
+            convolution,
+            nn.BatchNorm2d(outputs, affine=False),
+            nn.ReLU(),
+            nn.MaxPool2d(2, ceil_mode=True),
+        ]
+        channels, height, width = outputs, -(-height // 2), -(-width // 2)
+    widths = channels * height * width, *settings.hidden, settings.outputs
+    return nn.Sequential(*blocks, *perceptron(widths, SupermaskLinear))
+
+
+class Plain(_Protocol):
+    independent = True
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        search = settings.protocol == "GG" or (settings.mode, settings.objective) == ("one-shot", "G")
+        if not search or settings.protocol == "NNs" or settings.channels or settings.transfer:
+            raise ValueError(
+                "plain SupSup has only mode=one-shot and objective=G, and no NNs, channels or transfer"
+            )
+        widths = scenario.features, *settings.hidden, settings.outputs
+        self.layers = nn.ModuleList(plain_layers.SupermaskLinear.signed(*each) for each in pairwise(widths))
+        for layer in self._layers():
+            layer.register_buffer("masks", torch.empty(scenario.tasks, layer.weight.numel()))
+        self.layers.to(scenario.device)
+        self.weights, self.count = [layer.weight for layer in self._layers()], 0
+
+    def _layers(self) -> list[Any]:
+        return list(self.layers)
+
+    def learn(self, task: Task) -> Tensors:
+        for layer in self._layers():
+            layer.reset_scores()
+        trainer = plain.Trainer(self.weights, [layer.scores for layer in self._layers()])
+        trainer.fit(task.train.shuffled(self.settings.batch, self.settings.steps), self.rates)
+        return {str(depth): scores.flatten() >= 0 for depth, scores in enumerate(trainer.scores)}
+
+    def keep(self, added: Tensors) -> None:
+        for depth, layer in enumerate(self._layers()):
+            layer.masks[self.count] = added[str(depth)]
+        self.count += 1
+
+    def _infer(self, x: Tensor) -> int:
+        masks = [layer.masks[: self.count] for layer in self._layers()]
+        return plain.one_shot(x, self.weights, masks, self.scenario.num_classes)
+
+    def _outputs(self, x: Tensor, task: int) -> Tensor:
+        return plain.perceptron(
+            x, [each.weight * each.masks[task].view_as(each.weight) for each in self._layers()]
+        )
+
+    def finished_model(self) -> nn.Module:
+        return self.layers
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain

@@ -1,0 +1,149 @@
+"""MNIST, Fashion-MNIST and CIFAR-100: finding, downloading and reading their files."""
+
+import gzip
+import math
+import re
+import struct
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .dataset import Dataset
+
+_IDX_FILES = [
+    f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+]
+_CIFAR_ARCHIVE = "cifar-100-binary.tar.gz"
+_CIFAR_RECORD = 3074  # a coarse label, a fine one, and the pixels
+
+
+@dataclass(frozen=True)
+class Source:
+    """`read(folder)` gives None if the files are not there. `checksums` are the MD5s of those at `url`."""
+
+    read: Callable[[Path], Dataset | None]
+    url: str
+    checksums: dict[str, str]
+
+
+def load_public(name: str, path: Path | None) -> Dataset:
+    """From the folder that holds the files, or one above it; without `path`, from a download that is kept."""
+    source, root = SOURCES[name], _download(name) if path is None else path
+    if not root.is_dir():
+        raise ValueError(f"--data must be a folder with the files of {name}; {root} is not a folder")
+    for folder in _candidates(root, name):
+        if (dataset := source.read(folder)) is not None:
+            return dataset
+    raise ValueError(
+        f"found no {name} in {root} or its {name} folder: looked for {next(iter(source.checksums))}"
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]|gz$", "", name.lower())
+
+
+def _candidates(folder: Path, name: str, depth: int = 2) -> Iterator[Path]:
+    """Only folders named for the data set: MNIST and Fashion-MNIST have the same file names."""
+    for child in sorted(folder.iterdir()) if depth else ():
+        if child.is_dir() and _plain(child.name) in (_plain(name), _plain(name) + "binary", "raw"):
+            yield from _candidates(child, name, depth - 1)
+    named_for = _plain((folder.resolve().parent if folder.name == "raw" else folder.resolve()).name)
+    if named_for == _plain(name) or named_for not in map(_plain, SOURCES):
+        yield folder
+
+
+def _download(name: str) -> Path:
+    import pooch
+
+    source, folder = SOURCES[name], Path(pooch.os_cache("sparsecl_kernels"), name)
+    for file, checksum in source.checksums.items():
+        try:
+            pooch.retrieve(source.url + file, f"md5:{checksum}", file, folder)
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"could not download {source.url + file}; "
+                f"fetch it yourself and pass its folder as --data ({error})"
+            ) from error
+    return folder
+
+
+def _read_idx_folder(folder: Path) -> Dataset | None:
+    present = {_plain(path.name): path for path in sorted(folder.iterdir()) if path.is_file()}
+    absent = [name for name in _IDX_FILES if _plain(name) not in present]
+    if len(absent) == len(_IDX_FILES):
+        return None
+    if absent:
+        raise ValueError(f"{folder} lacks {', '.join(absent)}")
+    return Dataset.from_arrays(folder, *(read_idx(present[_plain(name)]) for name in _IDX_FILES))
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """An IDX file of bytes. A browser may unpack a download and keep its name, so names are not trusted."""
+    contents = path.read_bytes()
+    try:
+        if contents.startswith(b"\x1f\x8b"):
+            contents = gzip.decompress(contents)
+        zero, kind, dimensions = struct.unpack_from(">HBB", contents)
+        shape = struct.unpack_from(f">{dimensions}I", contents, 4)
+    except (OSError, EOFError, zlib.error, struct.error) as error:
+        raise ValueError(f"{path} is damaged, or is not an IDX file: {error}") from error
+    if (zero, kind) != (0, 8) or not 1 <= dimensions <= 4:
+        raise ValueError(f"{path} is not an IDX file of bytes")
+    values = np.frombuffer(contents, np.uint8, offset=4 + 4 * dimensions)
+    if len(values) != math.prod(shape):
+        raise ValueError(f"{path} is damaged: it claims shape {shape} and holds {len(values)} bytes")
+    return values.reshape(shape)
+
+
+def _read_cifar_folder(folder: Path) -> Dataset | None:
+    names = "train.bin", "test.bin"
+    if (folder / names[0]).is_file():
+        contents = {name: (folder / name).read_bytes() for name in names}
+    elif (folder / _CIFAR_ARCHIVE).is_file():
+        try:
+            with tarfile.open(folder / _CIFAR_ARCHIVE) as archive:
+                files = ((Path(member.name).name, archive.extractfile(member)) for member in archive)
+                contents = {name: file.read() for name, file in files if file}
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            raise ValueError(f"{folder / _CIFAR_ARCHIVE} is damaged: {error}") from error
+    else:
+        return None
+    arrays = []
+    for name in names:
+        if not contents.get(name) or len(contents[name]) % _CIFAR_RECORD:
+            raise ValueError(f"{name} in {folder} must hold whole CIFAR-100 records of {_CIFAR_RECORD} bytes")
+        records = np.frombuffer(contents[name], np.uint8).reshape(-1, _CIFAR_RECORD)
+        arrays += [records[:, 2:].reshape(-1, 3, 32, 32), records[:, 1]]
+    return Dataset.from_arrays(folder, *arrays)
+
+
+def _idx_source(url: str, *checksums: str) -> Source:
+    return Source(_read_idx_folder, url, dict(zip(_IDX_FILES, checksums, strict=True)))
+
+
+SOURCES = {
+    "mnist": _idx_source(
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "d53e105ee54ea40749a09fcbcd1e9432",
+        "9fb629c4189551a2d022fa330f9573f3",
+        "ec29112dd5afa0611ce80d1b7f02629c",
+    ),
+    "fashion-mnist": _idx_source(
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "25c81989df183df01b3e8a0aad5dffbe",
+        "bef4ecab320f06d8554ea6380940ec79",
+        "bb300cfdad3c16e7a12a480ee83cd310",
+    ),
+    "cifar100": Source(
+        _read_cifar_folder,
+        "https://www.cs.toronto.edu/~kriz/",
+        {_CIFAR_ARCHIVE: "03b5dce01913d631647c71ecec9e9cb8"},
+    ),
+}
