@@ -15,6 +15,10 @@ from ..runtime.extension import available_instruction_sets, instruction_set
 def describe_environment() -> dict[str, Any]:
     triton = _version("triton")
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    try:
+        in_use, available = instruction_set(), available_instruction_sets()
+    except RuntimeError as error:  # just when this description is wanted most
+        in_use, available = f"none: {error}", []
     return {
         "sparsecl_kernels": _version("sparsecl_kernels") or "not installed",
         "python": platform.python_version(),
@@ -23,10 +27,10 @@ def describe_environment() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": _cpu_name(),
         "threads": torch.get_num_threads(),
-        "instruction_set": instruction_set(),
-        "instruction_sets": available_instruction_sets(),
+        "instruction_set": in_use,
+        "instruction_sets": available,
         "back_end": chosen_backend(),
-        "back_ends": ["reference", "cpp", *(["triton"] if triton and gpus else [])],
+        "back_ends": ["reference", *(["cpp"] if available else []), *(["triton"] if triton and gpus else [])],
         "gpus": gpus,
     }
 

@@ -8,6 +8,8 @@ import typer
 from .bench import bench
 from .info import info
 from .profile import profile
+from .run import run
+from .suite import suite
 
 app = typer.Typer(
     help="Fast kernels for sparse and continual learning in PyTorch.",
@@ -16,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (bench, profile, info):
+for command in (bench, profile, run, suite, info):
     app.command()(command)
 
 
