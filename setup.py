@@ -20,6 +20,7 @@ if sysconfig.get_platform().endswith("x86_64"):
 
 # On macOS a second OpenMP runtime beside torch's aborts the process, so the kernels run on one thread there.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+HIDE_SYMBOLS = ["-Wl,--version-script=csrc/exports.map"] if sys.platform == "linux" else []
 # CPython's own -fwrapv keeps the compiler from widening 32-bit loop counters.
 OPTIMISE = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno"]
 
@@ -32,7 +33,7 @@ def extension(name, flags):
         include_dirs=["csrc"],
         define_macros=[("SPARSECL_MODULE", f"_cpu_{name}")],
         extra_compile_args=[*OPTIMISE, "-Wall", *OPENMP, *flags],
-        extra_link_args=OPENMP,
+        extra_link_args=[*OPENMP, *HIDE_SYMBOLS],
         cxx_std=17,
     )
 

@@ -233,7 +233,7 @@ SPARSECL_INLINE V permute(V v, Ints index) {
 #ifndef __AVX512F__
 // For each set of lanes: the permutation that packs them to the front, or the one that undoes it.
 template <bool kPack>
-inline constexpr auto kLaneOrders = [] {
+static constexpr auto kLaneOrders = [] {
   std::array<std::array<int32_t, kLanes>, 1 << kLanes> orders{};
   for (int bits = 0; bits < 1 << kLanes; bits++)
     for (int lane = 0, rank = 0; lane < kLanes; lane++)
