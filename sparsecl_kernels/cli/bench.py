@@ -25,7 +25,7 @@ def bench(
     json_file: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the speed-ups here (.png, .svg or .pdf).")] = None,
 ) -> None:
-    """Check, then time, each kernel beside plain PyTorch on this machine."""
+    """Check, then time, each kernel beside plain PyTorch."""
     from ..benchmarks.cases import CASES
     from ..benchmarks.report import Report
     from ..benchmarks.select import select_cases

@@ -27,7 +27,7 @@ def profile(
     seconds: Annotated[float, Option(min=0, help="How long to time each density.")] = 0.3,
     plot: Annotated[Path | None, Option(help="Draw the curves here (.png, .svg or .pdf).")] = None,
 ) -> None:
-    """Compare a sparse layer with a dense one across densities, and find where they break even."""
+    """Find the density at which a sparse layer breaks even."""
     from ..benchmarks.case import measure
     from ..benchmarks.densities import Workload, break_even, savings, speedups
     from ..benchmarks.environment import summarise_hardware
