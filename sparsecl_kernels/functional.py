@@ -7,3 +7,5 @@ from .ops.masked import *
 from .ops.selection import *
 from .ops.sparse import *
 from .ops.supermask import *
+from .ops.wide import *
+from .ops.winners import *

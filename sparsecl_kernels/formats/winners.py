@@ -39,33 +39,45 @@ class Winners:
 
     def to_dense(self) -> Tensor:
         """`(..., width)`, zero but for the winners."""
-        indices, stray = self._bounded_indices()
-        values = self.values if stray is None else self.values.masked_fill(stray, torch.nan)
-        return values.new_zeros(self.shape).scatter_add_(-1, indices, values)
+        indices, stray = bounded_indices(self.indices, self.width)
+        return self.values.new_zeros(self.shape).scatter_add_(-1, indices, spoiled(self.values, stray))
 
     def counts(self) -> Tensor:
         """int64 `(width,)`: how often each unit wins with a value other than zero."""
-        indices, stray = self._bounded_indices()
+        indices, stray = bounded_indices(self.indices, self.width)
         wins = self.values != 0 if stray is None else (self.values != 0) & ~stray
         return indices.new_zeros(self.width).scatter_add_(0, indices.flatten(), wins.flatten().long())
 
     def to(self, device: torch.device | str) -> "Winners":
         return Winners(self.values.to(device=device), self.indices.to(device=device), self.width)
 
-    def _bounded_indices(self) -> tuple[Tensor, Tensor | None]:
-        """The indices, all in range. Where raising would synchronise, also which of them were not."""
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-        if traced or not self.indices.is_cpu or type(self.indices) is not Tensor:
-            bounded = self.indices.clamp(0, self.width - 1)
-            return bounded, bounded != self.indices
-        for index in map(int, self.indices.aminmax() if self.indices.numel() else ()):
-            if not 0 <= index < self.width:
-                raise IndexError(f"indices must be at least 0 and below the width, {self.width}; got {index}")
-        return self.indices, None
-
     def __repr__(self) -> str:
         k, dtype, device = self.values.shape[-1], self.values.dtype, self.values.device
         return f"Winners(shape={tuple(self.shape)}, k={k}, dtype={dtype}, device='{device}')"
+
+
+def bounded_indices(indices: Tensor, width: int) -> tuple[Tensor, Tensor | None]:
+    """The indices, all in range. Where raising would synchronise, also which of them were not."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if traced or not indices.is_cpu or type(indices) is not Tensor:
+        bounded = indices.clamp(0, width - 1)
+        return bounded, bounded != indices
+    for index in map(int, indices.aminmax() if indices.numel() else ()):
+        if not 0 <= index < width:
+            raise IndexError(f"indices must be at least 0 and below the width, {width}; got {index}")
+    return indices, None
+
+
+def spoiled(values: Tensor, stray: Tensor | None) -> Tensor:
+    """`values`, but NaN where `bounded_indices` found an index out of range."""
+    return values if stray is None else values.masked_fill(stray, torch.nan)
+
+
+def check_winners(winners: Winners, width: int) -> None:
+    if not isinstance(winners, Winners):
+        raise TypeError(f"winners must be Winners, as select_winners makes; got {type(winners).__name__}")
+    if winners.width != width:
+        raise ValueError(f"winners must have width {width}; got {winners.width}")
 
 
 def _unflatten(leaves: Iterable[Tensor], width: int) -> Winners:

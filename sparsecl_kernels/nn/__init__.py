@@ -7,3 +7,5 @@ from .l0 import *
 from .masked import *
 from .sparse import *
 from .supermask import *
+from .wide import *
+from .winners import *

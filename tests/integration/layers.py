@@ -67,6 +67,25 @@ def open_a_third_task(model):
     learn_two_tasks(model).begin_task()
 
 
+class AfterSelection(nn.Module):
+    """Gives a layer the `Winners` that it reads."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(sk.functional.select_winners(x, 5))
+
+
+def wide(**options):
+    return AfterSelection(sk.nn.WideLinear(24, 37, fan_out=7, **options))
+
+
+def mask_synapses(layer):
+    layer.inner.set_mask(torch.rand(layer.inner.mask.shape) < 0.8)
+
+
 LAYERS = {
     "SparseLinear": Entry(lambda: sk.nn.SparseLinear(24, 11, density=0.3)),
     "SparseLinear-blocks": Entry(lambda: sk.nn.SparseLinear(24, 11, density=0.4, block=(2, 4))),
@@ -87,6 +106,11 @@ LAYERS = {
     "SupermaskLinear-frozen": Entry(lambda: sk.nn.SupermaskLinear(24, 11), use=lambda layer: layer.freeze()),
     "SupermaskLinear-given": Entry(lambda: sk.nn.SupermaskLinear.from_dense(nn.Linear(24, 11), density=0.5)),
     "SupermaskConv2d": Entry(lambda: sk.nn.SupermaskConv2d(4, 5, 3, density=0.5), IMAGES),
+    "TopKLinear": Entry(lambda: sk.nn.TopKLinear(24, 11, k=3, relu=True)),
+    "WinnersLinear": Entry(lambda: AfterSelection(sk.nn.WinnersLinear(24, 11))),
+    "WideLinear": Entry(wide, use=mask_synapses),
+    "WideLinear-trainable": Entry(lambda: wide(trainable=True), use=mask_synapses),
+    "WideLinear-winners": Entry(lambda: wide(trainable=True, k=12), use=mask_synapses),
     "SupSup": Entry(supsup, use=open_a_third_task),
     "SupSup-finished": Entry(
         supsup, use=lambda model: learn_two_tasks(model).requires_grad_(False), arguments=(1,)

@@ -1,0 +1,158 @@
+"""A layer that stores no indices: where each synapse lands is a hash of the seed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..formats.bit_mask import BitMask
+from ..formats.winners import Winners
+from ..ops.wide import checked_wiring, propagate
+from ..ops.wide.wiring import Wiring, synapses
+from ..runtime.bits import WORD_BITS, word_count
+from ..runtime.checks import check_floating, check_integer
+from ..runtime.philox import draw_seed
+from .structured import StructuredLayer, dense_linear
+
+__all__ = ["WideLinear"]
+
+_SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's temporaries stay in cache
+
+
+class WideLinear(StructuredLayer):
+    """Maps `Winners` of width `in_features` to `(..., out_features)` or, with `k`, to the `Winners` of that.
+
+    Synapse j of each input unit lands in outputs `[j * out // fan_out, (j + 1) * out // fan_out)`, at a
+    seeded offset and with a seeded weight of `±1 / sqrt(fan_out)`. A frozen layer stores only its `mask`, a
+    bit a synapse. A `trainable` one has weights too: `values`, `(in_features, fan_out)`, for which
+    `sparse_grad` is `torch.nn.Embedding`'s `sparse`.
+    """
+
+    _STRUCTURE = ("seed", "mask_words", "sizes")
+    seed: Tensor
+    mask_words: Tensor
+    sizes: Tensor  # saved, since the same seed and mask mean other synapses at another width
+    values: nn.Parameter | None
+    _like: Tensor  # empty; it follows `to` in a layer that has no other float
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        fan_out: int,
+        k: int | None = None,
+        trainable: bool = False,
+        sparse_grad: bool = False,
+        seed: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        wiring = self._own_part(checked_wiring(in_features, out_features, fan_out))
+        super().__init__((wiring.in_features, wiring.stripes))
+        self.wiring = wiring
+        self.in_features, self.out_features, self.fan_out = wiring[:3]
+        self.k = None if k is None else check_integer("k", k, 0, self.out_features)
+        if sparse_grad and not trainable:
+            raise ValueError("sparse_grad needs trainable=True: a frozen layer has no gradient")
+        self.sparse_grad = bool(sparse_grad)
+        self._chosen_seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
+
+        self.register_buffer("_like", torch.empty(0, device=device, dtype=dtype), persistent=False)
+        check_floating("dtype", self._like)
+        values = nn.Parameter(self._like.new_empty(self.weight_shape)) if trainable else None
+        self.register_parameter("values", values)
+        self.reset_parameters()
+
+    def _own_part(self, whole: Wiring) -> Wiring:
+        return whole
+
+    def _new_seed(self) -> int:
+        return int(draw_seed("cpu")) if self._chosen_seed is None else self._chosen_seed
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws the seed, unless one was chosen, and the weights from it. Keeps every synapse."""
+        device, (units, stripes) = self._like.device, self.weight_shape
+        words = torch.full((word_count(units * stripes),), -1, dtype=torch.int32, device=device)
+        if spare := -units * stripes % WORD_BITS:
+            words[-1] = (1 << WORD_BITS - spare) - 1
+        self.register_buffer("mask_words", words)
+        self.register_buffer("seed", torch.tensor(0 if words.is_meta else self._new_seed(), device=device))
+        self.register_buffer("sizes", torch.tensor(self.wiring, device=device))
+        if self.values is not None and not words.is_meta:
+            step = max(_SYNAPSES_AT_A_TIME // stripes, 1)
+            for first in range(0, units, step):
+                rows = torch.arange(first, min(first + step, units), device=device)
+                self.values[first : first + step] = self._seeded_weights(rows)
+
+    def _seeded_weights(self, units: Tensor) -> Tensor:
+        scale = self._like.new_full((), self.wiring.scale)
+        return torch.where(synapses(units, self.seed, self.wiring)[1], -scale, scale)
+
+    @property
+    def trainable(self) -> bool:
+        return self.values is not None
+
+    @property
+    def mask(self) -> BitMask:
+        return BitMask(self.mask_words, self.weight_shape)
+
+    def set_mask(self, mask: Tensor | BitMask) -> None:
+        """Takes a bool tensor or a `BitMask`, `(in_features, fan_out)`. Absent weights keep their values."""
+        mask = mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)
+        if mask.shape != self.weight_shape:
+            raise ValueError(f"mask must have shape {self.weight_shape}; got {tuple(mask.shape)}")
+        self.mask_words = mask.words.to(self.mask_words.device)
+
+    def targets(self, units: Tensor) -> Tensor:
+        """int64 `(..., fan_out)`: the output that each synapse of the int64 `units` `(...)` reaches."""
+        return synapses(units, self.seed, self.wiring)[0]
+
+    @torch.no_grad()
+    def to_dense(self) -> nn.Linear:
+        """A copy with every weight written out, and no selection: for small sizes."""
+        units = torch.arange(self.in_features, device=self.seed.device)
+        weights = self._seeded_weights(units) if self.values is None else self.values
+        dense = weights.new_zeros(self.wiring.width, self.in_features)
+        dense.T.scatter_(1, self.targets(units), weights.where(self.mask.to_bool(), 0))
+        trained = self.values is not None and self.values.requires_grad
+        return dense_linear(nn.Parameter(dense, requires_grad=trained), None, self.training)
+
+    def forward(self, input: Winners) -> Any:
+        return self._propagate(input, self.k)
+
+    def _propagate(self, input: Winners, k: int | None) -> Any:
+        return propagate(input, self.values, self.mask_words, self.seed, self.wiring, k, self.sparse_grad)
+
+    def _check_structure(self, name: str, given: Tensor) -> None:
+        own = getattr(self, name)
+        if given.dtype is not own.dtype or given.shape != own.shape:
+            raise ValueError(
+                f"{name} must be {own.dtype} of shape {tuple(own.shape)}; "
+                f"got {given.dtype} of shape {tuple(given.shape)}"
+            )
+        if name == "sizes" and not given.is_meta and Wiring(*given.tolist()) != self.wiring:
+            raise ValueError(f"this layer has {self.wiring}; got {Wiring(*given.tolist())}")
+
+    def _take_structure(self, structure: dict[str, Tensor]) -> None:
+        for name, given in structure.items():
+            self._check_structure(name, given)
+        for name, given in structure.items():
+            setattr(self, name, given.to(getattr(self, name).device, copy=True))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in reversed(self._STRUCTURE):
+            try:
+                self._check_structure(name, state.get(prefix + name, getattr(self, name)))
+            except ValueError as error:
+                raise ValueError(f"cannot load {prefix + name!r}: {error}") from error
+        if prefix + "mask_words" in state:
+            self.mask_words = torch.empty_like(self.mask_words)  # a BitMask may share the old words
+        super()._load_from_state_dict(state, prefix, *rest)
+        if self._like.is_meta:
+            self._like = torch.empty_like(self._like, device=self.seed.device)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, fan_out={self.fan_out}"
+        return f"{sizes}, k={self.k}, trainable={self.trainable}" + ", sparse_grad=True" * self.sparse_grad
