@@ -61,11 +61,9 @@ void bitmap_indices(const Bitmap& bitmap, Buffer crow, Buffer col) {
   std::copy(bitmap.offset.begin(), bitmap.offset.end(), crow.as<i64>(bitmap.rows + 1));
   int32_t* indices = col.as<int32_t>(bitmap.nnz());
   parallel_for(bitmap.rows, rows_per_thread(bitmap.columns), [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; row++) {
-      RowCursor<int32_t, true> to(bitmap, indices, row);
-      for (i64 column = 0; column < bitmap.columns; column += kLanes)
-        to.write(column, kLane + int32_t(column));
-    }
+    for (i64 row = begin; row < end; row++)
+      walk_rows<1, true>(bitmap, indices, row,
+                         [](i64 column, Ints(&v)[1]) { v[0] = kLane + int32_t(column); });
   });
 }
 
@@ -81,11 +79,12 @@ void expand_strip(const Bitmap& bitmap, Buffer weight, bool packed, i64 first_ro
     T* to = moved<T>(out, weight, rows * columns);
     with_flag(packed, [&](auto is_packed) {
       parallel_for(rows, rows_per_thread(columns), [=, &bitmap](i64 begin, i64 end) {
-        for (i64 row = begin, width = columns, first = first_column; row < end; row++) {
-          RowCursor<const T, is_packed> cursor(bitmap, from, first_row + row, first);
-          T* line = to + row * width;
-          for (i64 i = 0; i < width; i += kLanes) store_elements(line + i, cursor.read(first + i), width - i);
-        }
+        const Range strip{first_column, first_column + columns};
+        for (i64 row = begin; row < end; row++)
+          RowWalk<1, is_packed, const T>(bitmap, from, first_row + row, strip)
+              .run([strip, line = to + row * columns](i64 column, const auto& v) {
+                store_elements(line + (column - strip.begin), v[0], strip.end - column);
+              });
       });
     });
   });
@@ -100,11 +99,11 @@ void compress_strip(const Bitmap& bitmap, Buffer strip, i64 first_row, i64 rows,
     const T* from = moved<const T>(strip, strip, rows * bitmap.columns);
     T* to = moved<T>(values, strip, bitmap.nnz());
     parallel_for(rows, rows_per_thread(bitmap.columns), [=, &bitmap](i64 begin, i64 end) {
-      for (i64 row = begin, width = bitmap.columns; row < end; row++) {
-        RowCursor<T, true> cursor(bitmap, to, first_row + row);
-        const T* line = from + row * width;
-        for (i64 i = 0; i < width; i += kLanes) cursor.write(i, load_elements(line + i, width - i));
-      }
+      for (i64 row = begin, width = bitmap.columns; row < end; row++)
+        walk_rows<1, true>(bitmap, to, first_row + row,
+                           [width, line = from + row * width](i64 column, auto& v) {
+                             v[0] = load_elements(line + column, width - column);
+                           });
     });
   });
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csr.h"
-#include "simd.h"
+#include "registers.h"
 
 namespace sparsecl::sparse {
 
@@ -63,11 +63,16 @@ SPARSECL_INLINE auto load_elements(const T* from, i64 count) {
 template <class T, class V>
 SPARSECL_INLINE void store_elements(T* to, V v, i64 count) {
   if constexpr (std::is_same_v<T, Raw16>) {
-    const Shorts narrow = __builtin_convertvector(v, Shorts);
+#ifdef __AVX512F__
+    const __m256i narrow = _mm512_maskz_cvtepi32_epi16(kAllLanes, (__m512i)v);
     if (__builtin_expect(count >= kLanes, 1))
-      std::memcpy(to, &narrow, sizeof narrow);
-    else
-      for (i64 i = 0; i < count; i++) to[i] = Raw16(narrow[i]);
+      return _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), narrow);
+    _mm256_mask_storeu_epi16(to, first_lanes(count), narrow);
+#else
+    const Shorts narrow = __builtin_convertvector(v, Shorts);
+    if (__builtin_expect(count >= kLanes, 1)) return void(std::memcpy(to, &narrow, sizeof narrow));
+    for (i64 i = 0; i < count; i++) to[i] = Raw16(narrow[i]);
+#endif
   } else {
     store(to, v, count);
   }
@@ -87,42 +92,87 @@ T* moved(const Buffer& buffer, const Buffer& like, i64 count) {
   });
 }
 
-// Walks along one row of a weight, a vector at a time. The weight is either packed (only the kept elements,
-// in row-major order) or dense; absent elements read as zero either way.
-template <class T, bool kPacked>
-class RowCursor {
+// Walks along R rows of a weight together, a vector at a time. The weight is either packed (only the kept
+// elements, in row-major order) or dense; absent elements read as zero either way. A const T is read, any
+// other written.
+template <int R, bool kPacked, class T>
+class RowWalk {
  public:
-  RowCursor() = default;
-  // `column` is a multiple of 64.
-  RowCursor(const Bitmap& bitmap, T* weight, i64 row, i64 column = 0) : words_(bitmap.row_words(row)) {
-    at_ = weight + (kPacked ? bitmap.offset[row] : row * bitmap.columns + column);
-    // A reader may run into the next row, which is quicker than stopping short. A writer may not.
-    const i64 last = std::is_const_v<T> ? bitmap.rows : row + 1;
-    end_ = weight + (kPacked ? bitmap.offset[last] : last * bitmap.columns);
-    if (kPacked)
-      for (i64 word = 0; word < column / 64; word++) at_ += __builtin_popcountll(words_[word]);
+  using Vector = decltype(load_elements(std::declval<const T*>(), 0));
+
+  SPARSECL_INLINE RowWalk(const Bitmap& bitmap, T* weight, i64 row, Range columns)
+      : words_(bitmap.row_words(row)), stride_(bitmap.stride), columns_(columns) {
+    const auto start = [&](i64 row) {
+      return weight + (kPacked ? bitmap.offset[row] : row * bitmap.columns);
+    };
+    for (int r = 0; r < R; r++) {
+      at_[r] = start(row + r) + (kPacked ? 0 : columns.begin);
+      // A reader may run into the next row, which is quicker than stopping short.
+      end_[r] = start(kReads ? bitmap.rows : row + r + 1);
+      for (i64 word = 0; kPacked && word < columns.begin / 64; word++)
+        at_[r] += __builtin_popcountll(words_[r * stride_ + word]);
+    }
+    next_rows_ = start(row + R) - start(row);
   }
 
-  SPARSECL_INLINE auto read(i64 column) {
-    const LaneBits bits = lane_bits(words_, column);
-    const auto v = load_elements(at_, end_ - at_);
-    at_ += kPacked ? count_lanes(bits) : kLanes;
-    return kPacked ? expand(bits, v) : select(bits, v, decltype(v){});
+  // Calls `body(column, vectors)`, which takes the rows' next vectors from a reader and gives them to a
+  // writer. The columns start at a multiple of 64.
+  template <class Body>
+  SPARSECL_INLINE void run(Body&& body) {
+    i64 column = columns_.begin;
+    for (; column + 64 <= columns_.end && has_room(); column += 64) {
+      uint64_t bits[R];
+      for (int r = 0; r < R; r++) bits[r] = words_[r * stride_ + column / 64];
+#pragma GCC unroll 4
+      for (int lane = 0; lane < 64; lane += kLanes)
+        step<true>(column + lane, body, [&](int r) { return LaneBits(bits[r] >> lane) & kAllLanes; });
+    }
+    for (; column < columns_.end; column += kLanes)
+      step<false>(column, body, [&](int r) { return lane_bits(words_ + r * stride_, column); });
   }
-
-  template <class V>
-  SPARSECL_INLINE void write(i64 column, V v) {
-    const LaneBits bits = lane_bits(words_, column);
-    store_elements(at_, kPacked ? compress(bits, v) : select(bits, v, V{}), end_ - at_);
-    at_ += kPacked ? count_lanes(bits) : kLanes;
-  }
-
-  SPARSECL_INLINE void prefetch() const { __builtin_prefetch(reinterpret_cast<const char*>(at_) + 512); }
 
  private:
+  static constexpr bool kReads = std::is_const_v<T>;
+
+  SPARSECL_INLINE bool has_room() const {
+    bool room = true;
+    for (int r = kReads ? R - 1 : 0; r < R; r++) room &= end_[r] - at_[r] >= 64;
+    return room;
+  }
+
+  template <bool kHasRoom, class Body, class Bits>
+  SPARSECL_INLINE void step(i64 column, Body& body, Bits bits_of) {
+    Vector vectors[R];
+    if constexpr (!kReads) body(column, vectors);
+#pragma GCC unroll 4
+    for (int r = 0; r < R; r++) {
+      const LaneBits bits = bits_of(r);
+      const i64 room = kHasRoom ? kLanes : end_[r] - at_[r];
+      if constexpr (kReads) {
+        // Rows are too short for the hardware to find each in time.
+        if (kHasRoom) __builtin_prefetch(at_[r] + next_rows_);
+        const Vector v = load_elements(at_[r], room);
+        vectors[r] = kPacked ? expand(bits, v) : select(bits, v, Vector{});
+      } else {
+        store_elements(at_[r], kPacked ? compress(bits, vectors[r]) : select(bits, vectors[r], Vector{}),
+                       room);
+      }
+      at_[r] += kPacked ? count_lanes(bits) : kLanes;
+    }
+    if constexpr (kReads) body(column, vectors);
+  }
+
   const uint64_t* words_;
-  T *at_, *end_;
+  const i64 stride_;
+  const Range columns_;
+  i64 next_rows_;
+  T *at_[R], *end_[R];
 };
+
+template <int R, bool kPacked, class T, class Body>
+SPARSECL_INLINE void walk_rows(const Bitmap& bitmap, T* weight, i64 row, Body&& body) {
+  RowWalk<R, kPacked, T>(bitmap, weight, row, {0, bitmap.columns}).run(body);
+}
 
 // Calls `body` with std::true_type or std::false_type.
 template <class Body>

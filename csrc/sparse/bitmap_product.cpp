@@ -45,18 +45,17 @@ void for_row_sets(const Bitmap& bitmap, i64 part, i64 parts, Body&& body) {
 
 // Sets `sums[n * stride + r]` for R rows and N samples.
 template <int R, int N, bool kPacked, class T>
-void dot_rows(const Bitmap& bitmap, const T* weight, i64 row, const Floats* x, i64 batch, float* sums,
-              i64 stride) {
-  RowCursor<const T, kPacked> cursors[R];
-  for (int r = 0; r < R; r++) cursors[r] = {bitmap, weight, row + r};
+__attribute__((noinline)) void dot_rows(const Bitmap& bitmap, const T* weight, i64 row, const Floats* x,
+                                        i64 batch, float* sums, i64 stride) {
   Floats sum[N][R] = {};
-  for (i64 column = 0, columns = bitmap.columns; column < columns; column += kLanes, x += batch)
+  walk_rows<R, kPacked>(bitmap, weight, row, [&](i64, const Floats(&w)[R]) SPARSECL_INLINE_LAMBDA {
 #pragma GCC unroll 4
-    for (int r = 0; r < R; r++) {
-      const Floats w = cursors[r].read(column);
-#pragma GCC unroll 4
-      for (int n = 0; n < N; n++) sum[n][r] += w * x[n];
+    for (int n = 0; n < N; n++) {
+      const Floats input = in_register(x[n]);
+      for (int r = 0; r < R; r++) sum[n][r] += w[r] * input;
     }
+    x += batch;
+  });
 #pragma GCC unroll 4
   for (int n = 0; n < N; n++)
 #pragma GCC unroll 4
@@ -112,19 +111,16 @@ void transposed_product(const Bitmap& bitmap, i64 batch, const T* x, const T* we
       constexpr int R = set;
       float* const factors = scratch.data();
       gather_factors<R>(x, batch, bitmap.rows, row, factors);
-      RowCursor<const T, kPacked> cursors[R];
-      for (int r = 0; r < R; r++) cursors[r] = {bitmap, weight, row + r};
       Floats* sums = &partial[part * size];
-      for (i64 column = 0, width = columns, count = batch; column < width; column += kLanes, sums += count) {
-        Floats w[R];
-#pragma GCC unroll 4
-        for (int r = 0; r < R; r++) w[r] = cursors[r].read(column);
-        for (i64 n = 0; n < count; n++) {
-          Floats sum = sums[n];
-          for (int r = 0; r < R; r++) sum += w[r] * factors[n * R + r];
-          sums[n] = sum;
-        }
-      }
+      walk_rows<R, kPacked>(bitmap, weight, row,
+                            [=](i64, const Floats(&w)[R]) mutable SPARSECL_INLINE_LAMBDA {
+                              const float* factor = factors;
+                              do {
+                                Floats sum = *sums;
+                                for (int r = 0; r < R; r++) sum += w[r] * factor[r];
+                                *sums++ = sum;
+                              } while ((factor += R) < factors + batch * R);
+                            });
     });
   });
   for (i64 column = 0, at = 0; column < columns; column += kLanes)
@@ -145,17 +141,15 @@ void outer(const Bitmap& bitmap, i64 batch, const T* a, const T* b, T* out) {
       constexpr int R = set;
       float* const factors = scratch.data();
       gather_factors<R>(a, batch, bitmap.rows, row, factors);
-      RowCursor<T, kPacked> cursors[R];
-      for (int r = 0; r < R; r++) cursors[r] = {bitmap, out, row + r};
       const Floats* x = samples.at(0);
-      for (i64 column = 0, width = bitmap.columns, count = batch; column < width;
-           column += kLanes, x += count) {
-        Floats sum[R] = {};
-        for (i64 n = 0; n < count; n++)
-          for (int r = 0; r < R; r++) sum[r] += x[n] * factors[n * R + r];
-#pragma GCC unroll 4
-        for (int r = 0; r < R; r++) cursors[r].write(column, sum[r]);
-      }
+      walk_rows<R, kPacked>(bitmap, out, row, [=](i64, Floats(&sum)[R]) mutable SPARSECL_INLINE_LAMBDA {
+        for (int r = 0; r < R; r++) sum[r] = Floats{};
+        const float* factor = factors;
+        do {
+          const Floats input = *x++;
+          for (int r = 0; r < R; r++) sum[r] += input * factor[r];
+        } while ((factor += R) < factors + batch * R);
+      });
     });
   });
 }

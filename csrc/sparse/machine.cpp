@@ -1,17 +1,23 @@
-// Tells Python what bears on the choice between a sparse kernel and torch's dense product.
+#include "machine.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
-
-#include <set>
+#include <unistd.h>
 
 #include "binding.h"
 #include "simd.h"
 
 namespace sparsecl::sparse {
-namespace {
 
-// A build for a narrower instruction set stands for a machine that has no more than that.
+i64 level1_cache_bytes() {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+  static const i64 reported = sysconf(_SC_LEVEL1_DCACHE_SIZE);
+  if (reported >= 16 << 10 && reported <= 256 << 10) return reported;
+#endif
+  return 32 << 10;
+}
+
 std::set<std::string> matrix_features() {
   std::set<std::string> features;
 #ifdef __AVX512F__
@@ -26,6 +32,8 @@ std::set<std::string> matrix_features() {
 #endif
   return features;
 }
+
+namespace {
 
 const Exports exports([](py::module_& module) {
   module.attr("lanes") = kLanes;

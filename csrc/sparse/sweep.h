@@ -1,7 +1,9 @@
 // The inner loops: one band of tiles against one panel.
 #pragma once
 
+#include "pairs.h"
 #include "panel.h"
+#include "registers.h"
 #include "tiles.h"
 
 namespace sparsecl::sparse {
@@ -9,7 +11,8 @@ namespace sparsecl::sparse {
 // What a sweep computes. With W the matrix of the tiles, and panels indexed by feature:
 //   kSums  sums[row] += W[row, column] * inputs[column]
 //   kDots  dots[entry] += own[row] . inputs[column]
-enum Work { kSums = 1, kDots = 2, kSumsAndDots = 3 };
+// kPairedSums is kSums with weights and inputs in bfloat16.
+enum Work { kSums = 1, kDots = 2, kSumsAndDots = 3, kPairedSums = 4 };
 
 // Dot products wait as vectors until this many can be reduced together.
 constexpr i64 kDotsAtOnce = 64;
@@ -18,13 +21,38 @@ constexpr i64 kDotsAtOnce = 64;
 struct Sweep {
   const Floats* inputs;
   const uint16_t* column;
-  const float* weights;
+  const void* weights;
   Floats* sums;
   const Floats* own;
   float* dots;
   bool first_panel;   // so `dots` holds nothing yet
   Floats* unreduced;  // room for kDotsAtOnce + kLanes vectors, and kPanelVectors segments
 };
+
+template <class Weight, int P>
+SPARSECL_INLINE void find_weights(const Sweep& sweep, const Segment* segment, bool fetch_ahead,
+                                  const Weight* (&found)[P]) {
+  const Weight* weights = static_cast<const Weight*>(sweep.weights);
+#pragma GCC unroll 4
+  for (int p = 0; p < P; p++) {
+    found[p] = weights + segment[p].start;
+    if (!fetch_ahead) continue;
+    const Weight* ahead = weights + segment[p + kLookAhead - P].start;
+    __builtin_prefetch(ahead);
+    __builtin_prefetch(ahead + segment->length - 1);
+    if (P == 1) __builtin_prefetch(ahead + segment->length / 2);
+  }
+}
+
+template <int V, int P>
+SPARSECL_INLINE void add_sums(const Sweep& sweep, const Segment* segment, const Floats (&sums)[P][V]) {
+#pragma GCC unroll 4
+  for (int p = 0; p < P; p++) {
+    Floats* to = sweep.sums + segment[p].row * V;
+#pragma GCC unroll 8
+    for (int v = 0; v < V; v++) to[v] += sums[p][v];
+  }
+}
 
 // Runs P segments of one length side by side, which keeps the multipliers busy when a panel is narrow. Twins
 // load their inputs once.
@@ -34,30 +62,19 @@ SPARSECL_INLINE void run_segments(const Sweep& sweep, const Segment* segment, co
   const i64 length = segment->length;
   const float* weights[P];
   Floats sums[P][V] = {}, own[P][V], input[V];
+  if constexpr (kWork & kSums) find_weights(sweep, segment, kWork == kSums, weights);
+  if constexpr (kWork & kDots)
 #pragma GCC unroll 4
-  for (int p = 0; p < P; p++) {
-    if constexpr (kWork & kSums) weights[p] = sweep.weights + segment[p].start;
-    if constexpr (kWork == kSums) {
-      const float* ahead = sweep.weights + segment[p + kLookAhead - P].start;
-      __builtin_prefetch(ahead);
-      __builtin_prefetch(ahead + 15);
-    }
-    if constexpr (kWork & kDots)
+    for (int p = 0; p < P; p++)
       for (int v = 0; v < V; v++) own[p][v] = sweep.own[segment[p].row * V + v];
-  }
   i64 i = 0;
   do {
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++) {
       if (!kTwins || p == 0) {
-        const Floats* in = slice + i64(column[p * length + i]) * V;
-        asm("" : "+r"(in));  // one base register: on Intel an indexed address splits a multiply-add in two
-        for (int v = 0; v < V; v++) input[v] = in[v];
-#ifdef __AVX2__
-        if constexpr (kTwins || kWork == kSumsAndDots)  // or the compiler loads them again for each use
-#pragma GCC unroll 4
-          for (int v = 0; v < V; v++) asm("" : "+v"(input[v]));
-#endif
+        const Floats* in = as_base(slice + i64(column[p * length + i]) * V);
+#pragma GCC unroll 8
+        for (int v = 0; v < V; v++) input[v] = kTwins || kWork == kSumsAndDots ? in_register(in[v]) : in[v];
       }
       if constexpr (kWork & kSums) {
         const Floats weight = splat(weights[p][i]);
@@ -70,12 +87,53 @@ SPARSECL_INLINE void run_segments(const Sweep& sweep, const Segment* segment, co
       }
     }
   } while (++i < length);
-  if constexpr (kWork & kSums)
+  if constexpr (kWork & kSums) add_sums(sweep, segment, sums);
+}
+
+// The same for kPairedSums, two entries at a step. An odd one out is paired with zeros.
+template <int V, int P, bool kTwins>
+SPARSECL_INLINE void run_paired_segments(const Sweep& sweep, const Segment* segment, const Floats* slice,
+                                         const uint16_t* column) {
+  constexpr int kPerColumn = ceil_div(V, 2);
+  const i64 length = segment->length;
+  const uint16_t* weights[P];
+  Floats sums[P][V] = {};
+  find_weights(sweep, segment, true, weights);
+  const auto step = [&](i64 i, bool both) SPARSECL_INLINE_LAMBDA {
+    Words input[V];
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++) {
-      Floats* to = sweep.sums + segment[p].row * V;
-      for (int v = 0; v < V; v++) to[v] += sums[p][v];
+      if (!kTwins || p == 0) {
+        const Floats* first = as_base(slice + i64(column[p * length + i]) * kPerColumn);
+        const Floats* second = as_base(slice + i64(column[p * length + i + both]) * kPerColumn);
+#pragma GCC unroll 4
+        for (int r = 0; r < kPerColumn; r++) {
+          const Floats a = in_register(first[r]), b = both ? in_register(second[r]) : Floats{};
+          input[2 * r] = pair_up(a, b, 0);
+          if (2 * r + 1 < V) input[2 * r + 1] = pair_up(a, b, 1);
+        }
+      }
+      const Words pair = splat(both ? load_as<uint32_t>(weights[p] + i) : uint32_t(weights[p][i]));
+#pragma GCC unroll 8
+      for (int v = 0; v < V; v++) add_pair_products(sums[p][v], input[v], pair);
     }
+  };
+  for (i64 i = 0; i + 1 < length; i += 2) step(i, true);
+  if (length % 2) step(length - 1, false);
+  add_sums(sweep, segment, sums);
+}
+
+template <int V, int P, bool kTwins, int kWork>
+SPARSECL_INLINE void run_set(const Sweep& sweep, const Segment* segment, const Floats* slice,
+                             const uint16_t* column, i64 waiting) {
+  if constexpr (kWork == kPairedSums) {
+    run_paired_segments<V, P, kTwins>(sweep, segment, slice, column);
+  } else if constexpr (kTwins && kWork == kSumsAndDots) {  // there are no registers for both at once
+    run_set<V, P, true, kSums>(sweep, segment, slice, column, waiting);
+    run_set<V, P, true, kDots>(sweep, segment, slice, column, waiting);
+  } else {
+    run_segments<V, P, kTwins, kWork>(sweep, segment, slice, column, sweep.unreduced + waiting);
+  }
 }
 
 inline void reduce_dots(const Floats* unreduced, i64 count, float* dots, bool first_panel) {
@@ -90,14 +148,17 @@ inline void reduce_dots(const Floats* unreduced, i64 count, float* dots, bool fi
 
 template <int V, int kWork>
 __attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
-  constexpr int kAbreast = V == 1 ? 4 : V == 2 ? (kWork == kSums ? 4 : 2) : kWork == kSums ? 2 : 1;
+  constexpr int kAbreast = std::clamp((kWork & kDots ? 4 : 8) / V, 1, 4);
+  constexpr int kPerColumn = kWork == kPairedSums ? ceil_div(V, 2) : V;
   const Segment* segment = band.segments.data();
   const uint16_t* column = sweep.column;
   float* dots = sweep.dots;
   i64 waiting = 0;
-  const auto advance = [&](i64 segments) __attribute__((always_inline)) {
+  const char* upcoming = nullptr;  // the next slice, fetched a line for each segment
+  const auto advance = [&](i64 segments) SPARSECL_INLINE_LAMBDA {
     const i64 entries = segments * segment->length;
     segment += segments, column += entries;
+    for (i64 i = 0; i < segments; i++) __builtin_prefetch(upcoming += 64, 0, 2);
     if constexpr (kWork & kDots) {
       if ((waiting += entries) < kDotsAtOnce) return;
       const i64 whole = waiting / kLanes * kLanes;
@@ -107,22 +168,22 @@ __attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
       dots += whole, waiting -= whole;
     }
   };
+  const auto slice_of = [&](const Tile& tile) { return sweep.inputs + i64(tile.first_column) * kPerColumn; };
   for (const Tile& tile : band.tiles) {
-    const Floats* slice = sweep.inputs + i64(tile.first_column) * V;
-    for (i64 set = 0; set < tile.twins; set++) {
-      // Twins have no registers to spare for both kinds of work at once.
-      if constexpr (kWork & kSums)
-        run_segments<V, kTwinRows, true, kSums>(sweep, segment, slice, column, nullptr);
-      if constexpr (kWork & kDots)
-        run_segments<V, kTwinRows, true, kDots>(sweep, segment, slice, column, sweep.unreduced + waiting);
-      advance(kTwinRows);
-    }
+    const Floats* slice = slice_of(tile);
+    upcoming =
+        reinterpret_cast<const char*>(slice_of(&tile == &band.tiles.back() ? band.tiles[0] : (&tile)[1]));
+    if constexpr (V <= kPanelVectors)
+      for (i64 set = 0; set < tile.twins; set++) {
+        run_set<V, kTwinRows, true, kWork>(sweep, segment, slice, column, waiting);
+        advance(kTwinRows);
+      }
     for (const Segment* end = segment + tile.singles; segment < end;) {
       if (kAbreast > 1 && end - segment >= kAbreast && segment[kAbreast - 1].length == segment->length) {
-        run_segments<V, kAbreast, false, kWork>(sweep, segment, slice, column, sweep.unreduced + waiting);
+        run_set<V, kAbreast, false, kWork>(sweep, segment, slice, column, waiting);
         advance(kAbreast);
       } else {
-        run_segments<V, 1, false, kWork>(sweep, segment, slice, column, sweep.unreduced + waiting);
+        run_set<V, 1, false, kWork>(sweep, segment, slice, column, waiting);
         advance(1);
       }
     }
@@ -130,7 +191,8 @@ __attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
   if constexpr (kWork & kDots) reduce_dots(sweep.unreduced, waiting, dots, sweep.first_panel);
 }
 
-template <int kWork, int V = kPanelVectors>
+// Only sums take a wide panel, and only where there are no twins.
+template <int kWork, int V = kWork & kDots ? kPanelVectors : kWidePanelVectors>
 void sweep_band(const Band& band, const Sweep& sweep, i64 vectors) {
   if (vectors == V) return sweep_band<V, kWork>(band, sweep);
   if constexpr (V > 1) sweep_band<kWork, V - 1>(band, sweep, vectors);

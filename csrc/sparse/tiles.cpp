@@ -1,11 +1,10 @@
 // Builds the tiles of a pattern or of its transpose, in time and memory that grow with its entries.
 #include "tiles.h"
 
-#include <unistd.h>
-
 #include <numeric>
 
 #include "binding.h"
+#include "machine.h"
 
 namespace sparsecl::sparse {
 namespace {
@@ -63,26 +62,25 @@ Matrix transpose_of(const Matrix& matrix) {
   return transpose;
 }
 
-i64 level1_cache_bytes() {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  static const i64 reported = sysconf(_SC_LEVEL1_DCACHE_SIZE);
-  if (reported >= 16 << 10 && reported <= 256 << 10) return reported;
-#endif
-  return 32 << 10;
+// Among the rows that hold anything.
+double density_of(const Matrix& matrix) {
+  i64 filled_rows = 0;
+  for (i64 row = 0; row < matrix.rows; row++) filled_rows += matrix.length(row) > 0;
+  return (matrix.nnz() + 1.0) / (filled_rows * matrix.columns + 1.0);
 }
+
+// The columns of a panel that stay in the first-level cache beside the streams of weights and sums.
+i64 cached_columns(int vectors) { return level1_cache_bytes() * 2 / 3 / (vectors * sizeof(Floats)); }
 
 // A segment pays for loading and storing its sums. Where narrow tiles would leave it only a few entries, it
 // is cheaper to read the panel from the second-level cache.
-i64 tile_width(const Matrix& matrix) {
-  i64 filled_rows = 0;
-  for (i64 row = 0; row < matrix.rows; row++) filled_rows += matrix.length(row) > 0;
-  const double density = (matrix.nnz() + 1.0) / (filled_rows * matrix.columns + 1.0);
-  const i64 cached = level1_cache_bytes() * 2 / 3 / (kPanelVectors * sizeof(Floats));
-  const i64 width = density * cached >= 8   ? cached
+i64 tile_width(i64 columns, double density, int vectors) {
+  const i64 cached = cached_columns(vectors);
+  const i64 ideal = density * cached >= 8   ? cached
                     : density * cached >= 4 ? 2 * cached
                                             : i64(std::clamp(16 / density, 16.0 * cached, 32768.0));
-  return std::max<i64>(1,
-                       ceil_div(matrix.columns, std::max<i64>(1, (matrix.columns + width * 7 / 8) / width)));
+  const i64 tiles = std::max<i64>(1, (columns + ideal * 7 / 8) / ideal);
+  return std::max<i64>(1, ceil_div(columns, tiles));
 }
 
 // A multiple of the thread count, equal in work, since really pruned layers have very unequal rows.
@@ -106,8 +104,8 @@ std::vector<Band> cut_bands(const Matrix& matrix) {
   return bands;
 }
 
-bool has_twins(const Matrix& matrix, i64 row, i64 end) {
-  if (row % kTwinRows || row + kTwinRows > end) return false;
+bool leads_twins(const Matrix& matrix, i64 row) {
+  if (row % kTwinRows || row + kTwinRows > matrix.rows) return false;
   const int32_t* first = matrix.column.get() + matrix.offset[row];
   const i64 length = matrix.length(row);
   for (i64 twin = 1; twin < kTwinRows; twin++)
@@ -133,12 +131,12 @@ std::vector<Piece> counting_sorted(const std::vector<Piece>& pieces, i64 keys, K
 }
 
 // By tile, twins first, then by length.
-std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 width) {
+std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 width, bool with_twins) {
   std::vector<Piece> pieces;
   const int32_t* column = matrix.column.get();
   i64 longest = 0;
   for (i64 row = band.rows.begin; row < band.rows.end;) {
-    const bool single = !has_twins(matrix, row, band.rows.end);
+    const bool single = !(with_twins && leads_twins(matrix, row));
     for (i64 e = matrix.offset[row], end = matrix.offset[row + 1]; e < end;) {
       const uint32_t tile = uint32_t(column[e]) / uint32_t(width);
       const Ints last = splat(int32_t(std::min((tile + 1) * width, matrix.columns) - 1));
@@ -162,7 +160,7 @@ std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 wid
 }
 
 void fill_band(const Matrix& matrix, i64 width, Band& band, Tiles& tiles) {
-  const std::vector<Piece> pieces = sorted_pieces(matrix, band, width);
+  const std::vector<Piece> pieces = sorted_pieces(matrix, band, width, tiles.has_twins);
   i64 count = kLookAhead;
   for (const Piece& piece : pieces) count += piece.single ? 1 : kTwinRows;
   band.segments.reserve(count);
@@ -194,7 +192,14 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
   column = new_array<uint16_t>(nnz);
   if (transposed) source = new_array<uint32_t>(nnz);
   bands = cut_bands(matrix);
-  const i64 width = tile_width(matrix);
+  // Twins and dot products have no registers for a wide panel. A few chance twins do not count.
+  i64 twinned = 0;
+  for (i64 row = 0; row < rows; row += kTwinRows)
+    if (leads_twins(matrix, row)) twinned += kTwinRows * matrix.length(row);
+  has_twins = 4 * twinned > nnz;
+  const double density = density_of(matrix);
+  suits_wide_panels = !transposed && !has_twins && density * cached_columns(kWidePanelVectors) >= 15;
+  const i64 width = tile_width(columns, density, suits_wide_panels ? kWidePanelVectors : kPanelVectors);
   parallel_for(bands.size(), nnz < kEntriesPerThread ? bands.size() : 1, [&](i64 begin, i64 end) {
     for (i64 index = begin; index < end; index++) fill_band(matrix, width, bands[index], *this);
   });

@@ -18,8 +18,8 @@ class Pattern:
     """The entries of a `(rows, columns)` matrix that exist, in compressed sparse rows. It never changes.
 
     Row `i` owns entries `crow[i]` to `crow[i + 1]`, and `col` holds their columns, ascending. `crow` is int32
-    unless `nnz` needs int64; `col` is int16 up to 32,768 columns, else int32. With `block`, every aligned block
-    of that size is full or empty, those at the edges being cut off.
+    unless `nnz` needs int64; `col` is int16 up to 32,768 columns, else int32. With `block`, every aligned
+    block of that size is full or empty, those at the edges being cut off.
     """
 
     def __init__(self, crow: Tensor, col: Tensor, shape: Sequence[int], block: Block | None = None) -> None:

@@ -13,8 +13,8 @@ def random_pattern(
 ) -> Pattern:
     """`max(1, round(density * blocks across))` blocks in each row of blocks, from the CPU's generator.
 
-    Which rows get the narrow block at the right edge is fixed, so that `nnz` follows from the arguments, as the
-    meta device and distributed training need.
+    Which rows get the narrow block at the right edge is fixed, so that `nnz` follows from the arguments, as
+    the meta device and distributed training need.
     """
     (rows, columns), (height, width) = shape, block or UNSTRUCTURED
     whole, edge = divmod(columns, width)

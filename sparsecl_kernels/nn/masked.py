@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..formats.bit_mask import BitMask
 from ..ops.masked import apply_mask, check_mask, masked_linear
 from ..runtime.bits import WORD_BITS, word_count
-from ..runtime.checks import check_floating
 from .sparse import SparseLinear
 from .structured import (
     StructuredLayer,
@@ -19,6 +18,7 @@ from .structured import (
     current,
     dense_linear,
     linear_weight,
+    new_parameter,
     parameter_from,
 )
 
@@ -43,8 +43,7 @@ class MaskedLayer(StructuredLayer):
     ) -> None:
         super().__init__(weight_shape)
         self.straight_through = straight_through
-        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
-        check_floating("dtype", self.weight)
+        self.weight = new_parameter(self.weight_shape, device, dtype)
         self._add_bias(bias, self.weight)
         self.reset_parameters()
 
@@ -62,7 +61,7 @@ class MaskedLayer(StructuredLayer):
         return BitMask(self.mask_words, self.weight_shape)
 
     def set_mask(self, mask: Tensor | BitMask) -> None:
-        """Takes a bool tensor or a `BitMask` of the weight's shape. The weights under it keep their values."""
+        """Takes a bool tensor or a `BitMask` of the weight's shape. Every weight keeps its value."""
         mask = (mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)).to(self.weight.device)
         check_mask(mask, self.weight)
         self.mask_words = mask.words
@@ -101,8 +100,8 @@ class MaskedLayer(StructuredLayer):
 class MaskedLinear(MaskedLayer):
     """`torch.nn.Linear` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
 
-    Maps `(..., in_features)` to `(..., out_features)`. All weights are kept at first. With `straight_through`,
-    those that are masked out get their gradient too.
+    Maps `(..., in_features)` to `(..., out_features)`. All weights are kept at first. With
+    `straight_through`, those that are masked out get their gradient too.
     """
 
     def __init__(

@@ -18,6 +18,7 @@ from .structured import (
     current,
     dense_linear,
     linear_weight,
+    new_parameter,
     parameter_from,
 )
 
@@ -29,7 +30,7 @@ Layer = TypeVar("Layer", bound="SparseLayer")
 class SparseLayer(StructuredLayer):
     """The state of a layer whose weight, seen as `(out, everything else)`, is `values` at a `pattern`.
 
-    The buffers are the pattern's `crow` and `col`, and `geometry`: its rows and columns, and those of a block.
+    The buffers are the pattern's `crow` and `col`, and `geometry`: its shape, then that of a block.
     """
 
     _STRUCTURE = ("crow", "col", "geometry")
@@ -48,23 +49,24 @@ class SparseLayer(StructuredLayer):
     ) -> None:
         super().__init__(weight_shape)
         check_fraction("density", density)
-        self.values = nn.Parameter(torch.empty(0, device=device, dtype=dtype))
-        check_floating("dtype", self.values)
+        self.values = new_parameter((0,), device, dtype)
         self._add_bias(bias, self.values)
         self.block = checked_block(block)
         self._drawn_density = density
-        self._has_pattern = False
+        self._has_pattern = self._is_sharded = False
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws new values, scaled to the inputs that a row really has, and a pattern if the layer has none."""
+        """Draws values, scaled to the inputs that a row really has, and a pattern if there is none."""
         if not (self._has_pattern and self._pattern_is_whole()):
             self._bind(random_pattern(self.matrix_shape, self._drawn_density, self.block, self.values.device))
+            self._agree_across_shards()
         self._draw_uniform(self.values, len(self.col) / max(self.matrix_shape[0], 1))
 
     @property
     def pattern(self) -> Pattern:
-        return Pattern(self.crow, self.col, self.matrix_shape, self.block)
+        buffers: dict[str, Any] = self._buffers  # a microsecond sooner than through `Module.__getattr__`
+        return Pattern(buffers["crow"], buffers["col"], self.matrix_shape, self.block)
 
     @property
     def density(self) -> float:
@@ -83,10 +85,10 @@ class SparseLayer(StructuredLayer):
         grow: Tensor | None = None,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> Layer:
-        """Drops the entries where `keep`, bool `(nnz,)`, is False, and adds zeros at `grow`, integer `(2, n)`.
+        """Drops entries where `keep`, bool `(nnz,)`, is False, and adds zeros at `grow`, integer `(2, n)`.
 
-        The gradient and the state of `optimizer` follow their entries and start at zero for new ones. `values`
-        stays the same parameter. If its size changes, wrap the model in DDP again.
+        The gradient and the state of `optimizer` follow their entries and start at zero for new ones.
+        `values` stays the same parameter. If its size changes, wrap the model in DDP again.
         """
         positions = self.pattern.positions()
         if keep is None:
@@ -171,13 +173,26 @@ class SparseLayer(StructuredLayer):
     def _take_structure(self, structure: dict[str, Tensor]) -> None:
         self._bind(self._checked_pattern(structure))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # FSDP2 gives no other sign that it has sharded a parameter.
+        if name == "values" and hasattr(value, "device_mesh") and not self._is_sharded:
+            self._is_sharded = True
+            self._agree_across_shards()
+
+    def _agree_across_shards(self) -> None:
+        """Shards of `values` mean something together only if every rank has the same pattern."""
+        if (mesh := getattr(self.values, "device_mesh", None)) is not None:
+            for group in mesh.get_all_groups():
+                self._share_structure(group)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         self._has_pattern &= not self.col.is_meta
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        """Takes a pattern of any size. Values mean nothing without their pattern, so the two load together."""
+        """Takes a pattern of any size. Values mean nothing without it, so the two load together."""
         names = ("values", *self._STRUCTURE)
         given = {name: state[prefix + name] for name in names if prefix + name in state}
         if given:
@@ -206,8 +221,8 @@ class SparseLayer(StructuredLayer):
 class SparseLinear(SparseLayer):
     """`torch.nn.Linear` with only a fraction of its weights, in memory and time that grow with that fraction.
 
-    Each output gets `max(1, round(density * in_features))` random inputs, or with `block=(rows, columns)` whole
-    blocks, cut off at the edges. Maps `(..., in_features)` to `(..., out_features)`.
+    Each output gets `max(1, round(density * in_features))` random inputs, or with `block=(rows, columns)`
+    whole blocks, cut off at the edges. Maps `(..., in_features)` to `(..., out_features)`.
     """
 
     def __init__(
@@ -229,7 +244,7 @@ class SparseLinear(SparseLayer):
     def from_dense(
         cls, linear: nn.Linear, mask: Tensor | BitMask | None = None, block: Sequence[int] | None = None
     ) -> "SparseLinear":
-        """A copy of `linear` under `mask`, `(out, in)`: by default its non-zeros, or the blocks that hold one."""
+        """A copy of `linear` under `mask`, `(out, in)`: by default its non-zeros, or their whole blocks."""
         out_features, in_features = linear_weight(linear).shape
         return cls(in_features, out_features, density=0, device="meta")._adopt(linear, mask, block)
 
@@ -245,7 +260,7 @@ class SparseLinear(SparseLayer):
 
 
 def _resize(parameter: nn.Parameter, count: int) -> None:
-    """Keeps the object, which optimisers hold. `swap_tensors` would too, but refuses once it has been compiled."""
+    """Keeps the object, which optimisers hold. `swap_tensors` would too, but refuses after a compile."""
     zeros = parameter.new_zeros(count)
     parameter.grad = None
     # Autograd forgets the old shape, which a live graph would keep, only when the dtype changes.

@@ -1,4 +1,4 @@
-"""What sparse and masked layers share: buffers that say which weights exist, and their agreement across ranks."""
+"""What sparse and masked layers share: buffers that say which weights exist, the same on every rank."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..runtime.checks import check_integer
+from ..runtime.checks import check_floating, check_integer
 
 
 class StructuredLayer(nn.Module):
@@ -64,6 +64,12 @@ def checked_features(in_features: int, out_features: int) -> tuple[int, int]:
     return check_integer("in_features", in_features, 0), check_integer("out_features", out_features, 0)
 
 
+def new_parameter(shape: Sequence[int], device: Any, dtype: torch.dtype | None) -> nn.Parameter:
+    empty = torch.empty(shape, device=device, dtype=dtype)
+    check_floating("dtype", empty)
+    return nn.Parameter(empty)
+
+
 def parameter_from(data: Tensor, source: Tensor) -> nn.Parameter:
     """A parameter over `data` that is frozen if `source` is."""
     return nn.Parameter(data.detach(), requires_grad=source.requires_grad or not source.is_leaf)
@@ -80,7 +86,7 @@ def linear_weight(linear: nn.Module) -> Tensor:
 
 
 def current(layer: nn.Module, name: str) -> Any:
-    """A dense layer's weight or bias. `torch.nn.utils.prune` refreshes its own copy only when the layer is called."""
+    """A dense layer's weight or bias. `torch.nn.utils.prune` refreshes its copy only in `forward`."""
     if not hasattr(layer, f"{name}_mask"):
         return getattr(layer, name)
     original = getattr(layer, f"{name}_orig")
@@ -96,7 +102,7 @@ def dense_linear(weight: nn.Parameter, bias: Tensor | None, training: bool) -> n
 
 
 def _join_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """DDP would send the structure before every step, in place, and has no int16. So it is sent once, from here."""
+    """DDP would resend the structure at every step, in place, and has no int16. So it goes once, from here."""
     if not isinstance(parent, DistributedDataParallel) or module is None:
         return
     for path, layer in module.named_modules():

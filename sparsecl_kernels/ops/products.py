@@ -27,7 +27,7 @@ def operands(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "weight
 
 
 def autocast(lead: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
-    """The tensors in the dtype that autocast asks for on the first one's device. Like torch, it spares float64."""
+    """The tensors in autocast's dtype for the first one's device. Like torch, it spares float64."""
     device_type = lead.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return lead, *others

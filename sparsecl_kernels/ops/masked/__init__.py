@@ -18,7 +18,7 @@ __all__ = ["masked_linear"]
 def masked_linear(
     x: Tensor, weight: Tensor, mask: BitMask, bias: Tensor | None = None, *, straight_through: bool = False
 ) -> Tensor:
-    """`linear(x, where(mask, weight, 0), bias)`, on the sparse kernels where the mask is sparse enough to pay.
+    """`linear(x, where(mask, weight, 0), bias)`, on the sparse kernels if the mask is sparse enough to pay.
 
     `x` is `(..., in)`, `weight` and `mask` are `(out, in)`, and the result is `(..., out)`. With
     `straight_through`, the weight's gradient is left unmasked.

@@ -1,6 +1,6 @@
 """Products with a matrix that is stored as its values and a `Pattern`.
 
-The product, its transpose and the sampled product are each other's gradients, as are scattering and gathering.
+The product, its transpose and the sampled product are each other's gradients, as are scatter and gather.
 """
 
 from typing import Any
@@ -104,7 +104,8 @@ sampled_product = Op(
 # grad @ W and (grad.T @ x)[pattern], in one sweep.
 sparse_product_backward = Op(
     __name__,
-    f"sparse_product_backward(Tensor grad, Tensor x, Tensor values, {_INDICES}, {_BLOCK}) -> (Tensor, Tensor)",
+    f"sparse_product_backward(Tensor grad, Tensor x, Tensor values, {_INDICES}, {_BLOCK}) "
+    "-> (Tensor, Tensor)",
     lambda grad, x, values, *_: (new_like(x), new_like(values)),
 )
 # W itself, (rows, columns).

@@ -6,12 +6,17 @@ what has been planned already, so that a call repeats bit for bit.
 
 from enum import Enum, auto
 from functools import cache, lru_cache
+from math import ceil
 from types import ModuleType
 
 import torch
 
 _PANEL_VECTORS = 4
 _FEW_SAMPLES = 32  # beyond which the bitmap kernels' samples leave the cache
+_PERMUTATION = 1.5  # an entry: gradients take the values in another order
+_PLANNING = 10  # an entry: a third of what a training step spends on a new mask
+_TRANSPOSITION = 4  # a vector of samples, into or out of a panel
+_STRIP = 6  # a vector of weights, written densely and read back
 _TORCH_CALL = 60_000
 
 
@@ -38,9 +43,15 @@ def _dense_cycles(extension: ModuleType, dtype: torch.dtype) -> float:
     name = "bf16" if dtype is torch.bfloat16 else "fp16"
     if f"amx_{name}" in features:
         return 0.07
-    if f"avx512_{name}" in features:
-        return 0.22 if dtype is torch.bfloat16 and "avx512_amd" in features else 0.55
-    return 3
+    if _pairs_quickly(extension, dtype):
+        return 0.22
+    return 0.55 if f"avx512_{name}" in features else 3
+
+
+@cache
+def _pairs_quickly(extension: ModuleType, dtype: torch.dtype) -> bool:
+    """Whether a multiply-add on two bfloat16 entries at once takes no longer than one in float32."""
+    return dtype is torch.bfloat16 and {"avx512_bf16", "avx512_amd"} <= extension.matrix_features()
 
 
 @lru_cache(maxsize=4096)
@@ -54,28 +65,27 @@ def choose(
     nnz: int,
     masked: bool = False,
 ) -> Kernel:
-    """The cheapest kernel. A mask may be new at every step, so it is charged a share of planning its tiles."""
-    lanes = extension.lanes
-    weight_vectors = rows * -(-columns // lanes)
-    sample_vectors = -(-batch // lanes)
-    panels = -(-sample_vectors // _PANEL_VECTORS)
+    """The cheapest kernel. A mask may be new at every step, so it pays a share of planning its tiles."""
+    lanes, forward = extension.lanes, product is Product.FORWARD
+    weight_vectors = rows * ceil(columns / lanes)
+    sample_vectors = ceil(batch / lanes)
     products = 2 if product is Product.BOTH_GRADIENTS else 1
 
-    per_entry = 0.9 * panels + 0.55 * sample_vectors
-    if product is not Product.FORWARD:
-        per_entry = products * (per_entry + 1.5)  # values are permuted, each way
-    if masked:
-        per_entry += 10
-    expansion = 1.2 if lanes == 16 else 2
-    dense = batch * _dense_cycles(extension, dtype)
+    per_entry = 0.8 * ceil(sample_vectors / _PANEL_VECTORS) + 0.55 * sample_vectors
+    if product in (Product.FORWARD, Product.TRANSPOSED) and _pairs_quickly(extension, dtype):
+        per_entry = max(1.1, 0.56 * per_entry)
+    if not forward:
+        per_entry = products * (per_entry + _PERMUTATION)
+    tiled = nnz * per_entry + _TRANSPOSITION * (rows + columns) * sample_vectors
+    dense = weight_vectors * (_STRIP + batch * _dense_cycles(extension, dtype)) + _TORCH_CALL
     costs = {
-        Kernel.TILED: nnz * per_entry + 4 * (rows + columns) * sample_vectors + masked * 4 * weight_vectors,
-        Kernel.DENSE: products * (weight_vectors * (6 + dense) + _TORCH_CALL),
+        Kernel.TILED: tiled + (_PLANNING * nnz + _STRIP * weight_vectors if masked else 0),
+        Kernel.DENSE: products * dense,
     }
     if batch <= _FEW_SAMPLES:
-        costs[Kernel.BITMAP] = products * (
-            weight_vectors * (expansion * -(-batch // 4) + 0.5 * batch) + 6 * rows * batch
-        )
-    if batch == 1 and product is Product.FORWARD and not masked:
-        costs[Kernel.INDEXED] = nnz + 16 * rows
+        expansion = 1.1 if lanes == 16 else 1.8  # only AVX-512 has an instruction for it
+        per_vector = expansion * ceil(batch / 4) + 0.45 * batch if forward else 2 * expansion + 0.8 * batch
+        costs[Kernel.BITMAP] = products * (weight_vectors * per_vector + 6 * rows * batch)
+    if batch == 1 and forward and not masked:
+        costs[Kernel.INDEXED] = 1.1 * nnz + 12 * rows
     return min(costs, key=costs.__getitem__)
