@@ -10,7 +10,8 @@ namespace {
 
 constexpr i64 kElementsPerThread = 1 << 16;
 
-i64 rows_per_thread(i64 columns) { return kElementsPerThread / std::max<i64>(columns, 1); }
+// Starting a row costs about as much as 128 elements.
+i64 rows_per_thread(i64 columns) { return kElementsPerThread / (columns + 128); }
 
 Bitmap bitmap_of_pattern(Buffer crow, Buffer col, i64 columns) {
   const Csr csr(crow, col, columns);

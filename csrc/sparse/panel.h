@@ -5,6 +5,9 @@
 
 namespace sparsecl::sparse {
 
+// In elements. A vector of samples is more streams than the hardware follows.
+constexpr int kFetchAhead = 48;
+
 // Reads `samples` rows of `features` elements, `stride` apart. The panel is padded with zeros to whole
 // vectors, both ways.
 template <class T>
@@ -16,7 +19,10 @@ void pack_panel(const T* from, i64 stride, i64 samples, i64 features, Floats* pa
       const T* in = from + feature;
       if (samples >= kLanes && features - feature >= kLanes) {
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++, in += stride) square[i] = load(in);
+        for (int i = 0; i < kLanes; i++, in += stride) {
+          __builtin_prefetch(in + kFetchAhead);
+          square[i] = load(in);
+        }
       } else {
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; i++)
@@ -44,7 +50,10 @@ void drain_panel(Floats* panel, const T* bias, i64 samples, i64 features, T* to,
       T* out = to + feature;
       if (samples >= kLanes && features - feature >= kLanes) {
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++, out += stride) store(out, square[i] + shift);
+        for (int i = 0; i < kLanes; i++, out += stride) {
+          __builtin_prefetch(out + kFetchAhead, 1);
+          store(out, square[i] + shift);
+        }
       } else {
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; i++)

@@ -102,7 +102,7 @@ def dense_linear(weight: nn.Parameter, bias: Tensor | None, training: bool) -> n
 
 
 def _join_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """DDP would resend the structure at every step, in place, and has no int16. So it goes once, from here."""
+    """DDP would resend the structure every step, in place, and has no int16. So it goes once, from here."""
     if not isinstance(parent, DistributedDataParallel) or module is None:
         return
     for path, layer in module.named_modules():

@@ -66,10 +66,12 @@ def bias_gradient(grad: Tensor) -> Tensor:
     return as_matrix(grad).sum(0)
 
 
-def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+def dense_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, out: Tensor | None = None
+) -> Tensor:
     """`x @ weight.T + bias`, or `x @ weight + bias` when transposed, out of autocast's reach."""
     right = weight if transposed else weight.T
-    out = new_output(x, right.shape[1])
+    out = new_output(x, right.shape[1]) if out is None else out
     if bias is None:
         torch.mm(as_matrix(x), right, out=as_matrix(out))
     else:

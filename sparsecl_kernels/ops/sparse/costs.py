@@ -16,8 +16,10 @@ _FEW_SAMPLES = 32  # beyond which the bitmap kernels' samples leave the cache
 _PERMUTATION = 1.5  # an entry: gradients take the values in another order
 _PLANNING = 10  # an entry: a third of what a training step spends on a new mask
 _TRANSPOSITION = 4  # a vector of samples, into or out of a panel
-_STRIP = 6  # a vector of weights, written densely and read back
-_TORCH_CALL = 60_000
+_CACHED_PANEL = 4096  # features; a longer panel costs three times as much to fill and read
+_STRIP = 7  # a vector of weights, written densely and read back
+_ROW = 25  # starting a row of a strip
+_TORCH_CALL = 150_000
 
 
 class Kernel(Enum):
@@ -76,8 +78,9 @@ def choose(
         per_entry = max(1.1, 0.56 * per_entry)
     if not forward:
         per_entry = products * (per_entry + _PERMUTATION)
-    tiled = nnz * per_entry + _TRANSPOSITION * (rows + columns) * sample_vectors
-    dense = weight_vectors * (_STRIP + batch * _dense_cycles(extension, dtype)) + _TORCH_CALL
+    spilled = max(0, (columns if forward else rows) - _CACHED_PANEL)
+    tiled = nnz * per_entry + _TRANSPOSITION * (rows + columns + 2 * spilled) * sample_vectors
+    dense = weight_vectors * (_STRIP + batch * _dense_cycles(extension, dtype)) + _ROW * rows + _TORCH_CALL
     costs = {
         Kernel.TILED: tiled + (_PLANNING * nnz + _STRIP * weight_vectors if masked else 0),
         Kernel.DENSE: products * dense,

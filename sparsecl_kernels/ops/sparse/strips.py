@@ -3,51 +3,50 @@
 A strip is rebuilt and used while it is still in cache. Strips divide the outputs, so no sum is rounded twice.
 """
 
-from collections.abc import Iterator
+from math import ceil
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...runtime.extension import kernels
-from ..products import as_matrix
+from ..products import dense_outer, dense_product
 
 _STRIP_BYTES = 8 << 20
 _ALIGNMENT = 64  # a bitmap's word
 
 
-def _strips(count: int, across: int, like: Tensor, batch: int) -> Iterator[tuple[int, int, Tensor]]:
-    """The start and size of each strip of `count` lines, and flat scratch for it."""
+def _strip_size(count: int, across: int, itemsize: int, batch: int) -> int:
+    """How many of `count` lines, each `across` long, go in a strip."""
     # Torch packs the samples again for every strip, which is only cheap if they are the smaller operand.
-    widest = max(_STRIP_BYTES // (across * like.itemsize), 4 * batch, 4 * _ALIGNMENT)
-    step = -(-count // (-(-count // widest) * _ALIGNMENT)) * _ALIGNMENT
-    scratch = like.new_empty(min(step, count) * across)
-    for start in range(0, count, step):
-        size = min(step, count - start)
-        yield start, size, scratch[: size * across]
+    most = max(_STRIP_BYTES // (across * itemsize), 4 * batch, 4 * _ALIGNMENT)
+    return min(count, ceil(count / ceil(count / most) / _ALIGNMENT) * _ALIGNMENT)
+
+
+def _rebuilt(bitmap: Any, weight: Tensor, packed: bool, rows: range, columns: range) -> Tensor:
+    strip = weight.new_empty(len(rows), len(columns))
+    kernels().expand_strip(bitmap, weight, packed, rows.start, len(rows), columns.start, len(columns), strip)
+    return strip
 
 
 def product(
     bitmap: Any, x: Tensor, weight: Tensor, packed: bool, bias: Tensor | None, transposed: bool, out: Tensor
 ) -> None:
-    x, out = as_matrix(x), as_matrix(out)
-    (batch, inputs), outputs = x.shape, out.shape[1]
-    for start, size, strip in _strips(outputs, inputs, x, batch):
-        corner = (0, inputs, start, size) if transposed else (start, size, 0, inputs)
-        kernels().expand_strip(bitmap, weight, packed, *corner, strip)
-        right = strip.view(inputs, size) if transposed else strip.view(size, inputs).T
-        part = out if size == outputs else x.new_empty(batch, size)
-        if bias is None:
-            torch.mm(x, right, out=part)
+    inputs, outputs = range(x.shape[-1]), range(out.shape[-1])
+    step = _strip_size(len(outputs), len(inputs), x.itemsize, x.numel() // len(inputs))
+    for start in outputs[::step]:
+        mine = slice(start, start + step)
+        sides = (inputs, outputs[mine]) if transposed else (outputs[mine], inputs)
+        strip = _rebuilt(bitmap, weight, packed, *sides)
+        if step == len(outputs):
+            dense_product(x, strip, bias, transposed, out)
         else:
-            torch.addmm(bias[start : start + size], x, right, out=part)
-        if part is not out:
-            out[:, start : start + size] = part
+            out[..., mine] = dense_product(x, strip, None if bias is None else bias[mine], transposed)
+        del strip  # so that the next one takes its place in the cache
 
 
 def sampled(bitmap: Any, a: Tensor, b: Tensor, values: Tensor) -> None:
-    a, b = as_matrix(a), as_matrix(b)
-    batch, columns = b.shape
-    for start, size, strip in _strips(a.shape[1], columns, a, batch):
-        torch.mm(a[:, start : start + size].T, b, out=strip.view(size, columns))
-        kernels().compress_strip(bitmap, strip, start, size, values)
+    rows = a.shape[-1]
+    step = _strip_size(rows, b.shape[-1], a.itemsize, a.numel() // rows)
+    for start in range(0, rows, step):
+        mine = a if step == rows else a[..., start : start + step]
+        kernels().compress_strip(bitmap, dense_outer(mine, b), start, mine.shape[-1], values)
