@@ -8,11 +8,16 @@ namespace {
 
 constexpr i64 kSpan = 8192;  // weights whose tables stay cached while all tasks go by
 constexpr i64 kBitsPerThread = 1 << 19;
-constexpr int kStep = 8;  // bits tested between shifts
+constexpr int kStep = 4;  // bits tested between shifts
+constexpr int kRows = kRegisters / 4;
 
-// Lane i of `bits` decides whether lane i of `sum` takes `addend`.
-SPARSECL_INLINE Floats add_where(Words bits, uint32_t bit, Floats sum, Floats addend) {
-  return (bits & bit) != 0 ? sum + addend : sum;
+// Lane i of `bits` decides whether lane i of `sum` takes the product.
+SPARSECL_INLINE Floats add_where(Words bits, uint32_t bit, Floats sum, float weight, Floats x) {
+#ifdef __AVX512F__
+  return _mm512_mask3_fmadd_ps(x, splat(weight), sum, _mm512_test_epi32_mask((__m512i)bits, (__m512i)splat(bit)));
+#else
+  return sum + (Floats)((Ints)splat(weight) & ((bits & bit) == bit)) * x;
+#endif
 }
 
 template <class T>
@@ -50,40 +55,58 @@ struct Product {
     });
   }
 
-  // One row of one group of tasks. `w` and `columns` are padded with zeros to a multiple of kStep.
-  SPARSECL_INLINE Floats row_sums(i64 group, i64 row, const float* w, const Floats* columns) const {
-    Floats sums[kStep] = {};
-    for (i64 done = 0; done < inputs; done += kTileBits) {
-      Words tile[kLanes];
-      masks.load_tile(group * kLanes, row * inputs + done, tile);
-      const unsigned count = std::min(kTileBits, inputs - done);
-      for (unsigned i = 0; i < count; i += kStep, w += kStep, columns += kStep) {
-        const Words bits = tile[i / kWordBits] >> i % kWordBits;
-#pragma GCC unroll 8
-        for (int j = 0; j < kStep; j++) sums[j] = add_where(bits, 1u << j, sums[j], w[j] * columns[j]);
+  // kRows rows of one group of tasks, which share each load of the inputs. `run` holds their bits, a task a
+  // lane, from `bit` on. `w` and `columns` are padded with zeros to a multiple of kStep.
+  SPARSECL_INLINE void add_rows(const Words* run, i64 bit, const float* w, i64 padded, const Floats* columns,
+                                Floats (&sums)[kRows]) const {
+    for (i64 first = 0; first < inputs; first += kWordBits) {
+      Words bits[kRows];
+      for (int row = 0; row < kRows; row++) {
+        const uint64_t at = bit + row * inputs + first;
+        bits[row] = shifted(run[at / kWordBits], run[at / kWordBits + 1], at % kWordBits);
       }
+      for (i64 i = first; i < std::min(inputs, first + kWordBits); i += kStep)
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; row++) {
+#pragma GCC unroll 8
+          for (int j = 0; j < kStep; j++)
+            sums[row] = add_where(bits[row], 1u << j, sums[row], w[row * padded + i + j], columns[i + j]);
+          bits[row] >>= kStep;
+        }
     }
-    return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
   }
 
   void on_own_inputs() const {
-    const i64 padded = round_up(inputs, std::max(kLanes, kStep));
-    const Scratch<float> weights(outputs * padded);
-    for (i64 row = 0; row < outputs; row++)
+    const i64 padded = round_up(inputs, kLanes);
+    const Scratch<float> weights(round_up(outputs, kRows) * padded);
+    for (i64 row = 0; row < round_up(outputs, kRows); row++)
       for (i64 i = 0; i < padded; i += kLanes)
         store(&weights[row * padded + i],
-              i < inputs ? load(weight + row * inputs + i, inputs - i) : Floats{});
+              row < outputs && i < inputs ? load(weight + row * inputs + i, inputs - i) : Floats{});
 
-    parallel_for(groups() * outputs, kBitsPerThread / (kLanes * batch * inputs + 1), [&](i64 begin, i64 end) {
+    const i64 blocks = ceil_div(outputs, kRows), tiles = kRows * inputs / kTileBits + 2;
+    parallel_for(groups() * blocks, kBitsPerThread / (kRows * kLanes * batch * inputs + 1), [&](i64 begin, i64 end) {
       const Scratch<Floats> columns(padded);
+      const Scratch<Words[kLanes]> run(tiles);
       std::fill_n(columns.data(), padded, Floats{});
-      for (i64 group = begin / outputs; group * outputs < end; group++)
+      std::memset(run.data(), 0, tiles * sizeof run[0]);
+      for (i64 group = begin / blocks; group * blocks < end; group++)
         for (i64 sample = 0; sample < batch; sample++) {
           for (i64 i = 0; i < inputs; i++)
             columns[i] = load(x + (sample * inputs + i) * tasks + group * kLanes, tasks - group * kLanes);
-          const i64 last = std::min(end - group * outputs, outputs);
-          for (i64 row = std::max<i64>(begin - group * outputs, 0); row < last; row++)
-            put(sample, row, group, row_sums(group, row, &weights[row * padded], columns.data()));
+          const i64 last = std::min((end - group * blocks) * kRows, outputs);
+          for (i64 first = std::max<i64>(begin - group * blocks, 0) * kRows; first < last; first += kRows) {
+            const i64 bit = first * inputs, skipped = bit % kWordBits;
+            for (i64 tile = 0; tile * kTileBits < skipped + kRows * inputs; tile++) {
+              masks.load_tile(group * kLanes, bit - skipped + tile * kTileBits, run[tile]);
+              for (int i = 0; i < kLanes; i++) masks.prefetch((group + 1) * kLanes + i, bit + tile * kTileBits);
+            }
+            for (i64 row = first; row < std::min(last, first + kRows); row++)
+              __builtin_prefetch(y + (sample * outputs + row) * tasks + group * kLanes + kLanes - 1, 1);
+            Floats sums[kRows] = {};
+            add_rows(run[0], skipped, &weights[first * padded], padded, columns.data(), sums);
+            for (i64 row = first; row < std::min(last, first + kRows); row++) put(sample, row, group, sums[row - first]);
+          }
         }
     });
   }

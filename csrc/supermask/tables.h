@@ -39,6 +39,9 @@ SPARSECL_INLINE LaneBits lane_bits(const uint32_t* words, i64 bit) {
   return words[uint64_t(bit) / kWordBits] >> uint64_t(bit) % kWordBits;
 }
 
+// The 32 bits from bit `shift` of `low` on.
+SPARSECL_INLINE Words shifted(Words low, Words high, int shift) { return low >> shift | high << 1 << (31 - shift); }
+
 // Rows of bits that lie `stride` bits apart in `size` words.
 struct BitRows {
   const uint32_t* words;
@@ -71,10 +74,6 @@ struct BitRows {
   }
 
  private:
-  static SPARSECL_INLINE Words shifted(Words low, Words high, int shift) {
-    return low >> shift | high << 1 << (31 - shift);
-  }
-
   __attribute__((noinline)) void load_last_tile(i64 start, Words (&tile)[kLanes]) const {
     const auto from = [&](i64 word) { return word < size ? load(words + word, size - word) : Words{}; };
     for (int i = 0; i < kLanes; i++) {

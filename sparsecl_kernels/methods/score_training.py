@@ -20,7 +20,7 @@ STEPS, PEAK_RATE = 400, 2e-3
 
 
 def warm_then_fall(steps: int = STEPS, peak: float = PEAK_RATE) -> list[float]:
-    """Learning rates that fall from `peak` towards 0 in a line, and are held back over the first tenth.
+    """Learning rates that rise to `peak` over the first 15% of the steps, and fall to 0 over the last 30%.
 
     RMSprop's first steps are ten times their later size. At a high rate they silence units for good, which
     costs accuracy and can blind task inference.
@@ -28,7 +28,7 @@ def warm_then_fall(steps: int = STEPS, peak: float = PEAK_RATE) -> list[float]:
     if not 0 < peak < math.inf:
         raise ValueError(f"the learning rate must be positive and finite; got {peak}")
     steps = check_integer("steps", steps, 1)
-    return [peak * (1 - step / steps) * min(1, 10 * (step + 1) / steps) for step in range(steps)]
+    return [peak * min((step + 1) / steps / 0.15, 1, (1 - step / steps) / 0.3) for step in range(steps)]
 
 
 class ScoreTrainer:

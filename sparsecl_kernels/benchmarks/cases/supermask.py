@@ -1,5 +1,6 @@
 """Supermasks and SupSup against float masks."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -14,6 +15,7 @@ from ...formats.mask_stack import MaskStack
 from ...methods import ScoreTrainer, SupSup, warm_then_fall
 from ...nn.supermask import SupermaskLinear
 from ...ops.supermask import superpose
+from ...runtime.bits import word_count
 from ..case import Case, Race, assert_matches
 
 _WIDTHS, _CLASSES = (784, 300, 100, 500), 10
@@ -21,10 +23,11 @@ _STEPS = 50
 
 
 def _random_masks(tasks: int, shape: tuple[int, ...], device: torch.device) -> tuple[MaskStack, Tensor]:
-    """Packed, and as one float matrix. A mask must be whole words."""
-    size = tasks, torch.Size(shape).numel() // 32
-    stack = MaskStack(torch.randint(-(2**31), 2**31, size, dtype=torch.int32, device=device), shape)
-    return stack, stack.to_bool().flatten(1).float()
+    """Packed, and as one float matrix."""
+    count = math.prod(shape)
+    words = torch.randint(-(2**31), 2**31, (tasks, word_count(count)), dtype=torch.int32, device=device)
+    masks = MaskStack(words, shape).to_bool()
+    return MaskStack.from_bool(masks), masks.flatten(1).float()
 
 
 def _superposition(tasks: int, shape: tuple[int, ...], device: torch.device) -> Race:
