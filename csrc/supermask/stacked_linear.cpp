@@ -14,7 +14,8 @@ constexpr int kRows = kRegisters / 4;
 // Lane i of `bits` decides whether lane i of `sum` takes the product.
 SPARSECL_INLINE Floats add_where(Words bits, uint32_t bit, Floats sum, float weight, Floats x) {
 #ifdef __AVX512F__
-  return _mm512_mask3_fmadd_ps(x, splat(weight), sum, _mm512_test_epi32_mask((__m512i)bits, (__m512i)splat(bit)));
+  return _mm512_mask3_fmadd_ps(x, splat(weight), sum,
+                               _mm512_test_epi32_mask((__m512i)bits, (__m512i)splat(bit)));
 #else
   return sum + (Floats)((Ints)splat(weight) & ((bits & bit) == bit)) * x;
 #endif
@@ -85,30 +86,34 @@ struct Product {
               row < outputs && i < inputs ? load(weight + row * inputs + i, inputs - i) : Floats{});
 
     const i64 blocks = ceil_div(outputs, kRows), tiles = kRows * inputs / kTileBits + 2;
-    parallel_for(groups() * blocks, kBitsPerThread / (kRows * kLanes * batch * inputs + 1), [&](i64 begin, i64 end) {
-      const Scratch<Floats> columns(padded);
-      const Scratch<Words[kLanes]> run(tiles);
-      std::fill_n(columns.data(), padded, Floats{});
-      std::memset(run.data(), 0, tiles * sizeof run[0]);
-      for (i64 group = begin / blocks; group * blocks < end; group++)
-        for (i64 sample = 0; sample < batch; sample++) {
-          for (i64 i = 0; i < inputs; i++)
-            columns[i] = load(x + (sample * inputs + i) * tasks + group * kLanes, tasks - group * kLanes);
-          const i64 last = std::min((end - group * blocks) * kRows, outputs);
-          for (i64 first = std::max<i64>(begin - group * blocks, 0) * kRows; first < last; first += kRows) {
-            const i64 bit = first * inputs, skipped = bit % kWordBits;
-            for (i64 tile = 0; tile * kTileBits < skipped + kRows * inputs; tile++) {
-              masks.load_tile(group * kLanes, bit - skipped + tile * kTileBits, run[tile]);
-              for (int i = 0; i < kLanes; i++) masks.prefetch((group + 1) * kLanes + i, bit + tile * kTileBits);
+    parallel_for(
+        groups() * blocks, kBitsPerThread / (kRows * kLanes * batch * inputs + 1), [&](i64 begin, i64 end) {
+          const Scratch<Floats> columns(padded);
+          const Scratch<Words[kLanes]> run(tiles);
+          std::fill_n(columns.data(), padded, Floats{});
+          std::memset(run.data(), 0, tiles * sizeof run[0]);
+          for (i64 group = begin / blocks; group * blocks < end; group++)
+            for (i64 sample = 0; sample < batch; sample++) {
+              for (i64 i = 0; i < inputs; i++)
+                columns[i] = load(x + (sample * inputs + i) * tasks + group * kLanes, tasks - group * kLanes);
+              const i64 last = std::min((end - group * blocks) * kRows, outputs);
+              for (i64 first = std::max<i64>(begin - group * blocks, 0) * kRows; first < last;
+                   first += kRows) {
+                const i64 bit = first * inputs, skipped = bit % kWordBits;
+                for (i64 tile = 0; tile * kTileBits < skipped + kRows * inputs; tile++) {
+                  masks.load_tile(group * kLanes, bit - skipped + tile * kTileBits, run[tile]);
+                  for (int i = 0; i < kLanes; i++)
+                    masks.prefetch((group + 1) * kLanes + i, bit + tile * kTileBits);
+                }
+                for (i64 row = first; row < std::min(last, first + kRows); row++)
+                  __builtin_prefetch(y + (sample * outputs + row) * tasks + group * kLanes + kLanes - 1, 1);
+                Floats sums[kRows] = {};
+                add_rows(run[0], skipped, &weights[first * padded], padded, columns.data(), sums);
+                for (i64 row = first; row < std::min(last, first + kRows); row++)
+                  put(sample, row, group, sums[row - first]);
+              }
             }
-            for (i64 row = first; row < std::min(last, first + kRows); row++)
-              __builtin_prefetch(y + (sample * outputs + row) * tasks + group * kLanes + kLanes - 1, 1);
-            Floats sums[kRows] = {};
-            add_rows(run[0], skipped, &weights[first * padded], padded, columns.data(), sums);
-            for (i64 row = first; row < std::min(last, first + kRows); row++) put(sample, row, group, sums[row - first]);
-          }
-        }
-    });
+        });
   }
 };
 

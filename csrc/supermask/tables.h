@@ -40,7 +40,9 @@ SPARSECL_INLINE LaneBits lane_bits(const uint32_t* words, i64 bit) {
 }
 
 // The 32 bits from bit `shift` of `low` on.
-SPARSECL_INLINE Words shifted(Words low, Words high, int shift) { return low >> shift | high << 1 << (31 - shift); }
+SPARSECL_INLINE Words shifted(Words low, Words high, int shift) {
+  return low >> shift | high << 1 << (31 - shift);
+}
 
 // Rows of bits that lie `stride` bits apart in `size` words.
 struct BitRows {

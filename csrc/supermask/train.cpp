@@ -12,7 +12,9 @@
 namespace sparsecl {
 namespace {
 
-constexpr int kWidest = kRegisters == 32 ? 8 : 6;  // vectors of sums, and as many of weights, in registers
+// Vectors in a strip. As many sums and as many weights fit the registers, and a batch's strip the L1 cache.
+constexpr int kWidest = 5;
+constexpr i64 kInputsAtOnce = 64;  // that go through a strip while it is there
 constexpr i64 kProductsPerThread = 1 << 18;
 // Floors that keep denormals, which are slow, out of the arithmetic. Both are far below RMSprop's epsilon.
 constexpr float kLeastLogChance = -60, kLeastSquare = 1e-30f;
@@ -50,13 +52,8 @@ class Lists {
   SPARSECL_INLINE void add(i64 list, Floats values, LaneBits valid, Ints offsets) const {
     const LaneBits present = to_bits(values != 0) & valid;
     const i64 end = list * room_ + counts_[list];
-#ifdef __AVX512F__
     store(&offsets_[end], compress(present, offsets));
     store(&values_[end], compress(present, values));
-#else  // `compress` reads a table that the loader shares between the builds for different instruction sets
-    for (int lane = 0, at = 0; lane < kLanes; at += present >> lane & 1, lane++)
-      offsets_[end + at] = offsets[lane], values_[end + at] = values[lane];
-#endif
     counts_[list] += __builtin_popcount(present);
   }
 
@@ -181,9 +178,9 @@ struct Layer {
     }
     add_rows(columns, list, grad + column, sums, [&](i64 n, const Floats(&row)[kWidth]) {
       if constexpr (kDots) {
-        Floats dot = column ? dots[n] : Floats{};
-        for (int v = 0; v < kWidth; v++) dot += row[v] * before[v];
-        dots[n] = dot;
+        Floats halves[] = {row[0] * before[0], column ? dots[n] : Floats{}};
+        for (int v = 1; v < kWidth; v++) halves[v % 2] += row[v] * before[v];
+        dots[n] = halves[0] + halves[1];
       }
     });
     for (int v = 0; v < kWidth; v++) {
@@ -197,14 +194,14 @@ struct Layer {
   }
 
   // The samples in which each of kLanes inputs is not the background.
-  void list_columns(Activations x, i64 batch, i64 first, const Lists& columns) const {
+  void list_columns(Activations x, i64 batch, i64 first, const Lists& columns, i64 list) const {
     for (i64 sample = 0; sample < batch; sample += kLanes) {
       Floats block[kLanes];
       for (int i = 0; i < kLanes; i++)
         block[i] = load(x.values + std::min(sample + i, batch - 1) * x.stride + first, inputs - first);
       transpose(block);
       for (int i = 0; i < kLanes; i++)
-        columns.add(i, block[i] - x.background, first_lanes(batch - sample),
+        columns.add(list + i, block[i] - x.background, first_lanes(batch - sample),
                     (kLane + int32_t(sample)) * int32_t(stride));
     }
   }
@@ -242,21 +239,24 @@ struct Layer {
       for (int v = 0; v < width; v++) store(&base[column + v * kLanes], total[v] * x.background);
     });
 
+    constexpr i64 kBlock = kDots ? kLanes : kInputsAtOnce;
     parallel_for(ceil_div(inputs, kLanes), kProductsPerThread / (kLanes * batch * outputs),
                  [&](i64 begin, i64 end) {
-                   const Scratch<Floats> dots(batch);
-                   for (i64 first = begin * kLanes; first < end * kLanes; first += kLanes) {
-                     const Lists columns(kLanes, batch);
-                     list_columns(x, batch, first, columns);
-                     if (kDots)
+                   const Scratch<Floats> dots(kDots ? kBlock * batch : 0);
+                   for (i64 first = begin * kLanes; first < end * kLanes; first += kBlock) {
+                     const i64 count = std::min({kBlock, end * kLanes - first, inputs - first});
+                     const Lists columns(kBlock, batch);
+                     for (i64 i = 0; i < count; i += kLanes) list_columns(x, batch, first + i, columns, i);
+                     for_each_strip(outputs, [&](i64 column, auto width) {
+                       for (i64 i = 0; i < count; i++)
+                         update<decltype(width)::value, kDots>(columns, i, first + i, column, base.data(),
+                                                               rule, &dots[kDots * i * batch]);
+                     });
+                     if constexpr (kDots) {
                        for (i64 sample = 0; sample < batch; sample++)
                          store(below->grad + sample * below->stride + first, Floats{});
-                     for (i64 i = 0; i < std::min<i64>(kLanes, inputs - first); i++) {
-                       for_each_strip(outputs, [&](i64 column, auto width) {
-                         update<decltype(width)::value, kDots>(columns, i, first + i, column, base.data(),
-                                                               rule, dots.data());
-                       });
-                       if (kDots) hand_down(columns, i, dots.data(), *below, first + i);
+                       for (i64 i = 0; i < count; i++)
+                         hand_down(columns, i, &dots[i * batch], *below, first + i);
                      }
                    }
                  });

@@ -20,15 +20,11 @@ void fill(T* out, i64 count, VectorAt vector_at) {
   });
 }
 
-void supermask(Buffer weight, Buffer scores, Buffer words, float threshold, Buffer out) {
+void supermask(Buffer weight, Buffer scores, float threshold, Buffer out) {
   with_float_type(weight, [&](auto element) {
     using T = decltype(element);
     const i64 count = weight.size;
     const T* w = weight.as<const T>(count);
-    const auto* kept = words.as_optional<const uint32_t>(ceil_div(count, kWordBits));
-    if (words.present)
-      return fill(out.as<T>(count), count,
-                  [=](i64 i, i64 left) { return select(lane_bits(kept, i), load(w + i, left), Floats{}); });
     const T* s = scores.as<const T>(count);
     const float least = rounded<T>(threshold);
     fill(out.as<T>(count), count, [=](i64 i, i64 left) {

@@ -16,14 +16,24 @@ from .supsup import SupSup
 
 Batch = tuple[Tensor, Tensor]
 
-STEPS, PEAK_RATE = 400, 2e-3
+STEPS = 400
+_QUICK_RATE, _GENTLE_RATE = 2e-3, 5e-4
 
 
-def warm_then_fall(steps: int = STEPS, peak: float = PEAK_RATE) -> list[float]:
+def usual_rate(mode: str) -> float:
+    """The peak learning rate for masks that are to be found by this mode of inference.
+
+    Masks that were trained at the quick rate are more accurate, but their superposition no longer points to
+    the right one, so the modes that take its gradient need the gentle rate.
+    """
+    return _QUICK_RATE if mode in ("auto", "exact") else _GENTLE_RATE
+
+
+def warm_then_fall(steps: int = STEPS, peak: float = _QUICK_RATE) -> list[float]:
     """Learning rates that rise to `peak` over the first 15% of the steps, and fall to 0 over the last 30%.
 
     RMSprop's first steps are ten times their later size. At a high rate they silence units for good, which
-    costs accuracy and can blind task inference.
+    costs accuracy. For the "one-shot", "binary" and "gamma" modes of inference, keep `peak` to 5e-4 or less.
     """
     if not 0 < peak < math.inf:
         raise ValueError(f"the learning rate must be positive and finite; got {peak}")
@@ -44,16 +54,22 @@ class ScoreTrainer:
         if isinstance(model, SupSup) and not model.task_is_open:
             raise ValueError("no task is open; call begin_task before making the trainer")
         self.model = model.model if isinstance(model, SupSup) else model
+        self._peak = usual_rate(model.mode) if isinstance(model, SupSup) else _QUICK_RATE
         self.smoothing, self.eps = smoothing, eps
         self.parameters = [each for each in model.parameters() if each.requires_grad]
         self.squares = [torch.zeros_like(each) for each in self.parameters]
 
-    def fit(self, batches: Iterable[Batch], rates: Iterable[float], *, limit: float = math.inf) -> Tensor:
+    def fit(
+        self, batches: Iterable[Batch], rates: Iterable[float] | None = None, *, limit: float = math.inf
+    ) -> Tensor:
         """Takes a step for each rate, on the next `(x, labels)`, until either runs out. Returns the losses.
+
+        The default rates are `warm_then_fall`'s, at a peak that suits a `SupSup`'s mode of inference.
 
         It also stops at a batch whose loss is above `limit`, and takes no step on that one. The model is up
         to date when this returns, and not before.
         """
+        rates = warm_then_fall(peak=self._peak) if rates is None else rates
         steps = zip(rates, batches, strict=False)  # rates first, so that no batch is drawn in vain
         layers = _perceptron_layers(self.model)
         return self._fit_fused(layers, steps, limit) if layers else self._fit_by_autograd(steps, limit)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from .score_training import Batch, ScoreTrainer, warm_then_fall
+from .score_training import Batch, ScoreTrainer, usual_rate, warm_then_fall
 from .supsup import SupSup
 
 _STEPS_AT_ONCE = 20
@@ -26,7 +26,8 @@ class TaskStream:
     def __init__(self, supsup: SupSup, rates: Sequence[float] | None = None) -> None:
         if supsup.task_is_open or supsup.num_classes < 2:
             raise ValueError("supsup must have two classes or more, and no open task")
-        self.supsup, self.rates = supsup, warm_then_fall() if rates is None else list(rates)
+        self.supsup = supsup
+        self.rates = warm_then_fall(peak=usual_rate(supsup.mode)) if rates is None else list(rates)
         if not self.rates:
             raise ValueError("rates must hold at least one learning rate")
         self._guessing_loss = math.log(supsup.num_classes)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...baselines import supermask as plain_layers
 from ...baselines import supsup as plain
 from ...methods import ScoreTrainer, SupSup, TaskStream, warm_then_fall
-from ...methods.score_training import PEAK_RATE, STEPS
+from ...methods.score_training import STEPS, usual_rate
 from ...methods.task_inference import MODES
 from ...nn.supermask import SupermaskConv2d, SupermaskLinear
 from ..learner import WRONG_TASK, Learner, Tensors, one_of, perceptron
@@ -28,7 +28,7 @@ class Settings:
     outputs: int = 500
     steps: int = STEPS
     batch: int = 128
-    lr: float = PEAK_RATE
+    lr: float = 0.0  # by default, one that suits the mode
     schedule: str = one_of("falling", "constant")
     transfer: bool = False
     mode: str = one_of(*MODES)
@@ -49,10 +49,8 @@ class _Protocol(Learner):
         least = scenario.num_classes + (settings.objective == "G" and settings.protocol != "GG")
         if settings.outputs < least:
             raise ValueError(f"outputs must be at least {least} for these classes; got {settings.outputs}")
-        falling = settings.schedule == "falling"
-        self.rates = (
-            warm_then_fall(settings.steps, settings.lr) if falling else [settings.lr] * settings.steps
-        )
+        rate, steps = settings.lr or usual_rate(settings.mode), settings.steps
+        self.rates = warm_then_fall(steps, rate) if settings.schedule == "falling" else [rate] * steps
         self.images = settings.images or (1 if scenario.kind == "permuted" else None)
 
     def predict(self, x: Tensor, task: int) -> Tensor:

@@ -8,16 +8,20 @@ from torch import Tensor
 from ...runtime.bits import WORD_BITS, word_count
 from ...runtime.extension import instruction_set, kernels
 from ...runtime.op import new_like
+from ..masked.cpu import apply_mask
 
-# Past this batch, rebuilding dense rows for the GEMM beats the look-up tables.
-_LARGEST_TABLED_BATCH = {"avx512": 64, "avx2": 8, "baseline": 2}
+# Past this batch, rebuilding dense rows for the GEMM may beat the look-up tables.
+_LARGEST_TABLED_BATCH = {"avx512": 16, "avx2": 8, "baseline": 2}
+# With this many rows to share each table, AVX-512 looks up at least as fast as it multiplies float32.
+_ROWS_TO_REPAY_TABLES = 256
 _REBUILT_AT_ONCE = 1 << 21
 
 
 def supermask(weight: Tensor, scores: Tensor, words: Tensor | None, threshold: float) -> Tensor:
+    if words is not None:
+        return apply_mask(weight, words, False)
     out = new_like(weight)
-    rule = (scores.contiguous(), None) if words is None else (None, words.contiguous())
-    kernels().supermask(weight.contiguous(), *rule, threshold, out)
+    kernels().supermask(weight.contiguous(), scores.contiguous(), threshold, out)
     return out
 
 
@@ -44,7 +48,7 @@ def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scal
     batch = math.prod(leading)
     x, words, negative = x.contiguous(), words.contiguous(), negative.contiguous()
     out = x.new_empty(*leading, outputs)
-    if batch <= 1 or not inputs or batch <= _LARGEST_TABLED_BATCH[instruction_set()]:
+    if batch <= 1 or not inputs or _tables_win(batch, outputs, x.dtype):
         kernels().signed_linear(x, words, negative, batch, inputs, outputs, scale, out)
         return out
 
@@ -57,6 +61,12 @@ def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scal
         kernels().signed_weight(words[span], negative[span], scale, rows)
         torch.mm(x, rows.t(), out=columns[:, first : first + step])
     return out
+
+
+def _tables_win(batch: int, outputs: int, dtype: torch.dtype) -> bool:
+    isa = instruction_set()
+    always = isa == "avx512" and dtype is torch.float32 and outputs >= _ROWS_TO_REPAY_TABLES
+    return always or batch <= _LARGEST_TABLED_BATCH[isa]
 
 
 def stacked_linear(x: Tensor, weight: Tensor, stack: Tensor) -> Tensor:
