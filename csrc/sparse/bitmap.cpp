@@ -79,10 +79,11 @@ void expand_strip(const Bitmap& bitmap, Buffer weight, bool packed, i64 first_ro
     const T* from = moved<const T>(weight, weight, weight_size(bitmap, packed));
     T* to = moved<T>(out, weight, rows * columns);
     with_flag(packed, [&](auto is_packed) {
+      using Walk = RowWalk<1, decltype(is_packed)::value, const T>;
       parallel_for(rows, rows_per_thread(columns), [=, &bitmap](i64 begin, i64 end) {
         const Range strip{first_column, first_column + columns};
         for (i64 row = begin; row < end; row++)
-          RowWalk<1, is_packed, const T>(bitmap, from, first_row + row, strip)
+          Walk(bitmap, from, first_row + row, strip)
               .run([strip, line = to + row * columns](i64 column, const auto& v) {
                 store_elements(line + (column - strip.begin), v[0], strip.end - column);
               });

@@ -75,11 +75,11 @@ void product(const Bitmap& bitmap, i64 batch, const T* x, const T* weight, const
   parallel_parts(parts, [&](i64 part) {
     const Samples samples(x, batch, bitmap.columns);
     for_row_sets(bitmap, part, parts, [&](i64 row, auto set) {
-      constexpr int R = set;
+      constexpr int R = decltype(set)::value;
       for (i64 n = 0; n < batch;) {
         const auto run = [&](auto count) {
-          dot_rows<R, count, kPacked>(bitmap, weight, row, samples.at(0) + n, batch, &sums[n * rows + row],
-                                      rows);
+          dot_rows<R, decltype(count)::value, kPacked>(bitmap, weight, row, samples.at(0) + n, batch,
+                                                       &sums[n * rows + row], rows);
           n += count;
         };
         batch - n >= 4   ? run(std::integral_constant<int, 4>{})
@@ -108,19 +108,18 @@ void transposed_product(const Bitmap& bitmap, i64 batch, const T* x, const T* we
     std::memset(&partial[part * size], 0, size * sizeof(Floats));
     const Scratch<float> scratch(batch * kRows);
     for_row_sets(bitmap, part, parts, [&](i64 row, auto set) {
-      constexpr int R = set;
-      float* const factors = scratch.data();
+      constexpr int R = decltype(set)::value;
+      float *const factors = scratch.data(), *const factors_end = factors + batch * R;
       gather_factors<R>(x, batch, bitmap.rows, row, factors);
       Floats* sums = &partial[part * size];
-      walk_rows<R, kPacked>(bitmap, weight, row,
-                            [=](i64, const Floats(&w)[R]) mutable SPARSECL_INLINE_LAMBDA {
-                              const float* factor = factors;
-                              do {
-                                Floats sum = *sums;
-                                for (int r = 0; r < R; r++) sum += w[r] * factor[r];
-                                *sums++ = sum;
-                              } while ((factor += R) < factors + batch * R);
-                            });
+      walk_rows<R, kPacked>(bitmap, weight, row, [&](i64, const Floats(&w)[R]) SPARSECL_INLINE_LAMBDA {
+        const float* factor = factors;
+        do {
+          Floats sum = *sums;
+          for (int r = 0; r < R; r++) sum += w[r] * factor[r];
+          *sums++ = sum;
+        } while ((factor += R) < factors_end);
+      });
     });
   });
   for (i64 column = 0, at = 0; column < columns; column += kLanes)
@@ -138,17 +137,17 @@ void outer(const Bitmap& bitmap, i64 batch, const T* a, const T* b, T* out) {
     const Samples samples(b, batch, bitmap.columns);
     const Scratch<float> scratch(batch * kRows);
     for_row_sets(bitmap, part, parts, [&](i64 row, auto set) {
-      constexpr int R = set;
-      float* const factors = scratch.data();
+      constexpr int R = decltype(set)::value;
+      float *const factors = scratch.data(), *const factors_end = factors + batch * R;
       gather_factors<R>(a, batch, bitmap.rows, row, factors);
       const Floats* x = samples.at(0);
-      walk_rows<R, kPacked>(bitmap, out, row, [=](i64, Floats(&sum)[R]) mutable SPARSECL_INLINE_LAMBDA {
+      walk_rows<R, kPacked>(bitmap, out, row, [&](i64, Floats(&sum)[R]) SPARSECL_INLINE_LAMBDA {
         for (int r = 0; r < R; r++) sum[r] = Floats{};
         const float* factor = factors;
         do {
           const Floats input = *x++;
           for (int r = 0; r < R; r++) sum[r] += input * factor[r];
-        } while ((factor += R) < factors + batch * R);
+        } while ((factor += R) < factors_end);
       });
     });
   });

@@ -1,4 +1,6 @@
 // Kernels that follow a pattern's own indices, checking each as they go, and so need no plan.
+#include <limits>
+
 #include "binding.h"
 #include "csr.h"
 #include "simd.h"
@@ -12,22 +14,22 @@ SPARSECL_INLINE uint32_t checked(Index column, uint32_t columns) {
   return column;
 }
 
-template <class Index>
-SPARSECL_INLINE Words load_columns(const Index* from, i64 count) {
-  if constexpr (sizeof(Index) == 4)
-    return (Words)load(from, count);
-  else
-    return (Words)((Ints)load(reinterpret_cast<const BFloat16*>(from), count) >> 16);
+// Scalar loads, since the gather instruction is no faster on AMD, and much slower on Intel CPUs whose
+// microcode guards it.
+template <class Index, size_t... I>
+SPARSECL_INLINE Floats gather(const float* from, const Index* index, std::index_sequence<I...>) {
+  return Floats{from[index[I]]...};
 }
 
-SPARSECL_INLINE Floats gather(const float* from, Words index) {
-#if defined(__AVX512F__)
-  return _mm512_mask_i32gather_ps(Floats{}, kAllLanes, (__m512i)index, from, 4);
-#elif defined(__AVX2__)
-  return _mm256_i32gather_ps(from, (__m256i)index, 4);
-#else
-  return Floats{from[index[0]], from[index[1]], from[index[2]], from[index[3]]};
-#endif
+template <class Index>
+SPARSECL_INLINE Floats checked_gather(const float* from, i64 size, const Index* index) {
+  Words wide;
+  if constexpr (sizeof(Index) == 4)
+    wide = (Words)load(index);
+  else
+    wide = widen(load_as<Shorts>(index));  // a negative one lands past any int16 column
+  require_index(!to_bits(wide >= uint32_t(std::min<i64>(size, i64(std::numeric_limits<Index>::max()) + 1))));
+  return gather(from, index, std::make_index_sequence<kLanes>());
 }
 
 // `out = W @ x + bias`, for one sample.
@@ -44,20 +46,20 @@ void indexed_product(Buffer crow, Buffer col, i64 columns, Buffer x, Buffer valu
     float *wide = scratch.data(), *sums = wide + round_up(columns, kLanes);
     for (i64 i = 0; i < columns; i += kLanes) store(wide + i, load(input + i, columns - i));
 
-    const Words last = splat(uint32_t(columns - 1));
-    csr.for_each_row(8, [=](i64 row, Range entries, const auto* column) {
+    csr.for_each_row(16, [=, nnz = csr.nnz](i64 row, Range entries, const auto* column) {
       Floats sum = {};
-      Words highest = {};
-      for (i64 e = entries.begin; e < entries.end; e += kLanes) {
-        const i64 left = entries.end - e;
-        const Words index = load_columns(column + e, left);
-        highest = maximum(highest, index);
-        const Floats inputs = gather(wide, minimum(index, last));
-        sum +=
-            load(weights + e, left) * (left >= kLanes ? inputs : select(first_lanes(left), inputs, Floats{}));
+      i64 e = entries.begin;
+      for (; e + kLanes <= entries.end; e += kLanes)
+        sum += load(weights + e) * checked_gather(wide, columns, column + e);
+      if (e < entries.end &&
+          e + kLanes <= nnz) {  // running into the next rows is quicker than stopping short
+        const Floats terms = load(weights + e) * checked_gather(wide, columns, column + e);
+        sum += select(first_lanes(entries.end - e), terms, Floats{});
+        e = entries.end;
       }
-      require_index(!to_bits(highest > last));
-      sums[row] = sum_lanes(sum);
+      float total = sum_lanes(sum);
+      for (; e < entries.end; e++) total += to_float(weights[e]) * wide[checked(column[e], columns)];
+      sums[row] = total;
     });
     for (i64 i = 0; i < rows; i += kLanes)
       store(output + i, load(sums + i, rows - i) + (shift ? load(shift + i, rows - i) : Floats{}), rows - i);

@@ -90,6 +90,8 @@ class SparseLayer(StructuredLayer):
         The gradient and the state of `optimizer` follow their entries and start at zero for new ones.
         `values` stays the same parameter. If its size changes, wrap the model in DDP again.
         """
+        if self._is_sharded:
+            raise ValueError("a layer that FSDP2 has sharded cannot be rewired; use a masked layer")
         positions = self.pattern.positions()
         if keep is None:
             keep = torch.ones_like(positions, dtype=torch.bool)

@@ -88,7 +88,7 @@ def choose(
     if batch <= _FEW_SAMPLES:
         expansion = 1.1 if lanes == 16 else 1.8  # only AVX-512 has an instruction for it
         per_vector = expansion * ceil(batch / 4) + 0.45 * batch if forward else 2 * expansion + 0.8 * batch
-        costs[Kernel.BITMAP] = products * (weight_vectors * per_vector + 6 * rows * batch)
+        costs[Kernel.BITMAP] = products * (weight_vectors * per_vector + 6 * (rows + columns / 4) * batch)
     if batch == 1 and forward and not masked:
-        costs[Kernel.INDEXED] = 1.1 * nnz + 12 * rows
+        costs[Kernel.INDEXED] = 0.9 * nnz + 30 * rows
     return min(costs, key=costs.__getitem__)
