@@ -35,7 +35,7 @@ def load_own(path: Path | None) -> Dataset:
 
 def _read_npz(path: Path) -> Dataset:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             keys = {key.lower(): key for key in archive}
             arrays = [archive[keys[name]] for name in _ARRAYS if name in keys]
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -77,7 +77,9 @@ def _train_and_test(root: Path) -> tuple[Labelled, Labelled]:
         root = folders["train"]
         if tests:
             return _labelled(root), _labelled(tests[0])
-    train, test, seen = [], [], Counter[str]()
+    train: Labelled = []
+    test: Labelled = []
+    seen = Counter[str]()
     for file, label in _labelled(root):
         seen[label] += 1
         (test if seen[label] % _TEST_SHARE == 2 else train).append((file, label))

@@ -47,7 +47,7 @@ def _swap(model: Model, convert: Callable[[Any], nn.Module], filter_fn: Filter |
     check_model(model)
     layers, stuck = named_layers(model), obstacles(model)
     refused = [each for each, names in layers.items() if filter_fn and not filter_fn(each, names[0])]
-    successors = {
+    successors: dict[nn.Module, nn.Module] = {
         layer: convert(layer)
         for layer in layers
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in (model, *stuck, *refused)

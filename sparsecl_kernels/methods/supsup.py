@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from ..formats.mask_stack import MaskStack
 from ..nn.supermask import SupermaskLayer
 from ..runtime.checks import check_integer, check_tensor
 from .task_bank import TaskBank, Tensors
-from .task_inference import MODES, OBJECTIVES, Search, evaluating
+from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating
 
 
 class SupSup(nn.Module):
@@ -68,10 +67,8 @@ class SupSup(nn.Module):
         if self.task_is_open:
             raise ValueError("a task is still open; call end_task, or abandon_task, before begin_task")
         transfer = transfer and self.num_tasks > 0
-        live = self._tracked()
-        start = self._bank.task(-1) if transfer else self._initial
-        for name in self._bank.names:
-            live[name].copy_(start[name])
+        self._tracked()
+        self._start_from(self._bank.task(-1) if transfer else self._initial)
         for name, layer in self._layers.items():
             shares = None
             if transfer:  # the noise only breaks ties
@@ -89,8 +86,12 @@ class SupSup(nn.Module):
         self.task_is_open = False
         return self.num_tasks - 1
 
+    @torch.no_grad()
     def abandon_task(self) -> None:
-        """Closes the open task and keeps nothing of it."""
+        """Closes the open task and keeps nothing of it, not even in the model's scores and statistics."""
+        self._start_from(self._initial)
+        for layer in self._layers.values():
+            layer.scores.zero_()
         self.task_is_open = False
 
     def task_state(self, task: int | None = None) -> Tensors:
@@ -121,7 +122,7 @@ class SupSup(nn.Module):
         if (number := self._finished(task)) is None:
             return self.model(x)
         with evaluating(self.model):
-            return functional_call(self.model, self._bank.task(number), (x,))
+            return call_with(self.model, self._bank.task(number), x)
 
     def infer_task(
         self, x: Tensor, *, mode: str | None = None, objective: str | None = None, gamma: float | None = None
@@ -178,6 +179,11 @@ class SupSup(nn.Module):
         numbers, counts = (each.tolist() for each in tasks.unique(return_counts=True))
         parts = zip(x[order].split(counts), numbers, strict=True)
         return torch.cat([self(part, number) for part, number in parts])[order.argsort()]
+
+    def _start_from(self, values: Tensors) -> None:
+        live = self._live()
+        for name in self._bank.names:
+            live[name].copy_(values[name])
 
     def _live(self) -> Tensors:
         """The model's saved tensors outside its supermask layers, each under its first name."""

@@ -11,7 +11,7 @@ from torch.func import functional_call
 
 from ..nn.supermask import SupermaskLayer, SupermaskLinear
 from ..ops.supermask import masked_sums
-from .task_bank import TaskBank
+from .task_bank import TaskBank, Tensors
 
 MODES = ("auto", "exact", "one-shot", "binary", "gamma")
 OBJECTIVES = ("G", "H")
@@ -31,6 +31,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def call_with(model: nn.Module, tensors: Tensors, x: Tensor) -> Tensor:
+    """`model(x)` with a task's tensors in place of its own."""
+    tied = not all(name.endswith("mask_words") for name in tensors)  # looking for ties is slow
+    return functional_call(model, tensors, (x,), tie_weights=tied)
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,11 @@ class Search:
             # vmap refuses some models, such as those that branch on values. Real faults recur in the loop.
             with suppress(RuntimeError):
                 return self._doubts_at_once(bank, x)
-        outputs = (functional_call(self.model, bank.task(number), (x,)) for number in range(len(bank)))
+        outputs = (call_with(self.model, bank.task(number), x) for number in range(len(bank)))
         return torch.stack([self._doubt(out[..., None])[:, 0] for out in outputs], dim=1)
 
     def _doubts_at_once(self, bank: TaskBank, x: Tensor) -> Tensor:
-        run = torch.vmap(lambda task, x: functional_call(self.model, task, (x,)), (0, None), -1)
+        run = torch.vmap(lambda task, x: call_with(self.model, task, x), (0, None), -1)
         parts = x.split(max(_PASSES_AT_ONCE // len(bank), 1))
         return torch.cat([self._doubt(run(bank.stacked(), part)) for part in parts])
 
@@ -97,7 +103,7 @@ class Search:
                 leaves.append((layer.weight * bank.mean_mask(name)).to(layer.weight.dtype).requires_grad_())
                 mixture[name.removesuffix("mask_words") + "weight"] = leaves[-1]
                 mixture[name] = torch.full_like(stacked[name][0], -1)
-            outputs = functional_call(self.model, mixture, (x.detach().clone(),))
+            outputs = call_with(self.model, mixture, x.detach().clone())
             grads = torch.autograd.grad(self._objective(outputs), leaves, materialize_grads=True)
         pairs = zip(self.layers.items(), grads[len(trained) :], strict=True)
         terms = [masked_sums(layer.weight, grad, bank.masks[name]) for (name, layer), grad in pairs]

@@ -125,10 +125,7 @@ class OnKernels(_Protocol):
         return self._tested(x, task)
 
     def finished_model(self) -> nn.Module:
-        # The scores of whichever task came last here are no part of the result.
-        for layer in self.supsup.modules():
-            if isinstance(layer, SupermaskLinear | SupermaskConv2d):
-                nn.init.zeros_(layer.scores)
+        self.supsup.abandon_task()  # wipes the scores, which are those of whichever task came last here
         return self.supsup
 
     def report(self) -> dict[str, Any]:
