@@ -12,6 +12,10 @@ from sparsecl_kernels.runtime.extension import available_instruction_sets, cap_i
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+# Left to itself, cuBLAS may add partial sums in half precision, which the tests' bounds do not allow for.
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
 # pytest-xdist's workers already fill the cores, and idle OpenMP threads would spin against them.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -43,8 +47,6 @@ def device(request):
     name = request.param
     if name == "triton" and not find_spec("triton"):
         pytest.skip("Triton is not installed")
-    if name == "triton" and not os.environ.get("SPARSECL_TEST_TRITON"):
-        pytest.skip("the Triton back end is incomplete")
     with ExitStack() as stack:
         if name in ("reference", "triton"):
             stack.enter_context(use_backend(name))

@@ -3,6 +3,8 @@
 import torch
 from hypothesis import strategies as st
 
+from sparsecl_kernels import use_backend
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 dtypes = st.sampled_from(DTYPES)
@@ -19,6 +21,11 @@ def relaid(tensor, layout):
     if layout == "offset":
         return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
     return tensor
+
+
+def on_reference(function, *args, **kwargs):
+    with use_backend("reference"):
+        return function(*args, **kwargs)
 
 
 def exact(tensor):

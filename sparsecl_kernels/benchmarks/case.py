@@ -19,13 +19,15 @@ class Race:
     """Our public call and its rivals, on the same inputs. Each returns a tensor or a sequence of them.
 
     Ours must equal the first rival, unless there is a `check`, which raises AssertionError on a wrong answer.
-    `nbytes` is the memory that each contender keeps, under "ours" and the rivals' names.
+    `nbytes` is the memory that each contender keeps, under "ours" and the rivals' names. `on_host` times
+    how long a GPU call keeps the host, instead of the device.
     """
 
     ours: Contender
     rivals: Mapping[str, Contender]
     check: Callable[[], None] | None = None
     nbytes: Mapping[str, int] = field(default_factory=dict)
+    on_host: bool = False
 
     def verify(self) -> None:
         if self.check is not None:
@@ -85,7 +87,8 @@ def measure(case: Case, device: torch.device, budget: float = 1.0) -> Result:
     torch.manual_seed(0)
     race = case.build(device)
     race.verify()
-    rounds = time_contenders({"ours": race.ours, **race.rivals}, device, budget)
+    clock = torch.device("cpu") if race.on_host else device
+    rounds = time_contenders({"ours": race.ours, **race.rivals}, clock, budget)
     speedups = {}
     for rival in race.rivals:
         ratios = [theirs / ours for theirs, ours in zip(rounds[rival], rounds["ours"], strict=True)]

@@ -11,6 +11,7 @@ _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 200
 _SHORTEST_CPU_SAMPLE = 1e-3
+_BALLAST_READS = 8
 
 
 def time_contenders(
@@ -46,15 +47,16 @@ def _cpu_clock(run: Contender, device: torch.device) -> Callable[[], float]:
 def _cuda_clock(run: Contender, device: torch.device) -> Callable[[], float]:
     """Device time from a cold cache.
 
-    Reading a large buffer first evicts the inputs, and keeps the device busy while the host queues the call,
-    as earlier layers do in a model.
+    Reading a large buffer first evicts the inputs. It is read for as long as the host may need to queue the
+    call, which earlier layers would hide in a model.
     """
     ballast = torch.zeros(16 * torch.cuda.get_device_properties(device).L2_cache_size // 4, device=device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def sample() -> float:
         with torch.cuda.device(device):
-            ballast.sum()
+            for _ in range(_BALLAST_READS):
+                ballast.sum()
             start.record()
             run()
             end.record()

@@ -12,7 +12,7 @@ from ...runtime.backend import use_backend
 from ..case import Case, Race, assert_matches
 
 
-def _gates(count: int, backward: bool, device: torch.device) -> Race:
+def gates_race(count: int, backward: bool, device: torch.device) -> Race:
     inputs = [torch.randn(count, device=device, requires_grad=backward) for _ in range(2)]
     grad = torch.randn(count, device=device)
 
@@ -33,6 +33,6 @@ def _gates(count: int, backward: bool, device: torch.device) -> Race:
 
 
 CASES = [
-    Case("gates", "4M gates", partial(_gates, 4 << 20, False), {"eager": 8, "compiled": 8}),
-    Case("gates", "4M gates, with backward", partial(_gates, 4 << 20, True), {"eager": 5, "compiled": 5}),
+    Case("gates", "4M gates", partial(gates_race, 4 << 20, False), {"eager": 8, "compiled": 8}),
+    Case("gates", "4M gates, with backward", partial(gates_race, 4 << 20, True), {"eager": 5, "compiled": 5}),
 ]

@@ -1,0 +1,126 @@
+"""The cases for a GPU, at sizes that overflow its cache."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...baselines import selection as baseline
+from ...ops.selection import k_winners, topk_mask
+from ...ops.supermask import masked_sums
+from ..case import Case, Race, assert_matches
+from . import gates, masked, sparse, supermask
+
+_WIDE, _HALF = (8192, 8192), torch.bfloat16
+
+
+def _k_winners(shape: tuple[int, int], k: int, dtype: torch.dtype, device: torch.device) -> Race:
+    x = torch.randn(shape, device=device, dtype=dtype)
+    ours, unsorted = partial(k_winners, x, k), partial(baseline.k_winners, x, k)
+
+    def by_sorted_topk() -> Tensor:
+        top = x.topk(k)
+        return torch.zeros_like(x).scatter_(1, top.indices, top.values)
+
+    def check() -> None:
+        # `topk` has no rule for ties, so the winners are compared without their places.
+        out = ours()
+        assert_matches((out.sort().values, out), (unsorted().sort().values, x * (out != 0)))
+
+    return Race(ours, {"topk": unsorted, "sorted topk": by_sorted_topk}, check)
+
+
+def _topk_mask(count: int, device: torch.device) -> Race:
+    scores, k = torch.randn(count, device=device), count // 10
+    rivals = {
+        "topk": lambda: scores >= scores.topk(k, sorted=False).values.min(),
+        "kthvalue": partial(baseline.topk_mask, scores, k),
+        "sort": lambda: scores >= scores.sort().values[-k],
+    }
+
+    def check() -> None:
+        want = torch.zeros_like(scores, dtype=torch.bool)
+        want[scores.argsort(descending=True, stable=True)[:k]] = True
+        assert_matches(topk_mask(scores, k).to_bool(), want)
+
+    return Race(partial(topk_mask, scores, k), rivals, check)
+
+
+def _gates(count: int, device: torch.device) -> Race:
+    race = gates.gates_race(count, True, device)
+    # Forward and backward read five tensors of this size and write three.
+    source, target = torch.empty(2, 4 * count, device=device)
+    return replace(race, rivals={**race.rivals, "copy": partial(target.copy_, source)})
+
+
+def _task_gradients(tasks: int, shape: tuple[int, int], device: torch.device) -> Race:
+    stack, floats = supermask._random_masks(tasks, shape, device)
+    weight, grad = torch.randn(2, *shape, device=device)
+    rivals = {"float matrix": lambda: floats @ (weight * grad).flatten()}
+    nbytes = {"ours": stack.nbytes, "float matrix": floats.nbytes}
+    return Race(partial(masked_sums, weight, grad, stack), rivals, nbytes=nbytes)
+
+
+def _k_winners_case(rows: int, n: int, k: int, target: float = 0, dtype: torch.dtype = torch.float32) -> Case:
+    label = f"k_winners {rows}x{n}, k={k}" + ", bfloat16" * (dtype is _HALF)
+    targets = dict.fromkeys(["topk", "sorted topk"], target) if target else {}
+    return Case("selection", label, partial(_k_winners, (rows, n), k, dtype), targets)
+
+
+def _on_host(case: Case) -> Case:
+    return replace(
+        case, label=f"host time: {case.label}", build=lambda device: replace(case.build(device), on_host=True)
+    )
+
+
+_CASES = [
+    sparse.layer_case(_WIDE, 1, 0.5, {"dense": 1.2}, dtype=_HALF),
+    sparse.layer_case(_WIDE, 1, 0.1, {"dense": 3}, dtype=_HALF),
+    *(sparse.layer_case(_WIDE, batch, 0.1, {}, dtype=_HALF) for batch in (4, 64)),
+    sparse.layer_case(_WIDE, 2048, 0.05, {"dense": 2.5, "CSR": 2}),
+    sparse.layer_case(_WIDE, 2048, 0.05, {}, backward=True),
+    sparse.layer_case(_WIDE, 4096, 0.1, {"dense": 5}, backward=True, block=(64, 64), dtype=_HALF),
+    *(
+        sparse.layer_case(_WIDE, 4096, each, {"dense": 0.8}, dtype=_HALF)
+        for each in (0.005, 0.03, 0.1, 0.5, 0.9)
+    ),
+    _on_host(sparse.layer_case((512, 512), 1, 0.1, {}, dtype=_HALF)),
+    _on_host(sparse.layer_case((512, 512), 256, 0.1, {}, dtype=_HALF)),
+    Case("masked", "8192->8192, batch 1, with backward", partial(masked.training_race, _WIDE, 1, 0.5, False)),
+    _k_winners_case(65536, 1024, 32, 5),
+    _k_winners_case(4096, 16384, 64, 5),
+    _k_winners_case(4096, 8192, 400, 5),
+    _k_winners_case(16384, 3001, 100, dtype=_HALF),
+    _k_winners_case(1024, 50257, 50),
+    _k_winners_case(8, 1 << 22, 1000),
+    _on_host(_k_winners_case(64, 512, 32)),
+    Case(
+        "selection",
+        "topk_mask, 100M scores",
+        partial(_topk_mask, 10**8),
+        {"topk": 4, "kthvalue": 4, "sort": 4},
+    ),
+    Case(
+        "gates",
+        "64M gates, with backward",
+        partial(_gates, 64 << 20),
+        {"eager": 5, "compiled": 1.2, "copy": 0.7},
+    ),
+    Case(
+        "supermask",
+        "task gradients, 2,500 x 1024x1024",
+        partial(_task_gradients, 2500, (1024, 1024)),
+        {"float matrix": 8},
+    ),
+    Case(
+        "supermask",
+        "superpose 2,500 x 1024x1024, with backward",
+        partial(supermask._superposition, 2500, (1024, 1024)),
+    ),
+    *(
+        Case("supermask", f"frozen 8192->8192, batch {batch}", partial(supermask._frozen, *_WIDE, batch))
+        for batch in (1, 32)
+    ),
+]
+CASES = [replace(case, device_type="cuda", quick=True) for case in _CASES]

@@ -1,0 +1,71 @@
+"""Where the units of a contest, their boost and their bits lie."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....runtime.gpu.primitives import (
+    Pointer,
+    Scalar,
+    Tile,
+    load_float,
+    program,
+    span,
+)
+from ..reference import contest_shape
+
+
+class Contests(NamedTuple):
+    """A contiguous `x` seen as `(outer, n, inner)`, with a contest among the n units at each outer and inner."""
+
+    x: Any
+    boost: Any
+    boost_run: Any  # the units that share a factor, or None for a factor an element
+    count: Any  # outer * inner
+    n: Any
+    inner: Any
+
+
+def contests_of(x: Tensor, boost: Tensor | None, start: int, stop: int) -> Contests:
+    boost_run = math.prod(x.shape[start + 1 : stop]) if boost is not None and boost.dim() == 1 else None
+    outer, n, inner = contest_shape(x, start, stop)
+    return Contests(x.contiguous(), boost, boost_run, outer * inner, n, inner)
+
+
+@triton.jit
+def _address(array: Pointer, contest: Tile, unit: Tile, n: Scalar, inner: Scalar) -> Pointer:
+    """Where `unit` of `contest` lies in an array `(outer, n, inner)`."""
+    return array + (contest // inner * inner * n + contest % inner) + unit.to(tl.int64) * inner
+
+
+@triton.jit
+def in_x(source: Contests, array: Pointer, contest: Tile, unit: Tile) -> Pointer:
+    return _address(array, contest, unit, source.n, source.inner)
+
+
+@triton.jit
+def boosted(source: Contests, values: Tile, contest: Tile, unit: Tile, inside: Tile) -> Tile:
+    if source.boost_run is not None:
+        values *= load_float(source.boost + unit // source.boost_run, unit < source.n)
+    elif source.boost is not None:
+        values *= load_float(in_x(source, source.boost, contest, unit), inside)
+    return values
+
+
+@triton.jit
+def tile_of(n: Scalar, CONTESTS: tl.constexpr, UNITS: tl.constexpr) -> tuple[Tile, Scalar]:
+    """This program's contests, as a column, and which stretch of their units it has."""
+    stretches = tl.cdiv(n, UNITS)
+    return span(program() // stretches, CONTESTS)[:, None], program() % stretches
+
+
+@triton.jit
+def words_of(
+    source: Contests, bits: Pointer, contest: Tile, stretch: Scalar, UNITS: tl.constexpr
+) -> tuple[Pointer, Tile]:
+    """Where the words of a stretch of units lie, and which exist."""
+    word, words = span(stretch, UNITS // 32)[None, :], tl.cdiv(source.n, 32)
+    return _address(bits, contest, word, words, source.inner), (contest < source.count) & (word < words)

@@ -1,0 +1,83 @@
+"""Sparse products in Triton. Each call takes the route that `routes` expects to be fastest."""
+
+from torch import Tensor
+
+from ....runtime.gpu.launch import dot_precision
+from ....runtime.op import contiguous
+from ...products import as_matrix, dense_outer, dense_product, new_output
+from . import blocks, dense, routes, row_dots, row_tiles, sampled
+from .matrix import Matrix
+
+
+def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
+    precision = "half" if x.element_size() == 2 else dot_precision(x.dtype)
+    return routes.Problem(*x.shape, outputs, nnz, tile, precision)
+
+
+def sparse_product(
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    crow: Tensor,
+    col: Tensor,
+    columns: int,
+    block_rows: int,
+    block_columns: int,
+    transposed: bool,
+) -> Tensor:
+    matrix, values, bias = Matrix(crow, col, columns), values.contiguous(), contiguous(bias)
+    outputs = columns if transposed else matrix.rows
+    if not (matrix.nnz and x.numel() and outputs):
+        out = new_output(x, outputs)
+        return out.zero_() if bias is None else out.copy_(bias)
+
+    flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns)
+    route = routes.product_route(_problem(flat, outputs, matrix.nnz, tile), transposed)
+    if route == "dense":
+        full = matrix.nnz == matrix.rows * columns
+        return dense_product(
+            x, values.view(-1, columns) if full else dense.scatter(values, matrix), bias, transposed
+        )
+    out = new_output(x, outputs)
+    if route == "blocks":
+        blocks.product(as_matrix(out), flat, values, bias, matrix, tile, transposed)
+    else:
+        product = row_dots.product if route == "row_dots" else row_tiles.product
+        product(as_matrix(out), flat, values, bias, matrix.transposed() if transposed else matrix)
+    return out
+
+
+def sampled_product(
+    a: Tensor, b: Tensor, crow: Tensor, col: Tensor, block_rows: int, block_columns: int
+) -> Tensor:
+    a, b = as_matrix(a), as_matrix(b)
+    matrix, tile = Matrix(crow, col, b.shape[1]), blocks.tile_of(block_rows, block_columns)
+    if not (matrix.nnz and a.numel() and b.numel()):
+        return a.new_zeros(matrix.nnz)
+    route = routes.sampled_route(_problem(b, matrix.rows, matrix.nnz, tile))
+    out = a.new_empty(matrix.nnz)
+    if route == "dense":
+        dense.gather(out, dense_outer(a, b), matrix)
+    elif route == "blocks":
+        blocks.sampled_product(out, a, b, matrix, tile)
+    else:
+        sampled.sampled_product(out, a, b, matrix)
+    return out
+
+
+def sparse_product_backward(
+    grad: Tensor, x: Tensor, values: Tensor, crow: Tensor, col: Tensor, *block: int
+) -> tuple[Tensor, Tensor]:
+    grad, (block_rows, block_columns) = grad.contiguous(), block
+    grad_x = sparse_product(grad, values, None, crow, col, x.shape[-1], block_rows, block_columns, True)
+    return grad_x, sampled_product(grad, x, crow, col, block_rows, block_columns)
+
+
+def scatter_values(values: Tensor, crow: Tensor, col: Tensor, columns: int) -> Tensor:
+    return dense.scatter(values.contiguous(), Matrix(crow, col, columns))
+
+
+def gather_values(matrix: Tensor, crow: Tensor, col: Tensor) -> Tensor:
+    out = matrix.new_empty(col.shape)
+    dense.gather(out, matrix, Matrix(crow, col, matrix.shape[1]))
+    return out

@@ -1,0 +1,156 @@
+"""The product for a batch of 1 to 64, which bytes bound: a program streams one compressed row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....runtime.gpu.launch import kernel, tile_for
+from ....runtime.gpu.primitives import Pointer, Scalar, Tile, load_float, program
+from .matrix import Matrix, coordinates, row_bounds, within
+from .strips import to_strips
+
+LARGEST_BATCH = 64
+TUNE = {}
+
+
+@triton.jit
+def _entries(values: Pointer, index: Pointer, at: Tile, inside: Tile) -> tuple[Tile, Tile]:
+    return tl.load(values + at, inside, 0.0), tl.load(index + at, inside, 0)
+
+
+@triton.jit
+def _terms(x: Pointer, value: Tile, column: Tile, inside: Tile, SAMPLES: tl.constexpr) -> Tile:
+    if SAMPLES == 1:
+        return value.to(tl.float32) * load_float(x + column, inside)
+    else:
+        inputs = x + column.to(tl.int64)[:, None] * SAMPLES + tl.arange(0, SAMPLES)[None, :]
+        return value.to(tl.float32)[:, None] * load_float(inputs, inside[:, None])
+
+
+@triton.jit
+def _stream(
+    x: Pointer,
+    values: Pointer,
+    index: Pointer,
+    count: Scalar,
+    columns: Scalar,
+    previous: Scalar,
+    SAMPLES: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> Tile:
+    """Sums `count` entries. Given the `previous` column, `index` holds the gaps between columns."""
+    offsets = tl.arange(0, ENTRIES)
+    sums = tl.zeros((ENTRIES,) if SAMPLES == 1 else (ENTRIES, SAMPLES), tl.float32)
+    if AHEAD:
+        next_value, next_index = _entries(values, index, offsets, offsets < count)
+    for done in range(0, count, ENTRIES):
+        if AHEAD:
+            value, column = next_value, next_index.to(tl.int32)
+            next_value, next_index = _entries(
+                values + done, index + done, ENTRIES + offsets, offsets < count - done - ENTRIES
+            )
+        else:
+            value, loaded = _entries(values + done, index + done, offsets, offsets < count - done)
+            column = loaded.to(tl.int32)
+        if previous is None:
+            column = within(column, columns)
+        else:
+            previous, column = previous + tl.sum(column), previous + tl.cumsum(column, 0)
+        sums += _terms(x, value, column, offsets < count - done, SAMPLES)
+    return tl.sum(sums, 0)
+
+
+@kernel("rows", "nnz", "batch")
+def _row_dots(
+    out: Pointer,
+    x: Pointer,
+    values: Pointer,
+    bias: Pointer,
+    crow: Pointer,
+    col: Pointer,
+    gaps: Pointer,
+    origins: Pointer,
+    rows: Scalar,
+    columns: Scalar,
+    nnz: Scalar,
+    batch: Scalar,
+    SAMPLES: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALIGN: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    row = program()
+    start, end = row_bounds(crow, row, nnz)
+    # Wide loads need aligned addresses, so the few entries at either end go apart from the rest.
+    last = tl.multiple_of(end // ALIGN * ALIGN, VECTOR)
+    first = tl.multiple_of(
+        tl.minimum(start // ALIGN + (start % ALIGN > 0).to(tl.int32), end // ALIGN) * ALIGN, VECTOR
+    )
+    lane = tl.arange(0, 2 * ALIGN)
+    edge = tl.where(lane < ALIGN, start + lane, tl.maximum(last, start) + lane - ALIGN)
+    on_edge = (edge >= start) & (edge < tl.where(lane < ALIGN, first, end))
+    edge_value, edge_column = _entries(values, col, edge, on_edge)
+
+    count = (last - first).to(tl.int32)
+    if gaps is not None and tl.load(origins + row) >= 0:
+        total = _stream(
+            x, values + first, gaps + first, count, columns, tl.load(origins + row), SAMPLES, ENTRIES, AHEAD
+        )
+    else:
+        total = _stream(x, values + first, col + first, count, columns, None, SAMPLES, ENTRIES, AHEAD)
+    if VECTOR > 1:
+        total += tl.sum(_terms(x, edge_value, within(edge_column, columns), on_edge, SAMPLES), 0)
+    if bias is not None:
+        total += tl.load(bias + row).to(tl.float32)
+    sample = tl.arange(0, SAMPLES)
+    tl.store(out + sample.to(tl.int64) * rows + row, total, sample < batch)
+
+
+def _gap_plan(col: Tensor, crow: Tensor, columns: int, vector: int) -> tuple[Tensor, Tensor]:
+    """A byte an entry: the gap from the column before.
+
+    And for each row, the column that its first aligned gap starts from, or -1 if a gap does not fit a byte.
+    """
+    row, column = coordinates(col, crow, columns)
+    gaps = torch.where(row == row.roll(1), column - column.roll(1), 0)
+    gaps[:1] = 0
+    first = ((crow[:-1].long() + vector - 1) // vector * vector).clamp(0, len(col) - 1)
+    too_wide = torch.zeros_like(first).index_add_(0, row, ((gaps < 0) | (gaps > 255)).long())
+    too_wide += (crow.diff() < 0).any()
+    return gaps.to(torch.uint8), torch.where(too_wide > 0, -1, column[first] - gaps[first]).int()
+
+
+def _gaps_pay(matrix: Matrix, samples: int) -> bool:
+    """They save a quarter of the bytes, which is worth their running sum in a large and fairly dense layer."""
+    return samples == 1 and matrix.nnz >= max(0.2 * matrix.rows * matrix.columns, 1 << 22)
+
+
+def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
+    batch, rows, nnz = x.shape[0], matrix.rows, matrix.nnz
+    samples = tile_for(batch, 1, LARGEST_BATCH)
+    if matrix.source is not None:
+        values = values.index_select(0, matrix.source)
+    by_gaps = TUNE.get("gaps", _gaps_pay(matrix, samples))
+    vector = TUNE.get("vector", 8 if by_gaps else 2 if samples == 1 else 1)
+    # A warp a row, unless rows are too few to fill the device.
+    per_warp = TUNE.get("per_warp", max(512 // samples, 16))
+    warps = TUNE.get("warps", tile_for(min(4096 // rows, nnz // (rows * per_warp)), 1, 8))
+    plan = matrix.plan(_gap_plan, TUNE.get("align", vector)) if by_gaps else (None, None)
+    inputs = x.contiguous() if batch == 1 else to_strips(x, samples)
+    tensors = out, inputs, values, bias, matrix.crow, matrix.col, *plan
+    settings = {"SAMPLES": samples, "ENTRIES": per_warp * warps, "VECTOR": vector, "num_warps": warps}
+    _row_dots(
+        rows,
+        *tensors,
+        rows,
+        matrix.columns,
+        nnz,
+        batch,
+        **settings,
+        AHEAD=TUNE.get("ahead", True),
+        ALIGN=TUNE.get("align", vector),
+        maxnreg=TUNE.get("regs"),
+    )

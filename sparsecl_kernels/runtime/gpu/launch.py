@@ -1,0 +1,99 @@
+"""Launches Triton kernels on their tensors' device and current stream."""
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+_MOST_REMEMBERED = 1024
+
+
+class Kernel:
+    """A Triton kernel over a flat grid, called as `kernel(programs, first_tensor, ..., **settings)`.
+
+    Triton takes longer to find a call's binary than a small kernel takes to run, so binaries are remembered
+    here, under all that could have picked them: settings, dtypes, alignments and every integer's value.
+    """
+
+    def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
+        self.jitted = triton.jit(function, do_not_specialize=varying)
+        self._binaries: dict[Hashable, tuple[Any, list[Any]]] = {}
+
+    def __call__(self, programs: int, *args: Any, **settings: Any) -> None:
+        device = args[0].get_device()
+        if not programs:
+            return
+        if device < 0:  # the interpreter
+            self.jitted[(programs,)](*args, **settings)
+        elif device == torch._C._cuda_getDevice():
+            self._launch(programs, device, args, settings)
+        else:
+            with torch.cuda.device(device):
+                self._launch(programs, device, args, settings)
+
+    def _launch(self, programs: int, device: int, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
+        traits = [device, *settings.values()]
+        addresses = _addresses(args, traits)
+        key = tuple(traits)
+        if known := self._binaries.get(key):
+            binary, constants = known
+            binary[programs, 1, 1](*addresses, *constants, stream=torch._C._cuda_getCurrentRawStream(device))
+            return
+        if len(self._binaries) >= _MOST_REMEMBERED:
+            self._binaries.clear()
+        binary = self.jitted[(programs,)](*args, **settings)
+        self._binaries[key] = binary, [settings[name] for name in self.jitted.arg_names[len(args) :]]
+
+
+def _addresses(args: tuple[Any, ...], traits: list[Any]) -> tuple[Any, ...]:
+    """`args` with an address for each tensor. What a binary may depend on is added to `traits`."""
+    plain: list[Any] = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            address = arg.data_ptr()
+            traits += arg.dtype, address % 16
+            plain.append(address)
+        elif isinstance(arg, tuple):
+            plain.append(_addresses(arg, traits))
+        else:
+            traits.append(float if isinstance(arg, float) else arg)
+            plain.append(arg)
+    return tuple(plain)
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Decorates a kernel. `varying` names the integers whose value should never cause a new compilation."""
+    return lambda function: Kernel(function, varying)
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def tile_for(count: int, smallest: int, largest: int) -> int:
+    """The least power of two that covers `count`, within bounds."""
+    return min(max(1 << max(count - 1, 0).bit_length(), smallest), largest)
+
+
+def splits_for(tiles: int, steps: int, programs: int = 1024, most: int = 16) -> tuple[int, int]:
+    """Shares each tile's `steps` among enough programs to fill a large GPU: how many, and the steps of each.
+
+    Launch settings never ask the device, so that a test can list them all.
+    """
+    each = ceil_div(steps, max(1, min(programs // tiles, most, steps // 4)))
+    return ceil_div(steps, each), each
+
+
+@lru_cache(maxsize=1024)
+def rounded(value: float, dtype: torch.dtype) -> float:
+    return torch.tensor(value, dtype=dtype, device="cpu").item()
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """What `tl.dot` must be told, since it uses TF32 whatever torch's setting."""
+    return (
+        "tf32" if dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    )

@@ -1,0 +1,57 @@
+"""Plans that are built on a stream, and so are not ready when they are returned."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..plans import Plan, plan_for
+
+
+@dataclass
+class _Pending:
+    plan: Any = None
+    built: torch.cuda.Event | None = None  # until it is known to have passed
+
+
+def _pending(*_: object) -> _Pending:
+    return _Pending()
+
+
+def _build_apart(build: Callable[[], Plan]) -> Plan:
+    """On another thread: `torch.compile` points this one at a CUDA graph's pool, where nothing may stay."""
+    stream = torch.cuda.current_stream()
+
+    def on_stream() -> Plan:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            return build()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(on_stream).result()
+
+
+def device_plan(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings: Hashable) -> Plan:
+    """`plan_for`, safe to use from any stream and inside a CUDA graph. `build` must not synchronise."""
+    if not indices[0].is_cuda:
+        return plan_for(indices, build, *settings)
+    kept = plan_for(indices, _pending, build, *settings)
+    if kept.plan is not None and kept.built is None:
+        return kept.plan
+    with torch.cuda.device(indices[0].device):
+        if torch.cuda.is_current_stream_capturing():
+            # What a graph builds exists only once it is replayed, so no other call may count on it.
+            return build(*indices, *settings) if kept.plan is None else kept.plan
+        built = kept.built
+        if kept.plan is None:
+            plan = _build_apart(partial(build, *indices, *settings))
+            kept.built = torch.cuda.current_stream().record_event()
+            kept.plan = plan
+        elif built is None or built.query():
+            kept.built = None
+        else:
+            torch.cuda.current_stream().wait_event(built)
+    return kept.plan

@@ -1,0 +1,116 @@
+"""Device functions that several families use."""
+
+import triton
+import triton.language as tl
+
+from .. import philox
+
+# Names for the annotations of kernels, where Triton sees every run-time value as a tensor.
+Pointer = Scalar = Tile = tl.tensor
+Source = tl.tuple  # the arguments of a device function that is itself an argument
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+NOISE_RUN = tl.constexpr(philox.RUN)
+
+
+@triton.jit
+def program() -> Scalar:
+    """This program's number, wide enough to multiply by any stride."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def span(tile: Scalar, SIZE: tl.constexpr) -> Tile:
+    """The indices of one tile."""
+    return tl.arange(0, SIZE) + tile * SIZE
+
+
+@triton.jit
+def left_in(count: Scalar, tile: Scalar, SIZE: tl.constexpr) -> Scalar:
+    """How much of a tile lies within `count`. As an int32, it makes a bounds check one instruction."""
+    return tl.minimum(count - tile * SIZE, SIZE).to(tl.int32)
+
+
+@triton.jit
+def load_float(pointers: Pointer, mask: Tile) -> Tile:
+    """float32 values, zero outside `mask`."""
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def pack_words(flags: Tile) -> Tile:
+    """Flags `(rows, n)` to int32 words `(rows, n / 32)`."""
+    bits = flags.to(tl.int32) << (tl.arange(0, flags.shape[1]) % 32)[None, :]
+    return tl.sum(tl.reshape(bits, (flags.shape[0], flags.shape[1] // 32, 32)), 2)
+
+
+@triton.jit
+def low_bits(count: Tile) -> Tile:
+    """Words with their lowest `count` bits set, for any `count`."""
+    return tl.where(count >= 32, -1, (1 << tl.minimum(tl.maximum(count, 0), 31)) - 1)
+
+
+@triton.jit
+def keep(values: Tile, flags: Tile) -> Tile:
+    """float32 `values` where the flag is 1, and 0 where it is 0, even for NaN."""
+    return (values.to(tl.int32, bitcast=True) * flags).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_windows(words: Pointer, first: Tile, end: Scalar) -> Tile:
+    """The 32 bits from each flat position `first` on, reading no word that lies wholly past position `end`."""
+    shift = (first & 31).to(tl.int32)
+    low = tl.load(words + (first >> 5), first < end, 0).to(tl.uint32)
+    high = tl.load(words + (first >> 5) + 1, (shift > 0) & (first - shift + 32 < end), 0).to(tl.uint32)
+    return (((high.to(tl.uint64) << 32) | low.to(tl.uint64)) >> shift).to(tl.int32)
+
+
+@triton.jit
+def repeat_for_bits(by_word: Tile) -> Tile:
+    """`(rows, words)` to `(rows, 32 * words)`."""
+    shape: tl.constexpr = by_word.shape
+    return tl.reshape(
+        tl.broadcast_to(by_word[:, :, None], (shape[0], shape[1], 32)), (shape[0], shape[1] * 32)
+    )
+
+
+@triton.jit
+def unpack_words(words: Tile) -> Tile:
+    """int32 words `(rows, n)` to flags `(rows, 32 * n)`, each 0 or 1."""
+    return (repeat_for_bits(words) >> (tl.arange(0, 32 * words.shape[1]) % 32)[None, :]) & 1
+
+
+@triton.jit
+def load_flags(words: Pointer, tile: Scalar, count: Scalar, SIZE: tl.constexpr) -> Tile:
+    """The flags `(1, SIZE)` of one tile of a mask of `count` elements."""
+    word = span(tile, SIZE // 32)[None, :]
+    return unpack_words(tl.load(words + word, word * 32 < count, 0))
+
+
+@triton.jit
+def count_bits(words: Tile) -> Tile:
+    """The compiler turns this into one instruction, which the interpreter could not call by name."""
+    pairs = words.to(tl.uint32)
+    pairs -= (pairs >> 1) & 0x55555555
+    nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
+    return ((((nibbles + (nibbles >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
+    """`total + a @ b`."""
+    if INTERPRETED:  # it would multiply the bit patterns of bfloat16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def random_words(seed: Scalar, counter: Tile) -> tuple[Tile, Tile, Tile, Tile]:
+    """The four words of each int64 counter. `philox.py` defines which elements get them."""
+    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    return tl.philox(seed, low, high, low * 0, low * 0)
+
+
+@triton.jit
+def to_uniform(noise: Tile) -> Tile:
+    return (noise >> 9).to(tl.float32) * 2.0**-23 + 2.0**-24

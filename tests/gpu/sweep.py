@@ -1,0 +1,135 @@
+"""Calls every Triton back end on meta tensors, at sizes on both sides of each rule that picks a launch.
+
+Odd sizes and float32 come first: they need the most registers, and stand for the rest in the short check.
+"""
+
+from contextlib import contextmanager
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import torch
+
+from sparsecl_kernels.formats.pattern import index_dtypes
+from sparsecl_kernels.ops.gates import gpu as gates
+from sparsecl_kernels.ops.masked import gpu as masked
+from sparsecl_kernels.ops.selection import gpu as selection
+from sparsecl_kernels.ops.sparse import gpu as sparse
+from sparsecl_kernels.ops.supermask import gpu as supermask
+from sparsecl_kernels.ops.wide import gpu as wide
+from sparsecl_kernels.ops.winners import gpu as winners
+from sparsecl_kernels.runtime.bits import word_count
+
+from ..support import DTYPES
+
+BATCHES = [1, 2, 3, 7, 13, 31, 50, 101, 1001, 8192]
+LAYERS = [(301, 785), (8191, 8193), (15, 40_001), (70_001, 33), (3072, 768), (8192, 8192), (1 << 20, 1 << 20)]
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def words(*shape):
+    return meta(*shape[:-1], word_count(shape[-1]), dtype=torch.int32)
+
+
+@contextmanager
+def float32_as(precision):
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, precision
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+def call_gates(dtype):
+    for count, seed, weighted in product([1001, 1024], [meta(dtype=torch.int64), None], [True, False]):
+        x = meta(count, dtype=dtype)
+        arguments = x, x if weighted else None, seed, 0.5, -0.1, 1.1
+        gates.hard_concrete(*arguments)
+        gates.hard_concrete_backward(x, *arguments, weighted)
+        gates.hard_concrete_backward(meta(dtype=dtype).expand(count), *arguments, False)
+        gates.expected_l0(x, 1.6)
+        gates.expected_l0_backward(x, meta(), 1.6)
+
+
+def call_selection(dtype):
+    widths = [2**power - odd for odd in (1, 0) for power in (1, *range(3, 20), 24)]
+    for n, (outer, inner) in product(widths, [(101, 1), (3, 1), (5, 3), (5, 49), (5, 256)]):
+        x = meta(outer, n, inner, dtype=dtype)
+        for boost, relu in (meta(n), True), (meta(outer, n, inner), False), (None, False):
+            _, bits, _ = selection.k_winners(x, boost, n // 3 + 1, 1, 2, relu, relu)
+        selection.keep_winners(x, bits, 1, 2)
+        if inner == 1:
+            selection.k_winners(meta(outer, 3, n, dtype=dtype), meta(3), 1, 1, 3, False, True)
+            selection.select_winners(x[..., 0], None, 1 if n % 2 else n // 2, outer == 3)
+            selection.k_winners(x, meta(n) if outer == 3 else None, 1, 1, 2, outer == 3, False)
+            selection.topk_mask([meta(n, dtype=dtype)], 1, outer == 3)
+            selection.topk_mask([meta(n, dtype=dtype)] * 2, n, outer == 3)
+
+
+def call_sparse(dtype):
+    blocks = [(1, 1), *product([16, 32, 64], repeat=2)]
+    for (rows, columns), density in product(LAYERS, [1e-5, 0.003, 0.05, 0.4]):
+        nnz = min(round(rows * columns * density) + 1, 2**29)
+        wide, narrow = index_dtypes(nnz if nnz < 2**29 else 2**31, columns)  # torch cannot sum more on meta
+        values, indices = meta(nnz, dtype=dtype), (meta(rows + 1, dtype=wide), meta(nnz, dtype=narrow))
+        sparse.gather_values(sparse.scatter_values(values, *indices, columns), *indices)
+        for batch, block in product(BATCHES, blocks):
+            if block == (1, 1) or (batch in (13, 50, 8192) and density == 0.05):
+                x, bias = meta(batch, columns, dtype=dtype), meta(rows, dtype=dtype) if batch % 2 else None
+                out = sparse.sparse_product(x, values, bias, *indices, columns, *block, False)
+                sparse.sparse_product_backward(out, x, values, *indices, *block)
+
+
+def call_masks(dtype):
+    for (rows, columns), batch in product(LAYERS[:-1], BATCHES):
+        weight, mask = meta(rows, columns, dtype=dtype), words(rows * columns)
+        x, bias = meta(batch, columns, dtype=dtype), meta(rows, dtype=dtype)
+        out = masked.masked_product(x, weight, bias, mask, False, False)
+        masked.masked_product(out, weight, None, mask, True, False)
+        supermask.signed_linear(x, mask, mask, rows, 0.5)
+        supermask.supermask(weight, weight, None, 0.0)
+        stack = words(batch, rows * columns)
+        supermask.superpose(weight, stack, meta(batch))
+        supermask.masked_sums(weight, weight, stack)
+        supermask.stacked_linear(x, weight, stack)
+        supermask.stacked_linear(meta(1, columns, batch, dtype=dtype), weight, stack)
+
+
+def call_winners(dtype):
+    for (units, features), batch, k in product(LAYERS[:-1], [3, 1001], [1, 3, 20, 300]):
+        values, indices = meta(batch, k, dtype=dtype), meta(batch, k, dtype=torch.int64)
+        weight, a = meta(units, features, dtype=dtype), meta(batch, features, dtype=dtype)
+        winners.winners_product(
+            values, indices, weight, meta(features, dtype=dtype) if k > 3 else None, False
+        )
+        winners.winners_dots(a, indices, weight)
+        winners.winners_outer(values, indices, a, units)
+        winners.winners_outer(values, indices, a[:, :1], units)
+
+        wiring = (
+            words(units * features) if k > 3 else None,
+            meta(dtype=torch.int64),
+            [units, 1 << 20, features, 0, features],
+        )
+        weight = weight if batch == 3 else None
+        out = wide.wide_product(values, indices, None, weight, *wiring, False)
+        wide.wide_dots(out, indices, None, weight, *wiring)
+        wide.wide_outer(values, indices, None, out, *wiring, indices.flatten() if k > 1 else None)
+
+
+def plan_once(plans, indices, build, *settings):
+    """Meta tensors have no address to keep a plan under, and planning on them is slow."""
+    key = build, *settings, *map(len, indices)
+    if key not in plans:
+        plans[key] = build(*indices, *settings)
+    return plans[key]
+
+
+@mock.patch.object(sparse.matrix, "device_plan", partial(plan_once, {}))
+def call_every_op():
+    for dtype, call in product(DTYPES, [call_gates, call_selection, call_sparse, call_masks, call_winners]):
+        call(dtype)
+    with float32_as("tf32"):
+        call_sparse(torch.float32)
+        call_masks(torch.float32)

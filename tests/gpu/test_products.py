@@ -1,0 +1,202 @@
+"""Every route of the Triton products, whichever the cost model would pick."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.functional import linear
+
+from sparsecl_kernels import BitMask, MaskStack, Pattern, Winners
+from sparsecl_kernels.functional import (
+    masked_linear,
+    masked_sums,
+    sparse_linear,
+    supermask_linear,
+    wide_linear,
+    winners_linear,
+)
+
+from ..support import DTYPES, assert_rounded, exact, on_reference, relaid
+
+gpu = pytest.importorskip("sparsecl_kernels.ops.sparse.gpu")
+pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
+
+
+def skewed_mask(rows, columns):
+    mask = torch.rand(rows, columns) < torch.rand(rows, 1) ** 3
+    mask[0], mask[1], mask[:, -1] = False, True, False
+    return mask
+
+
+def block_mask(rows, columns, block):
+    coarse = torch.rand(-(-rows // block[0]), -(-columns // block[1])) < 0.6
+    coarse[-1, -1], coarse[0] = True, False
+    return torch.kron(coarse, torch.ones(block, dtype=torch.bool))[:rows, :columns]
+
+
+def check_against_dense(ours, weight, mask, batch, to_dense):
+    """The output and all three gradients of `ours(x, weight, bias)`."""
+    x, bias, grad = (
+        torch.randn(shape).to(weight) for shape in ((batch, mask.shape[1]), len(mask), (batch, len(mask)))
+    )
+    inputs = [each.requires_grad_() for each in (x, weight, bias)]
+    wide = [exact(each) for each in inputs]
+    got, want = ours(*inputs), linear(wide[0], to_dense(wide[1]), wide[2])
+    assert_rounded(got, want)
+    for pair in zip(
+        torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, wide, exact(grad)), strict=True
+    ):
+        assert_rounded(*pair)
+
+
+def check_route(route, mask, batch, dtype, device, block=None, layout="contiguous"):
+    pattern = Pattern.from_mask(mask, block).to(device)
+    values = relaid(torch.randn(pattern.nnz).to(device, dtype), layout)
+    for_gradient = "sampled" if route.startswith("row") else route
+    with mock.patch.multiple(
+        gpu.routes, product_route=lambda *_: route, sampled_route=lambda _: for_gradient
+    ):
+        check_against_dense(
+            lambda x, values, bias: sparse_linear(x, values, pattern, bias),
+            *(values, mask, batch),
+            lambda values: values.new_zeros(mask.shape).masked_scatter(mask, values),
+        )
+
+
+@pytest.mark.parametrize(("batch", "dtype"), list(zip([1, 3, 37], DTYPES, strict=True)))
+@pytest.mark.parametrize("route", ["row_dots", "row_tiles", "dense"])
+def test_unstructured_routes(device, route, batch, dtype):
+    check_route(route, skewed_mask(21, 35), batch, dtype, device, layout="offset")
+
+
+def test_row_tiles_span_several_programs(device):
+    check_route("row_tiles", skewed_mask(150, 9), 2, torch.float32, device)
+
+
+@pytest.mark.parametrize("by_gaps", [False, True])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_long_rows_stream_by_columns_or_gaps(device, batch, by_gaps):
+    mask = skewed_mask(5, 9001)
+    mask[2] = True
+    mask[2, 100:400] = False  # too wide a gap for a byte
+    values, x = torch.randn(int(mask.sum()), device=device), torch.randn(batch, 9001, device=device)
+    with (
+        mock.patch.object(gpu.routes, "product_route", return_value="row_dots"),
+        mock.patch.object(gpu.row_dots, "_gaps_pay", return_value=by_gaps),
+    ):
+        got = sparse_linear(x, values, Pattern.from_mask(mask).to(device))
+    assert_rounded(got, exact(x) @ torch.zeros(mask.shape).double().masked_scatter(mask, exact(values)).T)
+
+
+def test_the_bitmap_rebuilds_the_matrix(device):
+    with mock.patch.object(gpu.dense, "_bitmap_pays", return_value=True):
+        check_route("dense", skewed_mask(4, 2101), 2, torch.float32, device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "batch", "dtype"),
+    [
+        ((70, 83), (16, 32), 3, torch.float32),
+        ((192, 208), (64, 64), 70, torch.bfloat16),
+        ((100, 130), (48, 128), 33, torch.float16),
+        ((32, 1100), (16, 16), 1, torch.float32),
+    ],
+)
+def test_blocks(device, shape, block, batch, dtype):
+    check_route("blocks", block_mask(*shape, block), batch, dtype, device, block)
+
+
+@pytest.mark.parametrize("route", ["row_dots", "row_tiles", "blocks", "dense"])
+def test_overwritten_indices_stay_in_bounds(device, route):
+    """An address built from these would lie far outside the process."""
+    pattern = Pattern.from_mask(block_mask(32, 32, (16, 16)), (16, 16)).to(device)
+    crow, col = (
+        torch.randint_like(pattern.crow, -(2**31), 2**31),
+        torch.randint(-(2**31), 2**31, (pattern.nnz,)).to(pattern.crow),
+    )
+    x, values = torch.randn(2, 32, device=device), torch.randn(pattern.nnz, device=device)
+    for_gradient = "sampled" if route.startswith("row") else route
+    with mock.patch.multiple(
+        gpu.routes, product_route=lambda *_: route, sampled_route=lambda _: for_gradient
+    ):
+        assert gpu.sparse_product(x, values, None, crow, col, 32, 16, 16, False).isfinite().all()
+        assert gpu.sparse_product_backward(x, x, values, crow, col, 16, 16)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch", "dtype"),
+    [
+        ((5, 4500), 1, torch.float32),
+        ((200, 37), 1, torch.float32),
+        ((70, 601), 3, torch.bfloat16),
+        ((601, 70), 33, torch.float16),
+    ],
+)
+def test_masked_products_split_long_sums(device, shape, batch, dtype):
+    mask = torch.rand(shape) < 0.5
+    weight = torch.randn(shape).masked_fill(~mask, torch.nan).to(device, dtype)
+    bits = BitMask.from_bool(mask).to(device)
+    check_against_dense(
+        lambda x, weight, bias: masked_linear(x, weight, bits, bias),
+        *(weight, mask, batch),
+        lambda weight: torch.where(mask, weight, 0),
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("batch", [1, 19, 130])
+def test_the_frozen_product_splits_long_sums(device, batch, dtype):
+    mask, negative = torch.rand(2, 70, 1111) < 0.5
+    x = torch.randn(batch, 1111).to(device, dtype)
+    got = supermask_linear(x, *(BitMask.from_bool(each).to(device) for each in (mask, negative)), 0.25)
+    assert_rounded(got, exact(x) @ (mask * torch.where(negative, -0.25, 0.25)).double().T)
+
+
+def test_masked_sums_split_long_masks(device):
+    masks, (weight, grad) = torch.rand(3, 8200) < 0.5, torch.randn(2, 8200, device=device)
+    got = masked_sums(weight, grad, MaskStack.from_bool(masks).to(device))
+    assert_rounded(got, masks.double() @ (exact(weight) * exact(grad)), scale=100)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_wide_products_span_several_programs(device, trained):
+    values, indices = torch.randn(2, 11, device=device), torch.randint(5, (2, 11), device=device)
+    weight = [torch.randn(5, 150, device=device, requires_grad=True)] * trained
+    options = {
+        "fan_out": 150,
+        "seed": 2**62 + 5,
+        "mask": BitMask.from_bool(torch.rand(5, 150, device=device) < 0.7),
+    }
+
+    def step():
+        out = wide_linear(
+            Winners(values.requires_grad_(), indices, 5),
+            1001,
+            weight=weight[0] if trained else None,
+            **options,
+        )
+        return out, *torch.autograd.grad(out.square().sum(), [values, *weight])
+
+    for got, want in zip(step(), on_reference(step), strict=True):
+        assert_rounded(got, want)
+
+
+def test_gathered_products_span_several_programs(device):
+    values, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 9), (4, 300)))
+    winners = Winners(values, torch.randint(4, (3, 9), device=device), 4)
+    got, want = winners_linear(winners, weight), winners.to_dense() @ weight
+    assert_rounded(got, want)
+    for pair in zip(
+        *(torch.autograd.grad(out.square().sum(), (values, weight)) for out in (got, want)), strict=True
+    ):
+        assert_rounded(*pair)
+
+
+def test_a_stray_index_spoils_only_its_own_row(device):
+    indices = torch.tensor([[0, 2], [1, 1 << 40], [-1, 0]], device=device)
+    winners = Winners(torch.ones(3, 2, device=device), indices, 3)
+    for out in (
+        winners_linear(winners, torch.ones(3, 4, device=device)),
+        wide_linear(winners, 8, fan_out=2, seed=0),
+    ):
+        assert out.isnan().any(1).tolist() == [False, True, True]
