@@ -11,10 +11,10 @@ from ...runtime.op import new_like
 from ..masked.cpu import apply_mask
 
 # Past this batch, rebuilding dense rows for the GEMM may beat the look-up tables.
-_LARGEST_TABLED_BATCH = {"avx512": 16, "avx2": 8, "baseline": 2}
+_LARGEST_TABLED_BATCH = {"avx512": 32, "avx2": 48, "baseline": 2}
 # With this many rows to share each table, AVX-512 looks up at least as fast as it multiplies float32.
-_ROWS_TO_REPAY_TABLES = 256
-_REBUILT_AT_ONCE = 1 << 21
+_ROWS_TO_REPAY_TABLES = 128
+_REBUILT_AT_ONCE = 1 << 22
 
 
 def supermask(weight: Tensor, scores: Tensor, words: Tensor | None, threshold: float) -> Tensor:
