@@ -5,6 +5,7 @@ from .convolution import *
 from .k_winners import *
 from .l0 import *
 from .masked import *
+from .sharded import *
 from .sparse import *
 from .supermask import *
 from .wide import *

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.bit_mask import BitMask
-from ..formats.winners import Winners
+from ..formats.winners import Winners, bounded_indices
 from ..ops.wide import checked_wiring, propagate
 from ..ops.wide.wiring import Wiring, synapses
 from ..runtime.bits import WORD_BITS, word_count
@@ -107,7 +107,7 @@ class WideLinear(StructuredLayer):
 
     def targets(self, units: Tensor) -> Tensor:
         """int64 `(..., fan_out)`: the output that each synapse of the int64 `units` `(...)` reaches."""
-        return synapses(units, self.seed, self.wiring)[0]
+        return synapses(bounded_indices(units, self.in_features)[0], self.seed, self.wiring)[0]
 
     @torch.no_grad()
     def to_dense(self) -> nn.Linear:

@@ -13,9 +13,9 @@ from ...formats.bit_mask import BitMask
 from ...formats.winners import Winners, check_winners
 from ...runtime.checks import check_device, check_integer
 from ...runtime.op import Op
-from ..products import autocast, new_output, operands
+from ..products import autocast, new_output
 from ..selection import new_selection
-from ..winners.rows import distinct_rows, row_sparse
+from ..winners.rows import distinct_rows, row_sparse, table_operands
 from .wiring import LARGEST_WIDTH, Wiring
 
 __all__ = ["wide_linear"]
@@ -80,15 +80,17 @@ def propagate(
     check_winners(winners, wiring.in_features)
     if weight is None:
         (values,) = autocast(winners.values)
+        dtype = values.dtype
     else:
-        values, weight, _ = operands(winners.values, weight, None)
+        values, _, dtype = table_operands(winners.values, weight, None)
     check_device("seed", seed, "winners", values)
     if words is not None:
         check_device("mask", words, "winners", values)
     layer = weight, words, seed, list(wiring), sparse_grad
     if k is None:
-        return wide_product(values, winners.indices, None, *layer)
-    return Winners(*wide_select(values, winners.indices, k, *layer), wiring.width)
+        return wide_product(values, winners.indices, None, *layer).to(dtype)
+    values, indices = wide_select(values, winners.indices, k, *layer)
+    return Winners(values.to(dtype), indices, wiring.width)
 
 
 def _save(ctx: Any, first: Tensor, indices: Tensor, at: Tensor | None, layer: Sequence[Any]) -> None:

@@ -13,7 +13,7 @@ from ...runtime.checks import check_device, check_integer, check_tensor
 from ...runtime.op import Op
 from ..products import bias_gradient, check_linear_shapes, new_output, operands
 from ..selection import new_selection
-from .rows import distinct_rows, row_sparse
+from .rows import distinct_rows, row_sparse, table_operands
 
 __all__ = ["topk_linear", "winners_linear"]
 
@@ -77,10 +77,11 @@ def winners_linear(
     check_tensor("weight", weight)
     units, features = _matrix_shape(weight)
     check_winners(winners, units)
-    values, weight, bias = operands(winners.values, weight, bias)
+    values, bias, dtype = table_operands(winners.values, weight, bias)
     if bias is not None and bias.shape != (features,):
         raise ValueError(f"bias must have shape ({features},); got {tuple(bias.shape)}")
-    return winners_product(values, winners.indices, weight, bias, bool(sparse_grad))
+    out = winners_product(values, winners.indices, weight, bias, bool(sparse_grad))
+    return out if out.dtype is dtype else out.to(dtype)
 
 
 def _matrix_shape(weight: Tensor) -> torch.Size:

@@ -1,3 +1,38 @@
-"""Products with sparse activations on the CPU."""
+"""Products with sparse activations on the C++ kernels."""
 
-from .reference import topk_product, winners_dots, winners_outer, winners_product  # noqa: F401
+import math
+
+from torch import Tensor
+
+from ...runtime.extension import kernels
+from ...runtime.op import contiguous
+from ..products import new_output
+from .encoder import topk_product as topk_product
+
+
+def batch_and_k(indices: Tensor) -> tuple[int, int]:
+    *leading, k = indices.shape
+    return math.prod(leading), k
+
+
+def winners_product(
+    values: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, sparse_grad: bool
+) -> Tensor:
+    out = new_output(values, weight.shape[1])
+    inputs = values.contiguous(), indices.contiguous(), weight.contiguous(), contiguous(bias)
+    kernels().winners_product(*inputs, *batch_and_k(indices), *weight.shape, out)
+    return out
+
+
+def winners_dots(a: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
+    out = a.new_empty(indices.shape)
+    inputs = a.contiguous(), indices.contiguous(), weight.contiguous()
+    kernels().winners_dots(*inputs, *batch_and_k(indices), *weight.shape, out)
+    return out
+
+
+def winners_outer(values: Tensor, indices: Tensor, a: Tensor, units: int) -> Tensor:
+    out = values.new_empty((units, a.shape[-1]))
+    inputs = values.contiguous(), indices.contiguous(), a.contiguous()
+    kernels().winners_outer(*inputs, *batch_and_k(indices), *out.shape, out)
+    return out

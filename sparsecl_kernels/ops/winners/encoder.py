@@ -1,13 +1,18 @@
-"""The top-k encoder's forward for every back end: a dense product and a selection, some rows at a time."""
+"""The top-k encoder's forward for every back end: a dense product and a selection, a tile at a time."""
 
 import torch
 from torch import Tensor
 
+from ...formats.winners import Winners
 from ..products import as_matrix, dense_product
 from ..selection import select_winners
 
-# The most that one chunk's pre-activations take. A GPU needs thousands of rows to fill it.
+# The most that one chunk's dense rows take. A GPU needs thousands of rows to fill it.
 _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 16 << 20, 256 << 20
+# With fewer rows than this, a product would wait on the weights, so wider layers are cut into columns too.
+_CPU_FEWEST_ROWS, _GPU_FEWEST_ROWS = 256, 1024
+_COLUMNS_PER_WINNER = 8
+_SMALLEST_ONEDNN_PRODUCT = 1 << 24
 
 
 def chunk_rows(like: Tensor, width: int) -> int:
@@ -18,7 +23,7 @@ def chunk_rows(like: Tensor, width: int) -> int:
 
 def joined(parts: list[Tensor], like: Tensor) -> Tensor:
     """The chunks' results as one, with the leading dimensions of `like`."""
-    whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+    whole = _cat(parts, 0)
     return whole if like.dim() == 2 else whole.view(*like.shape[:-1], whole.shape[-1])
 
 
@@ -26,13 +31,78 @@ def topk_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, k: int, relu: bool, dead: Tensor | None, dead_k: int
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` winners and, after them, its `dead_k` winners with all but the `dead` units at -inf."""
-    values, indices = [], []
-    for rows in as_matrix(x).split(chunk_rows(x, weight.shape[0])):
-        scores = dense_product(rows, weight, bias, False)
-        chosen = [select_winners(scores, k, relu=relu)]
-        if dead is not None:
-            chosen.append(select_winners(scores.masked_fill_(~dead, -torch.inf), dead_k, relu=relu))
-        values.append(torch.cat([each.values for each in chosen], 1))
-        indices.append(torch.cat([each.indices for each in chosen], 1))
-        del scores
-    return joined(values, x), joined(indices, x)
+    matrix, width = as_matrix(x), weight.shape[0]
+    fewest = min(matrix.shape[0], _CPU_FEWEST_ROWS if x.is_cpu else _GPU_FEWEST_ROWS)
+    columns = min(max(chunk_rows(x, fewest), _COLUMNS_PER_WINNER * max(k, dead_k)), width)
+    rows = chunk_rows(x, columns)
+    chunks = (matrix,) if matrix.shape[0] <= rows else matrix.split(rows)
+    parts = [_encode(chunk, weight, bias, columns, relu, dead, k, dead_k) for chunk in chunks]
+    return joined([values for values, _ in parts], x), joined([indices for _, indices in parts], x)
+
+
+def scores_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` on a matrix. In float32, torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
+    large = x.shape[0] >= 16 and x.shape[0] * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT
+    if large and x.is_cpu and x.dtype is torch.float32 and _has_onednn():
+        bias = None if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return dense_product(x, weight, bias, False)
+
+
+def _has_onednn() -> bool:
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def _encode(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    columns: int,
+    relu: bool,
+    dead: Tensor | None,
+    k: int,
+    dead_k: int,
+) -> tuple[Tensor, Tensor]:
+    counts = (k,) if dead is None else (k, dead_k)
+    if columns == weight.shape[0]:
+        chosen = _select(scores_of(x, weight, bias), dead, counts, relu)
+    else:
+        blocks = []
+        for first in range(0, weight.shape[0], columns):
+            own_bias, own_dead = (
+                each if each is None else each[first : first + columns] for each in (bias, dead)
+            )
+            blocks.append(
+                _select(scores_of(x, weight[first : first + columns], own_bias), own_dead, counts, False)
+            )
+        chosen = [merged(list(parts), count, relu) for *parts, count in zip(*blocks, counts, strict=True)]
+    return _cat([each.values for each in chosen], 1), _cat([each.indices for each in chosen], 1)
+
+
+def _select(scores: Tensor, dead: Tensor | None, counts: tuple[int, ...], relu: bool) -> list[Winners]:
+    chosen = [select_winners(scores, min(counts[0], scores.shape[1]), relu=relu)]
+    if dead is not None:
+        scores.masked_fill_(~dead, -torch.inf)
+        chosen.append(select_winners(scores, min(counts[1], scores.shape[1]), relu=relu))
+    return chosen
+
+
+def merged(blocks: list[Winners], k: int, relu: bool = False) -> Winners:
+    """The `k` winners of blocks of units that lie side by side, from each block's own.
+
+    The candidates stay in the units' order, so ties fall as they would in the whole row.
+    """
+    indices, width = [], 0
+    for block in blocks:
+        indices.append(block.indices + width)
+        width += block.width
+    best = select_winners(torch.cat([block.values for block in blocks], -1), k, relu=relu)
+    return Winners(best.values, torch.cat(indices, -1).gather(-1, best.indices), width)
+
+
+def _cat(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -1,16 +1,49 @@
-"""Gradients that hold only the weight rows that a batch has read."""
+"""Weights of which a batch reads only some rows: their checks, and gradients that hold just those rows."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...runtime.checks import check_device, check_floating
+from ..products import autocast
+
+
+def table_operands(values: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, Any, torch.dtype]:
+    """Winners' values and a bias in the weight's dtype, and the dtype that their product must be given.
+
+    Autocast leaves the weight as it is: a cast would read every row, and cannot pass back a sparse gradient.
+    """
+    dtype, cast = values.dtype, False
+    if torch._C._is_any_autocast_enabled():
+        dtype = autocast(values.new_empty(0))[0].dtype
+        cast = (
+            dtype is not torch.float64
+            and not values.is_meta
+            and torch.is_autocast_enabled(values.device.type)
+        )
+    for name, each in ("weight", weight), ("bias", bias):
+        if each is not None:
+            check_floating(name, each)
+            check_device(name, each, "winners", values)
+            if each.dtype is not values.dtype and not cast:
+                raise TypeError(
+                    f"{name} must have the winners' dtype, {values.dtype}, outside autocast; got {each.dtype}"
+                )
+    if cast:
+        values, bias = values.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
+    return values, bias, dtype
+
 
 def distinct_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
-    """The `rows` that `indices` name, ascending, and `slots` such that `rows[slots]` is `indices`.
-
-    Where learning their number would synchronise, rows that no slot names pad them to the most there can be.
-    """
+    """The `rows` that `indices` name, ascending, and `slots` such that `rows[slots]` is `indices`."""
     if indices.is_cpu and type(indices) is Tensor:
         return indices.unique(return_inverse=True)
+    return padded_rows(indices, units)
+
+
+def padded_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
+    """The same without synchronising: the last row repeats, up to the most that there could be."""
     ordered, order = indices.flatten().clamp(0, units - 1).sort()
     ranks = (ordered != ordered.roll(1)).long()
     ranks = ranks.cumsum(0) - ranks[:1]

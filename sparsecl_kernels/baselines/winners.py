@@ -1,0 +1,102 @@
+"""Top-k autoencoders and wide layers in plain PyTorch.
+
+The autoencoders take `matmul`, so that they can be given the same dense product that our encoder uses.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from ..ops.winners.encoder import scores_of
+
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def stock_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return a @ b if bias is None else torch.addmm(bias, a, b)
+
+
+def encoder_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN copies a transposed left operand, so the smaller one is put there."""
+    if a.is_cpu and not a.is_contiguous() and a.numel() > b.numel() and bias is None:
+        return scores_of(b.T, a, None).T
+    return scores_of(a, b.T, bias)
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor, matmul: Matmul) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.matmul = matmul
+        return matmul(a, b, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        return ctx.matmul(grad, b.T, None), ctx.matmul(a.T, grad, None), grad.sum(0), None
+
+
+class _TopKEncoder(torch.autograd.Function):
+    """A dense product and `topk`, whose backward reads and writes only the winners' rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, k: int, matmul: Matmul
+    ) -> tuple[Tensor, Tensor]:
+        values, indices = matmul(x, weight.T, bias).topk(k, sorted=False)
+        ctx.save_for_backward(x, weight, indices)
+        return values, indices
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, indices = ctx.saved_tensors
+        units, order = indices.flatten().sort()
+        starts = torch.searchsorted(units, torch.arange(len(weight), device=units.device))
+        samples, factors = order // indices.shape[1], grad.flatten()[order]
+        grad_weight = embedding_bag(samples, x, starts, mode="sum", per_sample_weights=factors)
+        grad_bias = grad.new_zeros(len(weight), dtype=torch.float32).index_add_(0, units, factors.float())
+        return decode(grad, indices, weight), grad_weight, grad_bias.to(grad.dtype), None, None
+
+
+def decode(values: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
+    return embedding_bag(indices, weight, mode="sum", per_sample_weights=values)
+
+
+def dense_autoencoder(
+    x: Tensor,
+    encoding: Tensor,
+    encoding_bias: Tensor,
+    decoding: Tensor,
+    decoding_bias: Tensor,
+    k: int,
+    matmul: Matmul,
+) -> Tensor:
+    scores = _Dense.apply(x, encoding.T, encoding_bias, matmul)
+    values, indices = scores.topk(k, sorted=False)
+    return _Dense.apply(
+        torch.zeros_like(scores).scatter_(1, indices, values), decoding, decoding_bias, matmul
+    )
+
+
+def sparse_autoencoder(
+    x: Tensor,
+    encoding: Tensor,
+    encoding_bias: Tensor,
+    decoding: Tensor,
+    decoding_bias: Tensor,
+    k: int,
+    matmul: Matmul,
+) -> Tensor:
+    values, indices = _TopKEncoder.apply(x, encoding, encoding_bias, k, matmul)
+    return decode(values, indices, decoding) + decoding_bias
+
+
+def stored_wide(values: Tensor, indices: Tensor, targets: Tensor, weights: Tensor, width: int) -> Tensor:
+    """A wide layer that stores int32 `targets` and `weights`, `(in, fan_out)`."""
+    units, shape = indices.flatten(), (len(values), -1)
+    terms = weights.index_select(0, units) * values.reshape(-1, 1)
+    reached = targets.index_select(0, units).view(shape).long()
+    return values.new_zeros(len(values), width).scatter_add_(1, reached, terms.view(shape))
