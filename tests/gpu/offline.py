@@ -2,8 +2,8 @@
 
     python -m tests.gpu.offline CAPABILITY [--every-variant] [--kernels REGEX] [--part I --parts N]
 
-By default each launch configuration (tile sizes, warps and stages) is compiled once, and so is each dtype, flag
-and optional argument of each kernel. `--every-variant` compiles all their combinations.
+By default each launch configuration (tile sizes, warps and stages) is compiled once, and so is each dtype,
+flag and optional argument of each kernel. `--every-variant` compiles all their combinations.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from sparsecl_kernels.runtime.gpu.launch import Kernel
+from sparsecl_kernels.runtime.gpu.launch import OPTIONS, Kernel
 
 from .sweep import call_every_op
 
@@ -59,10 +59,11 @@ class Launch(NamedTuple):
         return [*enumerate(map(kind_of, tree_leaves(fixed))), *self.settings.items()]
 
     def compile(self):
-        return self.kernel.jitted.warmup(*self.args, grid=(1,), **self.settings)
+        return self.kernel.jitted.warmup(*self.args, grid=(1,), **self.settings, **OPTIONS)
 
     def __str__(self):
-        return f"{self.kernel.jitted.__name__} {self.settings} {[kind_of(each) for each in tree_leaves(self.args)]}"
+        kinds = [kind_of(each) for each in tree_leaves(self.args)]
+        return f"{self.kernel.jitted.__name__} {self.settings} {kinds}"
 
 
 def kind_of(arg):

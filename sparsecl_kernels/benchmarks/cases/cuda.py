@@ -9,6 +9,7 @@ from torch import Tensor
 from ...baselines import selection as baseline
 from ...ops.selection import k_winners, topk_mask
 from ...ops.supermask import masked_sums
+from ...runtime.timer import Contender
 from ..case import Case, Race, assert_matches
 from . import gates, masked, sparse, supermask
 
@@ -33,7 +34,7 @@ def _k_winners(shape: tuple[int, int], k: int, dtype: torch.dtype, device: torch
 
 def _topk_mask(count: int, device: torch.device) -> Race:
     scores, k = torch.randn(count, device=device), count // 10
-    rivals = {
+    rivals: dict[str, Contender] = {
         "topk": lambda: scores >= scores.topk(k, sorted=False).values.min(),
         "kthvalue": partial(baseline.topk_mask, scores, k),
         "sort": lambda: scores >= scores.sort().values[-k],

@@ -49,7 +49,7 @@ def _gates(
     width: Scalar,
     COUNTERS: tl.constexpr,
 ) -> None:
-    """Forward, `to_gated` gets gate times `weight`. Backward, it gets the weight's gradient: gate times `grad`."""
+    """`to_gated` gets the gate times `weight` or, in backward, times `grad`: the weight's gradient."""
     counter = span(program(), COUNTERS)
     if seed is not None:
         noise = random_words(tl.load(seed), counter)

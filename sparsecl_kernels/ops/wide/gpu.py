@@ -1,4 +1,4 @@
-"""The wide ops in Triton. A thread owns a stripe, so its additions keep their order and every call repeats."""
+"""The wide ops in Triton. A warp owns its stripes, so additions keep their order and every call repeats."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from .wiring import FACTOR_A, FACTOR_B, GOLDEN, Wiring
 
 _GOLDEN, _FACTOR_A, _FACTOR_B = (tl.constexpr(each) for each in (GOLDEN, FACTOR_A, FACTOR_B))
 _TILE = {"WINNERS": 8, "STRIPES": 32, "num_warps": 1}
+_CACHED_BYTES = 16 << 20
 
 
 class Layer(NamedTuple):
@@ -177,8 +178,14 @@ def wide_product(
     sums = values.new_zeros(*values.shape[:-1], layer.width, dtype=torch.float32)
     if k and not layer.in_features:
         return sums.fill_(torch.nan).to(values.dtype)
-    programs = len(as_matrix(values)) * ceil_div(layer.stripes, _TILE["STRIPES"])
-    _spread(programs, sums, values.contiguous(), indices.contiguous(), layer, k, **_TILE)
+    # Additions are quick while their outputs stay in the cache, so a launch takes only so many rows.
+    rows = max(1, _CACHED_BYTES // (4 * layer.width))
+    for part in zip(
+        *(as_matrix(each.contiguous()).split(rows) for each in (sums, values, indices)), strict=True
+    ):
+        _spread(
+            len(part[0]) * ceil_div(layer.stripes, 8), *part, layer, k, WINNERS=64, STRIPES=8, num_warps=1
+        )
     return sums.to(values.dtype)
 
 

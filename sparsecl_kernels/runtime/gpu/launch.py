@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+OPTIONS = {"enable_fp_fusion": True}  # not the default in every release
 _MOST_REMEMBERED = 1024
 
 
@@ -44,7 +45,7 @@ class Kernel:
             return
         if len(self._binaries) >= _MOST_REMEMBERED:
             self._binaries.clear()
-        binary = self.jitted[(programs,)](*args, **settings)
+        binary = self.jitted[(programs,)](*args, **settings, **OPTIONS)
         self._binaries[key] = binary, [settings[name] for name in self.jitted.arg_names[len(args) :]]
 
 

@@ -1,13 +1,17 @@
 """Device functions that several families use."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from .. import philox
 
 # Names for the annotations of kernels, where Triton sees every run-time value as a tensor.
-Pointer = Scalar = Tile = tl.tensor
-Source = tl.tuple  # the arguments of a device function that is itself an argument
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
+Source: TypeAlias = tl.tuple
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 NOISE_RUN = tl.constexpr(philox.RUN)
@@ -58,7 +62,7 @@ def keep(values: Tile, flags: Tile) -> Tile:
 
 @triton.jit
 def load_windows(words: Pointer, first: Tile, end: Scalar) -> Tile:
-    """The 32 bits from each flat position `first` on, reading no word that lies wholly past position `end`."""
+    """The 32 bits from each flat position `first` on, reading no word wholly past position `end`."""
     shift = (first & 31).to(tl.int32)
     low = tl.load(words + (first >> 5), first < end, 0).to(tl.uint32)
     high = tl.load(words + (first >> 5) + 1, (shift > 0) & (first - shift + 32 < end), 0).to(tl.uint32)

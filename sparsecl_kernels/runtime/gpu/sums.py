@@ -1,4 +1,4 @@
-"""Sums that are split among programs. They are joined in a fixed order, so that a call repeats bit for bit."""
+"""Sums that are split among programs. They are joined in a fixed order, so a call repeats exactly."""
 
 import torch
 import triton.language as tl

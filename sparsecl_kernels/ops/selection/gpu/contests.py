@@ -19,10 +19,8 @@ from ....runtime.gpu.primitives import (
     unpack_words,
 )
 from .keys import bracket, break_ties, exceeding, key_step, padded
-from .layout import Contests, boosted, in_x, tile_of, words_of
+from .layout import Contests, boosted, in_x, readable, tile_of, vector_of, words_of
 from .sieve import TILE, mark_largest
-
-TUNE = {}
 
 
 @triton.jit
@@ -74,8 +72,7 @@ def _compete(
     UNITS: tl.constexpr,
 ) -> None:
     contest, unit = span(program(), CONTESTS)[:, None], tl.arange(0, UNITS)[None, :]
-    # Spare units read the first ones again. With masks instead, the loads would be issued a few at a time.
-    unit = tl.where(unit < source.n, unit, unit % VECTOR)
+    unit = readable(source, unit, VECTOR)
     real = True if CONTESTS == 1 else contest < source.count
     values = load_float(in_x(source, source.x, contest, unit), real)
     ranked = tl.abs(values) if MAGNITUDE else boosted(source, values, contest, unit, real)
@@ -106,7 +103,7 @@ def _keep(
     CONTESTS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """Applies `bits` to `x`, which has one element if `UNIFORM`. With `RELU` it clears those of values at most 0."""
+    """Applies `bits` to `x`, one element if `UNIFORM`. `RELU` clears the bits of values at most 0."""
     contest, stretch = tile_of(source.n, CONTESTS, UNITS)
     offsets = tl.arange(0, UNITS)[None, :]
     unit = stretch * UNITS + offsets
@@ -129,13 +126,12 @@ def decide(source: Contests, k: int, bits: Tensor, out: Tensor | None, relu: boo
         return
     step = key_step(source.x, source.boost)
     # The values that a thread holds. Unaligned loads each need a flag and an address besides.
-    aligned = source.n % 16 == 0 and source.inner == 1
-    held = TUNE.get("held", 64 if aligned and source.boost is None else 32 if source.inner == 1 else 16)
+    held = 64 if vector_of(source) > 1 and source.boost is None else 32 if source.inner == 1 else 16
     if source.n <= 512 * held:
         units = tile_for(source.n, 32, 512 * held)
         contests = max(1, (256 if source.inner == 1 else 512) // units)
         warps = max(1, units // (32 * held))  # within one warp, a count needs no barrier
-        vector = 16 // source.x.element_size() if aligned else 1
+        vector = vector_of(source)
         _compete(
             ceil_div(source.count, contests),
             *(bits, out, source, k),
@@ -147,9 +143,7 @@ def decide(source: Contests, k: int, bits: Tensor, out: Tensor | None, relu: boo
             CONTESTS=contests,
             UNITS=units,
             num_warps=warps,
-            maxnreg=TUNE.get(
-                "regs", 128 if warps >= 4 else None
-            ),  # two programs then share a multiprocessor, and overlap
+            maxnreg=128 if warps >= 4 else None,  # so that two programs overlap on a multiprocessor
         )
         return
     by_contest = bits.view(-1, word_count(source.n), source.inner).mT

@@ -20,7 +20,7 @@ _QUICK_ROUNDS = tl.constexpr(18)
 
 
 def key_step(x: Tensor, boost: Tensor | None) -> int:
-    """What all keys are multiples of. Half precision leaves low bits zero: shorter searches, longer indices."""
+    """What all keys are multiples of. Half precision's zero bits shorten searches and lengthen indices."""
     if boost is not None or x.dtype is torch.float32:
         return 1
     return 1 << (16 if x.dtype is torch.bfloat16 else 13)
@@ -34,7 +34,7 @@ def to_key(values: Tile) -> Tile:
 
 
 @triton.jit
-def _to_value(key: Tile) -> Tile:
+def to_value(key: Tile) -> Tile:
     return (tl.abs(key) | (key & _SIGN)).to(tl.float32, bitcast=True)
 
 
@@ -52,12 +52,12 @@ def index_of(rank: Tile, STEP: tl.constexpr) -> Tile:
 @triton.jit
 def _bound(key: Tile) -> Tile:
     """The value to compare with: NaN for a key below all values, and infinity for one above all numbers."""
-    return _to_value(tl.minimum(tl.maximum(key, -_NAN), _INFINITY))
+    return to_value(tl.minimum(tl.maximum(key, -_NAN), _INFINITY))
 
 
 @triton.jit
 def exceeding(values: Tile, key: Tile) -> Tile:
-    """Flags `to_key(values) > key` for a key below NaN's, in one comparison: any with NaN on either side fails."""
+    """Flags `to_key(values) > key` for a key below NaN's, in one comparison, as any with NaN fails."""
     return tl.where(values <= _bound(key), 0, 1)
 
 
@@ -65,7 +65,7 @@ def exceeding(values: Tile, key: Tile) -> Tile:
 def words_exceeding(values: Tile, key: Tile) -> Tile:
     """The same for any key, packed."""
     words = pack_words(exceeding(values, key))
-    # Packing leaves each word in many threads, which would all repeat the work on it. A gather deals them out.
+    # Packing leaves each word in many threads, which would repeat the work on it. A gather deals them out.
     dealt = tl.gather(tl.reshape(words, (words.numel,)), tl.arange(0, words.numel), 0)
     return tl.where(key < _NAN, tl.reshape(dealt, words.shape), 0)
 
@@ -123,7 +123,7 @@ def bracket(
     At least `k` exceed the lower and fewer the higher. Past its first `n` values a row must repeat some of those.
     `LOADS` is how many vectors of a row each thread holds.
     """
-    # `over_low` values exceed `low` and `over_high` exceed `high`. An end that has not moved is out of range.
+    # `over_low` values exceed `low`, and `over_high` exceed `high`. An unmoved end is out of range.
     low, top = tl.min(values, 1, keep_dims=True), tl.max(values, 1, keep_dims=True)
     if _any(low == -float("inf")):
         low = tl.min(tl.where(values == -float("inf"), float("inf"), values), 1, keep_dims=True)

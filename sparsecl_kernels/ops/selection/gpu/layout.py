@@ -19,7 +19,7 @@ from ..reference import contest_shape
 
 
 class Contests(NamedTuple):
-    """A contiguous `x` seen as `(outer, n, inner)`, with a contest among the n units at each outer and inner."""
+    """A contiguous `x` seen as `(outer, n, inner)`, in which the n units compete."""
 
     x: Any
     boost: Any
@@ -33,6 +33,17 @@ def contests_of(x: Tensor, boost: Tensor | None, start: int, stop: int) -> Conte
     boost_run = math.prod(x.shape[start + 1 : stop]) if boost is not None and boost.dim() == 1 else None
     outer, n, inner = contest_shape(x, start, stop)
     return Contests(x.contiguous(), boost, boost_run, outer * inner, n, inner)
+
+
+def vector_of(source: Contests) -> int:
+    """How many units one load brings."""
+    return 16 // source.x.element_size() if source.n % 16 == 0 and source.inner == 1 else 1
+
+
+@triton.jit
+def readable(source: Contests, unit: Tile, VECTOR: tl.constexpr) -> Tile:
+    """Spare units become the first ones again. Under masks, a thread's loads would go out a few at a time."""
+    return tl.where(unit < source.n, unit, unit % VECTOR)
 
 
 @triton.jit

@@ -8,7 +8,6 @@ from torch import Tensor
 from ....runtime.bits import word_count
 from ....runtime.gpu.launch import ceil_div, kernel
 from ....runtime.gpu.primitives import (
-    INTERPRETED,
     Pointer,
     Scalar,
     Tile,
@@ -19,7 +18,8 @@ from ....runtime.gpu.primitives import (
 )
 from .. import new_selection
 from .contests import decide
-from .layout import Contests, boosted, contests_of, in_x, tile_of
+from .keys import to_key, to_value
+from .layout import Contests, boosted, contests_of, in_x, readable, tile_of, vector_of
 
 _GROUP = tl.constexpr(32)
 
@@ -38,7 +38,7 @@ def _list_winners(
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """Lists the set bits of a stretch of words. `earlier` has a row's running count at the end of each stretch."""
+    """Lists the set bits of a stretch of words. `earlier` has each row's running count by stretch."""
     words = tl.cdiv(n, 32)
     row, stretch = tile_of(words, ROWS, WORDS)
     word = span(stretch, WORDS)[None, :]
@@ -65,38 +65,32 @@ def _count_stretches(counts: Pointer, bits: Pointer, words: Scalar, WORDS: tl.co
 
 
 @triton.jit
-def _ranked_groups(source: Contests, row: Scalar, group: Tile, real: Tile) -> Tile:
-    """The ranked values `(groups, _GROUP)`, with minus infinity past the end of the row."""
-    unit = group[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
-    inside = real[:, None] & (unit < source.n)
-    ranked = boosted(source, load_float(in_x(source, source.x, row, unit), inside), row, unit, inside)
-    return tl.where(inside, ranked, -float("inf"))
+def _ranked(source: Contests, row: Scalar, unit: Tile, VECTOR: tl.constexpr) -> Tile:
+    """The values that compete, with minus infinity past the end of the row."""
+    read = readable(source, unit, VECTOR)
+    ranked = boosted(source, load_float(in_x(source, source.x, row, read), True), row, read, True)
+    return tl.where(unit < source.n, ranked, -float("inf"))
 
 
 @kernel("groups")
-def _group_maxima(maxima: Pointer, source: Contests, groups: Scalar, GROUPS: tl.constexpr) -> None:
-    row, group = program() // tl.cdiv(groups, GROUPS), span(program() % tl.cdiv(groups, GROUPS), GROUPS)
-    ranked = _ranked_groups(source, row, group, group < groups)
-    if INTERPRETED:  # it would call the function below once an element
-        tops = tl.where(tl.max((ranked != ranked).to(tl.int32), 1) != 0, float("nan"), tl.max(ranked, 1))
-    else:
-        tops = tl.reduce(ranked, 1, _larger_or_nan)
+def _group_maxima(
+    maxima: Pointer, source: Contests, groups: Scalar, VECTOR: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    row, tile = program() // tl.cdiv(groups, GROUPS), tl.program_id(0) % tl.cdiv(groups, GROUPS)
+    group = span(tile, GROUPS)
+    keys = to_key(_ranked(source, row, span(tile, GROUPS * _GROUP), VECTOR))
+    tops = to_value(tl.max(tl.reshape(keys, (GROUPS, _GROUP)), 1))
     tl.store(maxima + row * groups + group, tops, group < groups)
-
-
-@triton.jit
-def _larger_or_nan(a: Tile, b: Tile) -> Tile:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @kernel("k")
 def _gather_groups(
-    candidates: Pointer, source: Contests, chosen: Pointer, k: Scalar, GROUPS: tl.constexpr
+    candidates: Pointer, source: Contests, chosen: Pointer, k: Scalar, TILE: tl.constexpr
 ) -> None:
-    row, place = program() // tl.cdiv(k, GROUPS), span(program() % tl.cdiv(k, GROUPS), GROUPS)
-    ranked = _ranked_groups(source, row, tl.load(chosen + row * k + place, place < k, 0), place < k)
-    target = candidates + (row * k + place[:, None]) * _GROUP + tl.arange(0, _GROUP)[None, :]
-    tl.store(target, ranked, (place < k)[:, None])
+    tiles = tl.cdiv(k * _GROUP, TILE)
+    row, place = program() // tiles, span(program() % tiles, TILE)
+    unit = tl.load(chosen + row * k + place // _GROUP, place < k * _GROUP, 0) * _GROUP + place % _GROUP
+    tl.store(candidates + row * k * _GROUP + place, _ranked(source, row, unit, 1), place < k * _GROUP)
 
 
 @kernel("count", "n", "k")
@@ -112,7 +106,7 @@ def _trace_back(
     RELU: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Turns `indices` among the candidates into units. Lists their values or, given `bits`, puts them in place."""
+    """Turns `indices` among candidates into units, and lists their values or, given `bits`, places them."""
     slot = span(program(), TILE)
     row, place = slot // k, tl.load(indices + slot, slot < count, 0)
     unit = tl.load(chosen + row * k + place // _GROUP, slot < count, 0) * _GROUP + place % _GROUP
@@ -130,7 +124,7 @@ def _trace_back(
 
 def has_few_winners(source: Contests, k: int) -> bool:
     """Whether `through_groups` reads little beyond the rows once, and they are worth its launches."""
-    long = source.inner == 1 and source.n > 16384 and source.count * source.n >= 1 << 23
+    long = source.inner == 1 and 16384 < source.n < 2**30 and source.count * source.n >= 1 << 23
     return long and 0 < 4 * _GROUP.value * k <= source.n
 
 
@@ -142,10 +136,10 @@ def through_groups(source: Contests, k: int, out: Tensor, bits: Tensor | None, r
     """
     rows, groups = source.count, ceil_div(source.n, _GROUP.value)
     maxima = out.new_empty(rows, groups, dtype=out.dtype if source.boost is None else torch.float32)
-    _group_maxima(rows * ceil_div(groups, 128), maxima, source, groups, GROUPS=128)
+    _group_maxima(rows * ceil_div(groups, 64), maxima, source, groups, VECTOR=vector_of(source), GROUPS=64)
     _, chosen = select_winners(maxima, None, k, False)
     candidates = maxima.new_empty(rows, k * _GROUP.value)
-    _gather_groups(rows * ceil_div(k, 32), candidates, source, chosen, k, GROUPS=32)
+    _gather_groups(rows * ceil_div(k * _GROUP.value, 512), candidates, source, chosen, k, TILE=512)
     _, indices = select_winners(candidates, None, k, False)
     if bits is not None:
         out.zero_()

@@ -1,9 +1,9 @@
 """Marks the k largest elements of rows too long for one program: exactly, in one read, with no host sync.
 
 A random sample brackets the k-th largest. One pass marks what lies above the bracket and collects what lies
-inside, and the same is done to those candidates until one program can hold them. Elements are compared by rank,
-so ties and skewed values cost nothing extra. A bracket misses about once in a million; the last program then
-searches the row itself.
+inside, and the same is done to those candidates until one program can hold them. Elements are compared by
+rank, so ties and skewed values cost nothing extra. A bracket misses about once in a million; the last program
+then searches the row itself.
 
 Rows are read through a device function `READ(source, row, tile, offsets)`, which gives the float32 values at
 `tile * TILE + offsets`, and how many of the tile's positions have one.

@@ -11,7 +11,7 @@ from .matrix import Matrix
 
 def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
     precision = "half" if x.element_size() == 2 else dot_precision(x.dtype)
-    return routes.Problem(*x.shape, outputs, nnz, tile, precision)
+    return routes.Problem(x.shape[0], x.shape[1], outputs, nnz, tile, precision)
 
 
 def sparse_product(

@@ -1,4 +1,4 @@
-"""Block patterns on tensor cores. Values stay in row-major order: a block's rows lie one row's length apart."""
+"""Block patterns on tensor cores. Values stay row-major, so a block's rows lie one row's length apart."""
 
 import math
 from typing import NamedTuple
@@ -50,7 +50,7 @@ def _pieces(col: Tensor, crow: Tensor, columns: int, height: int, width: int) ->
 def _lists(
     col: Tensor, crow: Tensor, columns: int, height: int, width: int, transposed: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each output tile its run of blocks: offsets, then each block's input tile, first value and stride."""
+    """Each output tile's run of blocks: offsets, then each block's input tile, first value and stride."""
     band, first, stride, left = _pieces(col, crow, columns, height, width)
     across = col[first.clamp_max(len(col) - 1)].long().clamp(0, columns - 1) // width
     outputs = ceil_div(columns, width) if transposed else ceil_div(len(crow) - 1, height)

@@ -11,7 +11,7 @@ from .matrix import Matrix, coordinates, row_bounds, within
 from .strips import to_strips
 
 LARGEST_BATCH = 64
-TUNE = {}
+_GAP_ALIGNMENT = 32
 
 
 @triton.jit
@@ -38,27 +38,21 @@ def _stream(
     previous: Scalar,
     SAMPLES: tl.constexpr,
     ENTRIES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> Tile:
     """Sums `count` entries. Given the `previous` column, `index` holds the gaps between columns."""
     offsets = tl.arange(0, ENTRIES)
     sums = tl.zeros((ENTRIES,) if SAMPLES == 1 else (ENTRIES, SAMPLES), tl.float32)
-    if AHEAD:
-        next_value, next_index = _entries(values, index, offsets, offsets < count)
+    next_value, next_index = _entries(values, index, offsets, offsets < count)
     for done in range(0, count, ENTRIES):
-        if AHEAD:
-            value, column = next_value, next_index.to(tl.int32)
-            next_value, next_index = _entries(
-                values + done, index + done, ENTRIES + offsets, offsets < count - done - ENTRIES
-            )
-        else:
-            value, loaded = _entries(values + done, index + done, offsets, offsets < count - done)
-            column = loaded.to(tl.int32)
+        value, column, left = next_value, next_index.to(tl.int32), count - done
+        next_value, next_index = _entries(
+            values + done, index + done, ENTRIES + offsets, offsets < left - ENTRIES
+        )
         if previous is None:
             column = within(column, columns)
         else:
             previous, column = previous + tl.sum(column), previous + tl.cumsum(column, 0)
-        sums += _terms(x, value, column, offsets < count - done, SAMPLES)
+        sums += _terms(x, value, column, offsets < left, SAMPLES)
     return tl.sum(sums, 0)
 
 
@@ -78,13 +72,15 @@ def _row_dots(
     batch: Scalar,
     SAMPLES: tl.constexpr,
     ENTRIES: tl.constexpr,
-    VECTOR: tl.constexpr,
     ALIGN: tl.constexpr,
-    AHEAD: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
+    """Streams whole runs of `ALIGN` entries, `VECTOR` a load. The few at either end of the row go apart."""
     row = program()
     start, end = row_bounds(crow, row, nnz)
-    # Wide loads need aligned addresses, so the few entries at either end go apart from the rest.
+    warms: tl.constexpr = SAMPLES == 1 and gaps is None
+    if warms:  # programs bring x into cache between them while they wait for their rows
+        touched = load_float(x + (tl.program_id(0) // 128 * 32 + tl.arange(0, 32)) * 16 % columns, True)
     last = tl.multiple_of(end // ALIGN * ALIGN, VECTOR)
     first = tl.multiple_of(
         tl.minimum(start // ALIGN + (start % ALIGN > 0).to(tl.int32), end // ALIGN) * ALIGN, VECTOR
@@ -97,19 +93,21 @@ def _row_dots(
     count = (last - first).to(tl.int32)
     if gaps is not None and tl.load(origins + row) >= 0:
         total = _stream(
-            x, values + first, gaps + first, count, columns, tl.load(origins + row), SAMPLES, ENTRIES, AHEAD
+            x, values + first, gaps + first, count, columns, tl.load(origins + row), SAMPLES, ENTRIES
         )
     else:
-        total = _stream(x, values + first, col + first, count, columns, None, SAMPLES, ENTRIES, AHEAD)
-    if VECTOR > 1:
+        total = _stream(x, values + first, col + first, count, columns, None, SAMPLES, ENTRIES)
+    if ALIGN > 1:
         total += tl.sum(_terms(x, edge_value, within(edge_column, columns), on_edge, SAMPLES), 0)
+    if warms:  # adds nothing, but an unused load would be removed
+        total += tl.sum(tl.where(batch < 0, touched, 0.0))
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)
     sample = tl.arange(0, SAMPLES)
     tl.store(out + sample.to(tl.int64) * rows + row, total, sample < batch)
 
 
-def _gap_plan(col: Tensor, crow: Tensor, columns: int, vector: int) -> tuple[Tensor, Tensor]:
+def _gap_plan(col: Tensor, crow: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     """A byte an entry: the gap from the column before.
 
     And for each row, the column that its first aligned gap starts from, or -1 if a gap does not fit a byte.
@@ -117,15 +115,19 @@ def _gap_plan(col: Tensor, crow: Tensor, columns: int, vector: int) -> tuple[Ten
     row, column = coordinates(col, crow, columns)
     gaps = torch.where(row == row.roll(1), column - column.roll(1), 0)
     gaps[:1] = 0
-    first = ((crow[:-1].long() + vector - 1) // vector * vector).clamp(0, len(col) - 1)
+    first = (-(-crow[:-1].long() // _GAP_ALIGNMENT) * _GAP_ALIGNMENT).clamp(0, len(col) - 1)
     too_wide = torch.zeros_like(first).index_add_(0, row, ((gaps < 0) | (gaps > 255)).long())
-    too_wide += (crow.diff() < 0).any()
+    too_wide += (crow.diff() < 0).any() | (crow[0] != 0) | (crow[-1] != len(col))  # overwritten indices
     return gaps.to(torch.uint8), torch.where(too_wide > 0, -1, column[first] - gaps[first]).int()
 
 
-def _gaps_pay(matrix: Matrix, samples: int) -> bool:
-    """They save a quarter of the bytes, which is worth their running sum in a large and fairly dense layer."""
-    return samples == 1 and matrix.nnz >= max(0.2 * matrix.rows * matrix.columns, 1 << 22)
+def _gaps_pay(matrix: Matrix, x: Tensor) -> bool:
+    """They save a quarter of the bytes in half precision: worth their running sum in a large, dense layer."""
+    return (
+        len(x) == 1
+        and x.element_size() == 2
+        and matrix.nnz >= max(0.2 * matrix.rows * matrix.columns, 1 << 22)
+    )
 
 
 def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
@@ -133,24 +135,32 @@ def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix:
     samples = tile_for(batch, 1, LARGEST_BATCH)
     if matrix.source is not None:
         values = values.index_select(0, matrix.source)
-    by_gaps = TUNE.get("gaps", _gaps_pay(matrix, samples))
-    vector = TUNE.get("vector", 8 if by_gaps else 2 if samples == 1 else 1)
-    # A warp a row, unless rows are too few to fill the device.
-    per_warp = TUNE.get("per_warp", max(512 // samples, 16))
-    warps = TUNE.get("warps", tile_for(min(4096 // rows, nnz // (rows * per_warp)), 1, 8))
-    plan = matrix.plan(_gap_plan, TUNE.get("align", vector)) if by_gaps else (None, None)
-    inputs = x.contiguous() if batch == 1 else to_strips(x, samples)
-    tensors = out, inputs, values, bias, matrix.crow, matrix.col, *plan
-    settings = {"SAMPLES": samples, "ENTRIES": per_warp * warps, "VECTOR": vector, "num_warps": warps}
+    by_gaps = _gaps_pay(matrix, x)
+    # Wide loads of entries pay for one sample only: with more, gathering the samples is the work.
+    align, vector = (_GAP_ALIGNMENT, 8) if by_gaps else (16, 4) if batch == 1 else (1, 1)
+    per_warp = max(512 // samples, 16)
+    warps = (
+        4 if rows <= 1024 and nnz >= 4 * per_warp * rows else 1
+    )  # a warp a row, unless rows are few and long
     _row_dots(
         rows,
-        *tensors,
-        rows,
-        matrix.columns,
-        nnz,
-        batch,
-        **settings,
-        AHEAD=TUNE.get("ahead", True),
-        ALIGN=TUNE.get("align", vector),
-        maxnreg=TUNE.get("regs"),
+        *(
+            out,
+            x.contiguous() if batch == 1 else to_strips(x, samples),
+            values,
+            bias,
+            matrix.crow,
+            matrix.col,
+        ),
+        *(matrix.plan(_gap_plan) if by_gaps else (None, None)),
+        *(rows, matrix.columns, nnz, batch),
+        SAMPLES=samples,
+        ENTRIES=per_warp * warps,
+        ALIGN=align,
+        VECTOR=vector,
+        num_warps=warps,
+        # At 64 registers, a multiprocessor holds as many one-warp programs as it can schedule.
+        maxnreg=64
+        if batch == warps == 1 and x.element_size() == 2 and matrix.col.element_size() == 2
+        else None,
     )

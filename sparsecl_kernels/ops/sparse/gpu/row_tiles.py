@@ -1,7 +1,7 @@
 """The product for a large batch: a program walks many rows in step, so that they share activations in cache.
 
-Rows are sorted by length, and entries laid out in jagged diagonals: every row's first, then every row's second,
-and so on. A step's entries are then one contiguous load, and skewed rows need no padding.
+Rows are sorted by length, and entries laid out in jagged diagonals: every row's first, then every row's
+second, and so on. A step's entries are then one contiguous load, and skewed rows need no padding.
 """
 
 from typing import NamedTuple

@@ -38,7 +38,7 @@ def _launch(strips: Tensor, x: Tensor, to_strips: bool) -> None:
 
 
 def to_strips(x: Tensor, samples: int) -> Tensor:
-    """From `(batch, features)`. Spare samples are zero, as is one more feature, for padding entries to read."""
+    """From `(batch, features)`. Spare samples are zero, as is one more feature for padding to read."""
     strips = x.new_empty(ceil_div(x.shape[0], samples), x.shape[1] + 1, samples)
     _launch(strips, x.contiguous(), True)
     return strips

@@ -38,7 +38,7 @@ def _interleave(
     PARTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Puts `x` in the order of `_signs`. float32 becomes three bfloat16 parts, whose sum is exactly the value."""
+    """Puts `x` in the order of `_signs`. float32 becomes three bfloat16 parts that sum to it exactly."""
     sample, place = program() // tl.cdiv(padded, TILE), span(program() % tl.cdiv(padded, TILE), TILE)
     feature = place // 32 * 32 + place % 32 // 2 + place % 2 * 16
     rest = load_float(x + sample * inputs + feature, feature < inputs)
