@@ -1,4 +1,4 @@
-// Hints that keep the inner loops' values where they belong.
+// Keeping the inner loops' values in registers.
 #pragma once
 
 #include "simd.h"
@@ -14,6 +14,31 @@ SPARSECL_INLINE V in_register(V v) {
   asm("" : "+v"(v));
 #endif
   return v;
+}
+
+// Four floats, repeated across the vector.
+SPARSECL_INLINE Floats splat_four(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(from));
+#elif defined(__AVX2__)
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+#else
+  return load(from);
+#endif
+}
+
+template <int kWhich, size_t... I>
+SPARSECL_INLINE Floats splat_from_four(Floats four, std::index_sequence<I...>) {
+  return __builtin_shufflevector(four, four, (I / 4 * 4 + kWhich)...);
+}
+
+// One of those four in every lane, by the cheapest shuffle. `which` is known once loops are unrolled.
+SPARSECL_INLINE Floats splat_from_four(Floats four, int which) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+  return which == 0   ? splat_from_four<0>(four, lanes)
+         : which == 1 ? splat_from_four<1>(four, lanes)
+         : which == 2 ? splat_from_four<2>(four, lanes)
+                      : splat_from_four<3>(four, lanes);
 }
 
 // One base register: on Intel, an indexed address splits a multiply-add in two.

@@ -32,6 +32,7 @@ struct Sweep {
 template <class Weight, int P>
 SPARSECL_INLINE void find_weights(const Sweep& sweep, const Segment* segment, bool fetch_ahead,
                                   const Weight* (&found)[P]) {
+  constexpr i64 kPerLine = 64 / sizeof(Weight);
   const Weight* weights = static_cast<const Weight*>(sweep.weights);
 #pragma GCC unroll 4
   for (int p = 0; p < P; p++) {
@@ -40,7 +41,7 @@ SPARSECL_INLINE void find_weights(const Sweep& sweep, const Segment* segment, bo
     const Weight* ahead = weights + segment[p + kLookAhead - P].start;
     __builtin_prefetch(ahead);
     __builtin_prefetch(ahead + segment->length - 1);
-    if (P == 1) __builtin_prefetch(ahead + segment->length / 2);
+    for (i64 i = kPerLine; i + 1 < segment->length; i += kPerLine) __builtin_prefetch(ahead + i);
   }
 }
 
@@ -67,26 +68,40 @@ SPARSECL_INLINE void run_segments(const Sweep& sweep, const Segment* segment, co
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++)
       for (int v = 0; v < V; v++) own[p][v] = sweep.own[segment[p].row * V + v];
+  const auto step = [&](int p, i64 i, i64 index, Floats weight) SPARSECL_INLINE_LAMBDA {
+    if (!kTwins || p == 0) {
+      const Floats* in = as_base(slice + index * V);
+#pragma GCC unroll 4
+      for (int v = 0; v < V; v++) input[v] = kTwins || kWork == kSumsAndDots ? in_register(in[v]) : in[v];
+    }
+    if constexpr (kWork & kSums)
+      for (int v = 0; v < V; v++) sums[p][v] += weight * input[v];
+    if constexpr (kWork & kDots) {
+      Floats dot = own[p][0] * input[0];
+      for (int v = 1; v < V; v++) dot += own[p][v] * input[v];
+      unreduced[p * length + i] = dot;
+    }
+  };
+  const auto weight_at = [&](int p, i64 i) SPARSECL_INLINE_LAMBDA {
+    return kWork & kSums ? splat(weights[p][i]) : Floats{};
+  };
+
+  // Loads bound this loop, so one brings four columns. Where the shuffle units are idle, one brings four
+  // weights too.
   i64 i = 0;
-  do {
+  for (; !kTwins && i + 4 <= length; i += 4)
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++) {
-      if (!kTwins || p == 0) {
-        const Floats* in = as_base(slice + i64(column[p * length + i]) * V);
-#pragma GCC unroll 8
-        for (int v = 0; v < V; v++) input[v] = kTwins || kWork == kSumsAndDots ? in_register(in[v]) : in[v];
-      }
-      if constexpr (kWork & kSums) {
-        const Floats weight = splat(weights[p][i]);
-        for (int v = 0; v < V; v++) sums[p][v] += weight * input[v];
-      }
-      if constexpr (kWork & kDots) {
-        Floats dot = own[p][0] * input[0];
-        for (int v = 1; v < V; v++) dot += own[p][v] * input[v];
-        unreduced[p * length + i] = dot;
-      }
+      const uint64_t columns = load_as<uint64_t>(column + p * length + i);
+      const Floats four = kWork == kSums ? splat_four(weights[p] + i) : Floats{};
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; k++)
+        step(p, i + k, columns >> 16 * k & 0xffff,
+             kWork == kSums ? splat_from_four(four, k) : weight_at(p, i + k));
     }
-  } while (++i < length);
+  for (; i < length; i++)
+#pragma GCC unroll 4
+    for (int p = 0; p < P; p++) step(p, i, column[p * length + i], weight_at(p, i));
   if constexpr (kWork & kSums) add_sums(sweep, segment, sums);
 }
 
@@ -104,8 +119,9 @@ SPARSECL_INLINE void run_paired_segments(const Sweep& sweep, const Segment* segm
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++) {
       if (!kTwins || p == 0) {
-        const Floats* first = as_base(slice + i64(column[p * length + i]) * kPerColumn);
-        const Floats* second = as_base(slice + i64(column[p * length + i + both]) * kPerColumn);
+        const uint32_t columns = both ? load_as<uint32_t>(column + p * length + i) : column[p * length + i];
+        const Floats* first = as_base(slice + i64(columns & 0xffff) * kPerColumn);
+        const Floats* second = as_base(slice + i64(columns >> 16) * kPerColumn);
 #pragma GCC unroll 4
         for (int r = 0; r < kPerColumn; r++) {
           const Floats a = in_register(first[r]), b = both ? in_register(second[r]) : Floats{};
@@ -173,7 +189,7 @@ __attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
     const Floats* slice = slice_of(tile);
     upcoming =
         reinterpret_cast<const char*>(slice_of(&tile == &band.tiles.back() ? band.tiles[0] : (&tile)[1]));
-    if constexpr (V <= kPanelVectors)
+    if constexpr (V <= kPanelVectors)  // twins get no wider panel
       for (i64 set = 0; set < tile.twins; set++) {
         run_set<V, kTwinRows, true, kWork>(sweep, segment, slice, column, waiting);
         advance(kTwinRows);
@@ -191,8 +207,7 @@ __attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
   if constexpr (kWork & kDots) reduce_dots(sweep.unreduced, waiting, dots, sweep.first_panel);
 }
 
-// Only sums take a wide panel, and only where there are no twins.
-template <int kWork, int V = kWork & kDots ? kPanelVectors : kWidePanelVectors>
+template <int kWork, int V = kWork == kPairedSums ? kPairedPanelVectors : kPanelVectors>
 void sweep_band(const Band& band, const Sweep& sweep, i64 vectors) {
   if (vectors == V) return sweep_band<V, kWork>(band, sweep);
   if constexpr (V > 1) sweep_band<kWork, V - 1>(band, sweep, vectors);

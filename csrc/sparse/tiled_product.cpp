@@ -67,26 +67,30 @@ void copy_weights(const Tiles& tiles, const T* values, Weight* weights) {
 // Adds up the groups' dot products, and puts them in the pattern's order.
 template <class T>
 void collect_dots(const Tiles& tiles, const float* dots, i64 groups, T* out) {
-  parallel_for(tiles.nnz, kEntriesPerThread, [&](i64 begin, i64 end) {
+  const i64 parts = part_count(tiles.nnz, kEntriesPerThread);
+  parallel_parts(parts, [&](i64 part) {
     T run[kRun];
-    for (i64 e = begin; e < end; e += kRun) {
-      const i64 count = std::min(kRun, end - e);
-      for (i64 i = 0; i < count; i += kLanes) {
-        Floats sum = {};
-        for (i64 group = 0; group < groups; group++) sum += load(dots + group * tiles.nnz + e + i, count - i);
-        store(run + i, sum);
+    // A share of every band is a run of the pattern's own rows, so threads write to different cache lines.
+    for (const Band& band : tiles.bands) {
+      const Range mine = share(band.entries.size(), part, parts);
+      for (i64 e = band.entries.begin + mine.begin, end = band.entries.begin + mine.end; e < end; e += kRun) {
+        const i64 count = std::min(kRun, end - e);
+        for (i64 i = 0; i < count; i += kLanes) {
+          Floats sum = {};
+          for (i64 group = 0; group < groups; group++)
+            sum += load(dots + group * tiles.nnz + e + i, count - i);
+          store(run + i, sum);
+        }
+        const uint32_t* source = tiles.source.get() + e;
+        for (i64 i = 0; i < count; i++) out[source[i]] = run[i];
       }
-      const uint32_t* source = tiles.source.get() + e;
-      for (i64 i = 0; i < count; i++) out[source[i]] = run[i];
     }
   });
 }
 
-// In bfloat16 a wide panel takes the cache of an ordinary one.
 template <class Weight>
-i64 widest_panel(const Tiles& tiles, bool with_dots) {
-  const bool wide = std::is_same_v<Weight, BFloat16> ? !tiles.has_twins : tiles.suits_wide_panels;
-  return wide && !with_dots ? kWidePanelVectors : kPanelVectors;
+i64 widest_panel(const Tiles& tiles) {
+  return std::is_same_v<Weight, BFloat16> && !tiles.has_twins ? kPairedPanelVectors : kPanelVectors;
 }
 
 // Those that the work does not need are null.
@@ -102,7 +106,7 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
   if (!bands.size()) return;
   constexpr bool kPaired = std::is_same_v<Weight, BFloat16>;
   const i64 vectors = ceil_div(samples.size(), kLanes);
-  const i64 panels = ceil_div(vectors, widest_panel<Weight>(tiles, dots));
+  const i64 panels = ceil_div(vectors, widest_panel<Weight>(tiles));
   const i64 widest = ceil_div(vectors, panels), band_size = round_up(tiles.tallest_band, kLanes) * widest;
   const i64 input_size = round_up(tiles.columns, kLanes) * widest;
   const i64 dot_room = dots ? band_size + kDotsAtOnce + kLanes + kPanelVectors * tiles.longest_segment : 0;
@@ -149,7 +153,7 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
 template <class Weight, class T>
 void run_product(const Tiles& tiles, const Operands<T>& with, i64 batch) {
   const i64 nnz = tiles.nnz, vectors = ceil_div(batch, kLanes);
-  const Grid grid = choose_grid(tiles, vectors, widest_panel<Weight>(tiles, with.dots), with.dots);
+  const Grid grid = choose_grid(tiles, vectors, widest_panel<Weight>(tiles), with.dots);
   const bool in_place = std::is_same_v<T, Weight> && !tiles.source;
   const i64 copied = with.sums && !in_place ? nnz : 0, partial = with.dots ? grid.sample_groups * nnz : 0;
   const Scratch<Weight> copy(copied);

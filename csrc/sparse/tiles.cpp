@@ -69,13 +69,10 @@ double density_of(const Matrix& matrix) {
   return (matrix.nnz() + 1.0) / (filled_rows * matrix.columns + 1.0);
 }
 
-// The columns of a panel that stay in the first-level cache beside the streams of weights and sums.
-i64 cached_columns(int vectors) { return level1_cache_bytes() * 2 / 3 / (vectors * sizeof(Floats)); }
-
 // A segment pays for loading and storing its sums. Where narrow tiles would leave it only a few entries, it
 // is cheaper to read the panel from the second-level cache.
-i64 tile_width(i64 columns, double density, int vectors) {
-  const i64 cached = cached_columns(vectors);
+i64 tile_width(i64 columns, double density) {
+  const i64 cached = level1_cache_bytes() * 2 / 3 / (kPanelVectors * sizeof(Floats));
   const i64 ideal = density * cached >= 8   ? cached
                     : density * cached >= 4 ? 2 * cached
                                             : i64(std::clamp(16 / density, 16.0 * cached, 32768.0));
@@ -192,14 +189,12 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
   column = new_array<uint16_t>(nnz);
   if (transposed) source = new_array<uint32_t>(nnz);
   bands = cut_bands(matrix);
-  // Twins and dot products have no registers for a wide panel. A few chance twins do not count.
+  // Twins have no registers for the widest panels, so a few chance ones are not worth having.
   i64 twinned = 0;
   for (i64 row = 0; row < rows; row += kTwinRows)
     if (leads_twins(matrix, row)) twinned += kTwinRows * matrix.length(row);
   has_twins = 4 * twinned > nnz;
-  const double density = density_of(matrix);
-  suits_wide_panels = !transposed && !has_twins && density * cached_columns(kWidePanelVectors) >= 15;
-  const i64 width = tile_width(columns, density, suits_wide_panels ? kWidePanelVectors : kPanelVectors);
+  const i64 width = tile_width(columns, density_of(matrix));
   parallel_for(bands.size(), nnz < kEntriesPerThread ? bands.size() : 1, [&](i64 begin, i64 end) {
     for (i64 index = begin; index < end; index++) fill_band(matrix, width, bands[index], *this);
   });

@@ -10,8 +10,8 @@
 
 namespace sparsecl::sparse {
 
-// A panel's vectors of samples. A wide one loads each weight half as often, and needs tiles half as wide.
-constexpr int kPanelVectors = 4, kWidePanelVectors = 8;
+// A panel's vectors of samples. In bfloat16, twice as many take the same cache.
+constexpr int kPanelVectors = 4, kPairedPanelVectors = 8;
 // Neighbouring rows with the same columns, as in a block pattern, share their loads. Their sums fill half the
 // registers.
 constexpr int kTwinRows = kRegisters / 2 / kPanelVectors;
@@ -45,7 +45,7 @@ struct Tiles {
 
   i64 rows, columns, nnz;
   i64 tallest_band = 0, longest_segment = 0;
-  bool suits_wide_panels, has_twins;
+  bool has_twins;
   std::vector<Band> bands;
   Array<uint16_t> column;  // of each entry within its tile, in the order of the segments
   // A transpose cannot read the values in place. Its segments index a copy in their own order, taken from
