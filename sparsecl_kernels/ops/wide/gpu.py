@@ -184,7 +184,14 @@ def wide_product(
         *(as_matrix(each.contiguous()).split(rows) for each in (sums, values, indices)), strict=True
     ):
         _spread(
-            len(part[0]) * ceil_div(layer.stripes, 8), *part, layer, k, WINNERS=64, STRIPES=8, num_warps=1
+            len(part[0]) * ceil_div(layer.stripes, 8),
+            *part,
+            layer,
+            k,
+            WINNERS=64,
+            STRIPES=8,
+            maxnreg=168,
+            num_warps=1,
         )
     return sums.to(values.dtype)
 

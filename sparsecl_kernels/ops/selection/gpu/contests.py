@@ -18,7 +18,7 @@ from ....runtime.gpu.primitives import (
     span,
     unpack_words,
 )
-from .keys import bracket, break_ties, exceeding, key_step, padded
+from .keys import bracket, break_ties, exceeding, key_step, padded, words_exceeding
 from .layout import Contests, boosted, in_x, readable, tile_of, vector_of, words_of
 from .sieve import TILE, mark_largest
 
@@ -79,15 +79,16 @@ def _compete(
     low, high, over_low, over_high = bracket(ranked, source.n, k, STEP, LOADS)
     ranked = padded(ranked, source.n)
     in_bits, exist = words_of(source, bits, contest, 0, UNITS)
-    # Each branch writes for itself: flags that outlived it would each take a register.
-    if tl.max(over_low) > k:
-        words = break_ties(ranked, low, high, k - over_high)
-        if out is None:
-            tl.store(in_bits, words, exist)
-        else:
-            _write(out, in_bits, exist, source, contest, None, unpack_words(words), RELU)
-    elif out is None:
-        tl.store(in_bits, pack_words(exceeding(ranked, low)), exist)
+    if out is None:
+        words = words_exceeding(ranked, low)
+        if tl.max(over_low) > k:
+            words = break_ties(ranked, words, high, k - over_high)
+        tl.store(in_bits, words, exist)
+    elif (
+        tl.max(over_low) > k
+    ):  # each branch writes for itself: flags that outlived it would each take a register
+        words = break_ties(ranked, words_exceeding(ranked, low), high, k - over_high)
+        _write(out, in_bits, exist, source, contest, None, unpack_words(words), RELU)
     else:
         held: tl.constexpr = source.boost is None and source.x.dtype.element_ty == tl.float32
         _write(out, in_bits, exist, source, contest, ranked if held else None, exceeding(ranked, low), RELU)
@@ -125,8 +126,8 @@ def decide(source: Contests, k: int, bits: Tensor, out: Tensor | None, relu: boo
     if not source.count or not source.n:
         return
     step = key_step(source.x, source.boost)
-    # The values that a thread holds. Unaligned loads each need a flag and an address besides.
-    held = 64 if vector_of(source) > 1 and source.boost is None else 32 if source.inner == 1 else 16
+    # The values that a thread holds. Narrow loads each need an address besides, and a boost its own loads.
+    held = 16 if source.inner > 1 else 64 >> ((vector_of(source) == 1) + (source.boost is not None))
     if source.n <= 512 * held:
         units = tile_for(source.n, 32, 512 * held)
         contests = max(1, (256 if source.inner == 1 else 512) // units)

@@ -34,4 +34,6 @@ def count_positive(counts: Tensor, x: Tensor, dim: int) -> None:
     across = 1 if inner == 1 else 8 if inner < 64 else 64
     units, deep = 64 // across, 64
     programs = ceil_div(outer, deep) * ceil_div(n, units) * ceil_div(inner, across)
-    _count_positive(programs, counts.zero_(), x, outer, n, inner, OUTER=deep, UNITS=units, INNER=across)
+    _count_positive(
+        programs, counts.zero_(), x, outer, n, inner, OUTER=deep, UNITS=units, INNER=across, maxnreg=128
+    )

@@ -120,8 +120,8 @@ def bracket(
 ) -> tuple[Tile, Tile, Tile, Tile]:
     """For each row, two keys with only ties between them, and how many values exceed each.
 
-    At least `k` exceed the lower and fewer the higher. Past its first `n` values a row must repeat some of those.
-    `LOADS` is how many vectors of a row each thread holds.
+    At least `k` exceed the lower and fewer the higher. Past its first `n` values, a row must repeat some of
+    those. `LOADS` is how many vectors of a row each thread holds.
     """
     # `over_low` values exceed `low`, and `over_high` exceed `high`. An unmoved end is out of range.
     low, top = tl.min(values, 1, keep_dims=True), tl.max(values, 1, keep_dims=True)
@@ -147,10 +147,10 @@ def bracket(
 
 
 @triton.jit
-def break_ties(values: Tile, low: Tile, high: Tile, places: Tile) -> Tile:
-    """Words that flag what exceeds `high`, and the first `places` of the rest that exceed `low`."""
+def break_ties(values: Tile, words: Tile, high: Tile, places: Tile) -> Tile:
+    """Of the values that `words` flag, keeps those that exceed `high` and the first `places` of the rest."""
     untied = words_exceeding(values, high)
-    return untied | _first_bits(words_exceeding(values, low) & ~untied, places)
+    return untied | _first_bits(words & ~untied, places)
 
 
 @triton.jit

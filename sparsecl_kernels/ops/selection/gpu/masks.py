@@ -29,10 +29,13 @@ class Joined(NamedTuple):
 @triton.jit
 def _entry(source: Joined, tile: Tile) -> Pointer:
     """The table's row for the tensor that owns `tile`."""
-    found, left = tile * 0, tl.cast(source.tensors, tl.int64)
+    tile, left = tile.to(tl.int32), tl.cast(source.tensors, tl.int32)
+    found = tile * 0
     while left > 1:
         half = left // 2
-        found += tl.where(tl.load(source.table + (found + half) * _FIELDS + _FIRST_TILE) <= tile, half, 0)
+        found += tl.where(
+            tl.load(source.table + (found + half) * _FIELDS + _FIRST_TILE).to(tl.int32) <= tile, half, 0
+        )
         left -= half
     return source.table + found * _FIELDS
 

@@ -76,7 +76,7 @@ def _row_tiles(p: Problem) -> float:
 
 def _sampled(p: Problem) -> float:
     strips, filled = ceil_div(p.batch, SAMPLES), min(p.batch, SAMPLES) / SAMPLES
-    sharing = max(1.0, (1024 * p.nnz / p.elements) ** 0.5)
+    sharing = max(1.0, (512 * p.nnz / p.elements) ** 0.5)
     a_step = max(1.2e-5, 2 * SAMPLES * p.size / _CACHE_BYTES / sharing) * max(filled, 0.3)
     around = 3 * _LAUNCH + p.nnz * 16 / _MEMORY_BYTES + 2 * p.activation_bytes / _MEMORY_BYTES
     return around + max(p.nnz * strips * a_step, 0.5 * strips)

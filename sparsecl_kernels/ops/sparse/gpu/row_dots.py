@@ -38,10 +38,11 @@ def _stream(
     previous: Scalar,
     SAMPLES: tl.constexpr,
     ENTRIES: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> Tile:
     """Sums `count` entries. Given the `previous` column, `index` holds the gaps between columns."""
     offsets = tl.arange(0, ENTRIES)
-    sums = tl.zeros((ENTRIES,) if SAMPLES == 1 else (ENTRIES, SAMPLES), tl.float32)
+    sums = tl.zeros((ENTRIES // VECTOR,) if SAMPLES == 1 else (ENTRIES, SAMPLES), tl.float32)
     next_value, next_index = _entries(values, index, offsets, offsets < count)
     for done in range(0, count, ENTRIES):
         value, column, left = next_value, next_index.to(tl.int32), count - done
@@ -52,7 +53,8 @@ def _stream(
             column = within(column, columns)
         else:
             previous, column = previous + tl.sum(column), previous + tl.cumsum(column, 0)
-        sums += _terms(x, value, column, offsets < left, SAMPLES)
+        terms = _terms(x, value, column, offsets < left, SAMPLES)
+        sums += tl.sum(tl.reshape(terms, (ENTRIES // VECTOR, VECTOR)), 1) if SAMPLES == 1 else terms
     return tl.sum(sums, 0)
 
 
@@ -93,10 +95,10 @@ def _row_dots(
     count = (last - first).to(tl.int32)
     if gaps is not None and tl.load(origins + row) >= 0:
         total = _stream(
-            x, values + first, gaps + first, count, columns, tl.load(origins + row), SAMPLES, ENTRIES
+            x, values + first, gaps + first, count, columns, tl.load(origins + row), SAMPLES, ENTRIES, VECTOR
         )
     else:
-        total = _stream(x, values + first, col + first, count, columns, None, SAMPLES, ENTRIES)
+        total = _stream(x, values + first, col + first, count, columns, None, SAMPLES, ENTRIES, VECTOR)
     if ALIGN > 1:
         total += tl.sum(_terms(x, edge_value, within(edge_column, columns), on_edge, SAMPLES), 0)
     if warms:  # adds nothing, but an unused load would be removed

@@ -10,7 +10,7 @@ from ....runtime.gpu.primitives import Pointer, Scalar, program, span
 from .matrix import Matrix, coordinates
 from .strips import to_strips
 
-_ENTRIES = 1024
+_ENTRIES = 512
 SAMPLES = 32
 
 
@@ -53,8 +53,8 @@ def sampled_product(out: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> None:
     samples = tile_for(len(a), 4, SAMPLES)
     a, b = to_strips(a, samples), to_strips(b, samples)
     wide = max(a[0].numel(), b[0].numel()) >= 2**31
-    entries = _ENTRIES if matrix.nnz >= 256 * _ENTRIES and samples == SAMPLES and not wide else 256
+    entries = _ENTRIES if matrix.nnz >= 256 * _ENTRIES and samples == SAMPLES else 128
     settings = {"ENTRIES": entries, "SAMPLES": samples, "OFFSET": tl.int64 if wide else tl.int32}
     sizes = matrix.nnz, matrix.rows, matrix.columns, len(a)
     programs = ceil_div(matrix.nnz, entries)
-    _sampled(programs, out, a, b, *matrix.plan(_patches), *sizes, **settings, num_warps=entries // 32)
+    _sampled(programs, out, a, b, *matrix.plan(_patches), *sizes, **settings, num_warps=entries // 16)
