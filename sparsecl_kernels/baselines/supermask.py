@@ -41,7 +41,7 @@ def superpose_by_broadcast(weight: Tensor, masks: Tensor, alpha: Tensor) -> Tens
 
 
 class SupermaskLinear(nn.Module):
-    """Over a copy of `weight`, or over random signs."""
+    """A mask over a copy of `weight`."""
 
     weight: Tensor
     bias: Tensor | None

@@ -41,6 +41,7 @@ def run(
     assignments: Assignments = None,
     validate: Annotated[bool, Option("--validate", help="Test on held-out training data.")] = False,
     test_images: Annotated[int | None, Option(min=1, help="The most to test on, for each task.")] = None,
+    plain: Annotated[bool, Option("--plain", help="Run the method's twin in plain PyTorch.")] = False,
 ) -> None:
     """Run one method on real data."""
     from ..experiments.plots import plot_run
@@ -50,7 +51,7 @@ def run(
 
     usable_device(device)
     request = Request(
-        method, scenario, tasks, data, seed, device, assigned(assignments), validate, test_images
+        method, scenario, tasks, data, seed, device, assigned(assignments), validate, test_images, plain
     )
     out = out or default_folder(method, resume)
     with joined() as ranks:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.mask_stack import MaskStack
-from ..nn.supermask import SupermaskLayer
+from ..nn.supermask import SupermaskLayer, share_state
 from ..runtime.checks import check_integer, check_tensor
 from .task_bank import TaskBank, Tensors
 from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating
@@ -130,9 +130,9 @@ class SupSup(nn.Module):
         """The finished task that a batch `(samples, ...)` most likely comes from.
 
         "exact" runs every mask on the batch. "one-shot" takes one gradient through the superposition of all;
-        "binary" and "gamma" repeat that on the best half, or share `gamma`. "auto" is exact, but for a batch
-        and many tasks first draws up a shortlist. `objective` is "H", the entropy, or "G", the weight of the
-        superfluous outputs, which is the default where there are any.
+        "binary" and "gamma" repeat that on the best half, or share `gamma`. "auto" is exact, but with many
+        tasks and samples drops the least likely tasks as it goes through the batch. `objective` is "H", the
+        entropy, or "G", the weight of the superfluous outputs, which is the default where there are any.
         """
         search, mode, gamma = self._search(x, mode, objective, gamma)
         if not len(x):
@@ -257,6 +257,17 @@ class SupSup(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, num_tasks={self.num_tasks}"
+
+
+def _join_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """DDP sends only parameters and buffers, and finished tasks are neither."""
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and module is not None:
+        for each in module.modules():
+            if isinstance(each, SupSup):
+                share_state(each, parent.process_group)
+
+
+nn.modules.module.register_module_module_registration_hook(_join_data_parallel)
 
 
 def _take(state: dict[str, Any], prefix: str) -> Tensors:

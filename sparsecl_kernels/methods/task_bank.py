@@ -73,7 +73,12 @@ class TaskBank:
     def applying(self, function: Callable[[Tensor], Tensor]) -> "TaskBank":
         """As `Module._apply`. Masks only ever move: `Module.type` would round their words to floats."""
         stacked = self.stacked()
-        masks = {name: stack.to(function(stack.words[:0]).device) for name, stack in self.masks.items()}
+        masks = {}
+        for name, stack in self.masks.items():
+            words = function(stack.words)
+            masks[name] = (
+                MaskStack(words, stack.shape) if words.dtype is torch.int32 else stack.to(words.device)
+            )
         return TaskBank(masks, {name: function(stacked[name]) for name in self._others})
 
     def mean_mask(self, name: str) -> Tensor:

@@ -16,7 +16,7 @@ from .task_bank import TaskBank, Tensors
 MODES = ("auto", "exact", "one-shot", "binary", "gamma")
 OBJECTIVES = ("G", "H")
 
-_SHORTLIST = 8
+_PASSES_A_HEAT, _CUT = 4096, 8  # one task in so many goes on from a heat
 _PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations that are held
 
 
@@ -51,15 +51,22 @@ class Search:
     def best(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> int:
         if len(bank) == 1:
             return 0
-        if mode == "exact" or (mode == "auto" and (len(x) == 1 or len(bank) <= 4 * _SHORTLIST)):
-            return int(_checked(self.doubts(bank, x).sum(0)).argmin())
+        if mode == "exact":
+            return _lowest(self.doubts(bank, x).sum(0), 1)[0]
         if mode == "auto":
-            rankings = self.doubts(bank, x[:1])[0], self.slopes(bank, x)
-            numbers = sorted({task for each in rankings for task in _lowest(each, _SHORTLIST)})
-            return numbers[self.best(bank.subset(numbers), x, "exact", gamma)]
+            return self._by_heats(bank, x)
         share = {"one-shot": 0, "binary": 0.5, "gamma": gamma}[mode]
         numbers = _lowest(self.slopes(bank, x), min(max(math.ceil(share * len(bank)), 1), len(bank) - 1))
         return numbers[self.best(bank.subset(numbers), x, mode, gamma)] if len(numbers) > 1 else numbers[0]
+
+    def _by_heats(self, bank: TaskBank, x: Tensor, earlier: Tensor | float = 0.0) -> int:
+        """All tasks run on the first samples, and the best few go on to the next."""
+        count = max(_PASSES_A_HEAT // len(bank), 2) if len(bank) > _CUT else len(x)
+        totals = earlier + self.doubts(bank, x[:count]).sum(0)
+        if count >= len(x):
+            return _lowest(totals, 1)[0]
+        numbers = _lowest(totals, max(len(bank) // _CUT, _CUT))
+        return numbers[self._by_heats(bank.subset(numbers), x[count:], totals[numbers])]
 
     def best_for_each(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> Tensor:
         if len(x) and mode in ("auto", "exact"):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 
@@ -18,7 +19,7 @@ from ..runtime.bits import word_count
 from ..runtime.checks import check_floating, check_integer
 from ..runtime.philox import draw_seed, random_words
 from .convolution import _Convolution, _settings
-from .structured import checked_features, current, dense_linear, linear_weight
+from .structured import StructuredLayer, checked_features, current, dense_linear, linear_weight
 
 __all__ = ["SupermaskConv2d", "SupermaskLinear"]
 
@@ -28,12 +29,14 @@ Layer = TypeVar("Layer", bound="SupermaskLayer")
 _HEAD_START = 0.01
 
 
-class SupermaskLayer(nn.Module):
+class SupermaskLayer(StructuredLayer):
     """A frozen `weight`, seeded or given, under a mask that comes from `scores` or, when set, `mask_words`.
 
     Seeded weight i is negative where bit i of the seed's Philox words is set, counted as in a `BitMask`.
     Saved layers depend on that: it is a file format.
     """
+
+    _STRUCTURE = ("seed", "weight", "bias", "mask_words", "_negative_words")
 
     # Each of these is None in some state of the layer.
     scores: Any
@@ -54,11 +57,11 @@ class SupermaskLayer(nn.Module):
         device: Any,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        super().__init__(weight_shape)
         check_rule(density, threshold)
-        self.weight_shape, self.density, self.threshold = tuple(weight_shape), density, threshold
+        self.density, self.threshold = density, threshold
         self._chosen_seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
-        self._fan_in = max(math.prod(self.weight_shape[1:]), 1)
+        self._fan_in = max(self.matrix_shape[1], 1)
         self._scale = torch.tensor(math.sqrt(2 / self._fan_in), dtype=torch.float32, device="cpu").item()
 
         self.register_buffer("_like", torch.empty(0, device=device, dtype=dtype), persistent=False)
@@ -182,14 +185,29 @@ class SupermaskLayer(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
         # With `assign`, the loaded tensors bring their own device and dtype.
         lead = next(each for each in (self.scores, self.weight, self.mask_words) if each is not None)
-        self._like = lead.new_empty(0, dtype=lead.dtype if lead.is_floating_point() else self._like.dtype)
+        dtype = lead.dtype if lead.is_floating_point() else self._like.dtype
+        self._like = torch.empty(0, device=lead.device, dtype=dtype)
         if self.seed is not None:
             self._grow_from_seed()
+
+    def _share_structure(self, group: Any) -> None:
+        share_state(self, group)
 
     def _describe_rule(self) -> str:
         if self.frozen:
             return "frozen"
         return f"threshold={self.threshold or 0}" if self.density is None else f"density={self.density}"
+
+
+def share_state(module: nn.Module, group: Any) -> None:
+    """Gives every rank of a process group the state of its first, whose shapes may differ from their own."""
+    state = module.state_dict()
+    if not any(tensor.is_meta for tensor in state.values()):
+        message = [{name: tensor.cpu() for name, tensor in state.items()}]
+        dist.broadcast_object_list(
+            message, dist.get_global_rank(group, 0), group, next(module.buffers()).device
+        )
+        module.load_state_dict(message[0])
 
 
 class SupermaskLinear(SupermaskLayer):

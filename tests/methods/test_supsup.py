@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import linear
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.methods import ScoreTrainer, SupSup, TaskStream
+from sparsecl_kernels.methods import ScoreTrainer, SupSup, TaskStream, task_inference
 from sparsecl_kernels.methods.task_inference import MODES, Search
 from sparsecl_kernels.nn import SupermaskConv2d, SupermaskLinear
 
@@ -48,6 +48,12 @@ def test_every_mode_finds_the_task(supsup, mode, objective):
     assert found == list(range(0, 40, 4))
 
 
+def test_heats_weigh_the_whole_batch(supsup, monkeypatch):
+    monkeypatch.setattr(task_inference, "_PASSES_A_HEAT", 80)
+    x = torch.cat([sample(31, 1)[0], sample(17, 30)[0]])
+    assert (supsup.infer_task(x[:1]), supsup.infer_task(x)) == (31, 17)
+
+
 def test_a_mixed_batch_gets_a_task_a_sample(supsup):
     tasks = torch.randint(40, (12,))
     x, labels = map(torch.cat, zip(*(sample(int(task), 1) for task in tasks), strict=True))
@@ -60,14 +66,16 @@ def test_a_mixed_batch_gets_a_task_a_sample(supsup):
 
 @pytest.mark.parametrize("objective", ["G", "H"])
 def test_searches_follow_the_float_formulas(device, objective):
-    model, x = perceptron(device=device), torch.randn(2, WIDTH, device=device)
+    model = nn.Sequential(SupermaskLinear(20, 9), nn.ReLU(), SupermaskLinear(9, 6)).to(device)
+    x = torch.randn(2, 20, device=device)
     supsup, masks = SupSup(model, CLASSES), []
-    for _ in range(5):
+    search = Search(model, supsup._layers, CLASSES, objective)
+    for task in range(5):
         supsup.begin_task()
         masks.append([layer.mask.to_bool().cpu() for layer in model[::2]])
         supsup.end_task()
-        search = Search(model, supsup._layers, CLASSES, objective)
-        slopes = search.slopes(supsup._bank, x)  # after each task, since the mean mask is kept between calls
+        if task in (1, 4):  # twice, since the sum of the masks is kept between calls
+            slopes = search.slopes(supsup._bank, x)
 
     def outputs(alpha):
         first, last = (

@@ -32,7 +32,7 @@ class Settings:
     schedule: str = one_of("falling", "constant")
     transfer: bool = False
     mode: str = one_of(*MODES)
-    objective: str = one_of("G", "H")
+    objective: str = one_of("usual", "G", "H")  # usually G, but H tells rotations apart better
     gamma: float = 0.25
     images: int = 0  # of each test batch, to infer its task from; by default 1 on permuted tasks, else all
 
@@ -42,11 +42,13 @@ class _Protocol(Learner):
 
     Settings = Settings
     default_scenario = "permuted-mnist"
-    comparable_settings: ClassVar = {"mode": "one-shot"}
+    comparable_settings: ClassVar = {"mode": "one-shot", "objective": "G"}
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        least = scenario.num_classes + (settings.objective == "G" and settings.protocol != "GG")
+        usual = "H" if scenario.kind == "rotated" else "G"
+        self.objective = usual if settings.objective == "usual" else settings.objective
+        least = scenario.num_classes + (self.objective == "G" and settings.protocol != "GG")
         if settings.outputs < least:
             raise ValueError(f"outputs must be at least {least} for these classes; got {settings.outputs}")
         rate, steps = settings.lr or usual_rate(settings.mode), settings.steps
@@ -69,7 +71,7 @@ class _Protocol(Learner):
 class OnKernels(_Protocol):
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        search = {name: getattr(settings, name) for name in ("mode", "objective", "gamma")}
+        search = {"mode": settings.mode, "objective": self.objective, "gamma": settings.gamma}
         self.supsup = SupSup(_network(scenario, settings), scenario.num_classes, **search).to(scenario.device)
         self.stream = TaskStream(self.supsup, self.rates) if settings.protocol == "NNs" else None
         if self.stream and settings.transfer:
@@ -153,7 +155,7 @@ class Plain(_Protocol):
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        search = settings.protocol == "GG" or (settings.mode, settings.objective) == ("one-shot", "G")
+        search = settings.protocol == "GG" or (settings.mode, self.objective) == ("one-shot", "G")
         if not search or settings.protocol == "NNs" or settings.channels or settings.transfer:
             raise ValueError(
                 "plain SupSup has only mode=one-shot and objective=G, and no NNs, channels or transfer"
