@@ -82,7 +82,7 @@ def layer_case(
     return Case("sparse", label + ", with backward" * backward, build, targets, quick=quick)
 
 
-_OVER_CSR = {"CSR": 2, "CSR in chunks": 2}
+_OVER_CSR = {"CSR": 2.0, "CSR in chunks": 2.0}
 CASES = [
     *(
         layer_case(features, 256, density, targets, quick=features == _SMALL or density == 0.1)
@@ -91,7 +91,7 @@ CASES = [
             (0.5, {"dense": 1.1}),
             (0.3, {"dense": 1.9, **_OVER_CSR}),
             (0.1, {"dense": 4.5, **_OVER_CSR}),
-            (0.02, {"dense": 13, **_OVER_CSR}),
+            (0.02, {"dense": 13.0, **_OVER_CSR}),
         ]
     ),
     layer_case(_SMALL, 256, 0.1, {"dense": 3.8}, backward=True, quick=True),
