@@ -50,14 +50,6 @@ SPARSECL_INLINE uint32_t without_lowest(uint32_t bits, int count) {
 #endif
 }
 
-#ifndef __AVX512F__
-// A private copy of the table: GCC exports the original, so all instruction sets share the first loaded.
-SPARSECL_INLINE Ints compress(LaneBits bits, Ints v) {
-  static constexpr auto kOrders = kLaneOrders<true>;
-  return permute(v, load(kOrders[bits].data()));
-}
-#endif
-
 // A larger sample narrows the bracket, and costs more to rank.
 i64 sample_size(i64 count) { return count < 2048 ? kFew : count / 32; }
 

@@ -31,22 +31,6 @@ SPARSECL_INLINE i64 count_lanes(LaneBits bits) {
   return __builtin_popcount(bits);
 }
 
-#ifndef __AVX512F__
-// These hide the two in simd.h. GCC makes its tables unique in the process, so that AVX2 would read the
-// baseline's.
-static constexpr auto kPackOrders = kLaneOrders<true>, kSpreadOrders = kLaneOrders<false>;
-
-template <class V>
-SPARSECL_INLINE V compress(LaneBits bits, V v) {
-  return permute(v, load(kPackOrders[bits].data()));
-}
-
-template <class V>
-SPARSECL_INLINE V expand(LaneBits bits, V v) {
-  return select(bits, permute(v, load(kSpreadOrders[bits].data())), V{});
-}
-#endif
-
 // Half-precision elements that are only moved, and so need no conversion.
 enum class Raw16 : uint16_t {};
 

@@ -244,7 +244,14 @@ def mark_largest(
         capacity = _capacity(size, sample, fraction)
         records, ranks = (bits.new_empty(rows, each, dtype=torch.int64) for each in (_RECORD.value, capacity))
         _bracket(
-            2 * rows, records, source, k, size, READ=read, SAMPLE=sample, num_warps=max(8, sample // 512)
+            2 * rows,
+            records,
+            source,
+            k,
+            size,
+            READ=read,
+            SAMPLE=sample,
+            num_warps=8 if read or sample < _HELD else 16,
         )
         return Level(records, ranks, capacity)
 

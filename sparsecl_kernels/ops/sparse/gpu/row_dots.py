@@ -162,7 +162,5 @@ def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix:
         VECTOR=vector,
         num_warps=warps,
         # At 64 registers, a multiprocessor holds as many one-warp programs as it can schedule.
-        maxnreg=64
-        if batch == warps == 1 and x.element_size() == 2 and matrix.col.element_size() == 2
-        else None,
+        maxnreg=64 if by_gaps and warps == 1 else None,
     )
