@@ -60,13 +60,14 @@ class View:
         pixels = None if self.pixels is None else self.pixels.clamp_min(0).to(self.device)
         black = None if self.pixels is None or self.pixels.min() >= 0 else (self.pixels < 0).to(self.device)
         for rows in batches:
-            x = images.index_select(0, rows).to(self.device).float()
+            x = images.index_select(0, rows).to(self.device)
             if pixels is not None:
-                x = x.view(-1, len(pixels)).index_select(1, pixels)
+                x = x.view(-1, len(pixels))
+                x = x.gather(1, pixels.expand_as(x))  # twice as fast as index_select
             if black is not None:
                 x.masked_fill_(black, 0)
             yield (
-                x.sub_(mean).mul_(1 / deviation).view(-1, *shape),
+                x.float().sub_(mean).mul_(1 / deviation).view(-1, *shape),
                 labels.index_select(0, rows).to(self.device),
             )
 

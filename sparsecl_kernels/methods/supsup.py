@@ -66,6 +66,7 @@ class SupSup(nn.Module):
         """
         if self.task_is_open:
             raise ValueError("a task is still open; call end_task, or abandon_task, before begin_task")
+        self._check_not_frozen()
         transfer = transfer and self.num_tasks > 0
         self._tracked()
         self._start_from(self._bank.task(-1) if transfer else self._initial)
@@ -154,12 +155,17 @@ class SupSup(nn.Module):
         mode, objective = mode or self.mode, objective or self.objective
         gamma = self.gamma if gamma is None else gamma
         _check_search(mode, objective, gamma)
+        self._check_not_frozen()
         check_tensor("x", x)
         if x.dim() < 1 + x.is_floating_point():
             raise ValueError(f"x must be a batch, as x[None] makes of one sample; got shape {tuple(x.shape)}")
         if not self.num_tasks:
             raise ValueError("there is no finished task to infer; call begin_task, train, then end_task")
         return Search(self.model, self._layers, self.num_classes, objective), mode, gamma
+
+    def _check_not_frozen(self) -> None:
+        if any(layer.frozen for layer in self._layers.values()):
+            raise ValueError("a layer was frozen after it was wrapped; SupSup packs its masks by itself")
 
     def _finished(self, task: Any) -> int | None:
         """The task's number, or None for the open task."""

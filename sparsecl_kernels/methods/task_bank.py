@@ -61,8 +61,9 @@ class TaskBank:
         """Everything, with tasks as the first dimension."""
         for name, values in self._others.items():
             if len(self._stacked[name]) != len(values):
-                self._stacked[name] = torch.stack(values)
-                values[:] = self._stacked[name].unbind()
+                with torch.inference_mode(False):  # they outlive the caller's mode
+                    self._stacked[name] = torch.stack(values)
+                    values[:] = self._stacked[name].unbind()
         return {name: stack.words for name, stack in self.masks.items()} | self._stacked
 
     def subset(self, numbers: Sequence[int]) -> "TaskBank":

@@ -112,6 +112,7 @@ def test_earlier_tasks_never_change_and_are_found(build):
         assert torch.equal(supsup(x).argmax(1), labels)
         with torch.inference_mode():
             assert supsup.infer_task(x[:1].clone()) == supsup.infer_task(x.clone(), mode="binary") == task
+    supsup(x.requires_grad_(), 0).sum().backward()  # nothing kept was made in inference mode
     assert all(module.training for module in supsup.modules())
 
 
@@ -195,6 +196,7 @@ def test_misuse_is_named(supsup):
         (lambda: supsup.load_state_dict(damaged), ValueError, "one number of tasks"),
         (lambda: trained(fresh.model, 2).infer_task(x, objective="G"), ValueError, "more outputs than"),
         (lambda: [fresh.begin_task() for _ in range(2)], ValueError, "still open"),
+        (lambda: fresh.model[0].freeze() and fresh.infer_task(x), ValueError, "was frozen after"),
     ]:
         with pytest.raises(error, match=message):
             call()

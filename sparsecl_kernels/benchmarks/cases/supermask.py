@@ -65,8 +65,11 @@ def _training(device: torch.device) -> Race:
     batches, rates = [_digits(128, device) for _ in range(_STEPS)], warm_then_fall()[-_STEPS:]
 
     def check() -> None:
-        # Rounding soon flips a score that lies at the threshold, so only the first steps can be compared.
-        assert_matches(ours.fit(batches, rates[:3]), theirs.fit(batches, rates[:3]))
+        # One step only: rounding flips the few scores that land on the threshold, and the runs then part.
+        assert_matches(ours.fit(batches, rates[:1]), theirs.fit(batches, rates[:1]))
+        for layer, scores in zip(layers, theirs.scores, strict=True):
+            if ((layer.scores - scores).abs() < rates[0] / 10).float().mean() < 0.999:
+                raise AssertionError("the scores differ from the rival's after one step")
 
     return Race(partial(ours.fit, batches, rates), {"eager": partial(theirs.fit, batches, rates)}, check)
 
