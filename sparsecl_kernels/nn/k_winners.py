@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -109,7 +109,7 @@ class _BoostedWinners(nn.Module):
         weight = window.reciprocal_().mul_(rows).clamp_(max=1)
         self.duty_cycle.lerp_(wins.float().div_(chances).view_as(self.duty_cycle), weight)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves the statistics and never casts them: a slow average stalls in half precision."""
 
         def keep_dtype(tensor: Tensor) -> Tensor:

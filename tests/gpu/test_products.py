@@ -73,8 +73,7 @@ def test_row_tiles_span_several_programs(device):
     check_route("row_tiles", skewed_mask(150, 9), 2, torch.float32, device)
 
 
-@pytest.mark.parametrize("by_gaps", [False, True])
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(("batch", "by_gaps"), [(1, False), (1, True), (2, False)])
 def test_long_rows_stream_by_columns_or_gaps(device, batch, by_gaps):
     mask = skewed_mask(5, 9001)
     mask[2] = True

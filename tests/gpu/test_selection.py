@@ -55,7 +55,7 @@ def test_few_winners_are_found_through_groups(device, fill):
         torch.rand(4203, device=device) if fill == "normal" else None,
     )
     options = {"boost": boost, "relu": fill == "specials"}
-    with mock.patch.object(lists, "has_few_winners", lambda source, k: source.n == 4203):
+    with mock.patch.object(lists, "has_few_winners", lambda source, *_: source.n == 4203):
         listed, placed = select_winners(x, 33, **options), k_winners(x.requires_grad_(), 33, **options)
     want = on_reference(select_winners, x, 33, **options)
     assert_same((listed.values, listed.indices), (want.values, want.indices))

@@ -19,7 +19,7 @@ def k_winners(
 ) -> tuple[Tensor, Tensor, Tensor]:
     out, bits, counts = new_k_winners(x, start, stop, count)
     source = contests_of(x, boost, start, stop)
-    if lists.has_few_winners(source, k):
+    if lists.has_few_winners(source, k, 16385):  # a shorter row is read and written in one go
         lists.through_groups(source, k, out, bits, relu)
     else:
         decide(source, k, bits, out, relu, False)

@@ -22,9 +22,6 @@ from .keys import bracket, break_ties, exceeding, key_step, padded, words_exceed
 from .layout import Contests, boosted, in_x, readable, tile_of, vector_of, words_of
 from .sieve import TILE, mark_largest
 
-# Reading values again, from cache, saves the registers to hold them. The hint keeps the two loads apart.
-_AGAIN = tl.constexpr(".cg")
-
 
 @triton.jit
 def _read(source: Contests, contest: Scalar, tile: Tile, offsets: Tile) -> tuple[Tile, Tile]:
@@ -52,27 +49,12 @@ def _write(
 ) -> None:
     unit = tl.arange(0, flags.shape[1])[None, :]
     inside = (unit < source.n) & (contest < source.count)
-    if values is None:
-        values = tl.load(in_x(source, source.x, contest, unit), inside, cache_modifier=_AGAIN).to(tl.float32)
+    if values is None:  # reading them again, from cache, saves the registers to hold them
+        values = tl.load(in_x(source, source.x, contest, unit), inside, cache_modifier=".cg").to(tl.float32)
     if RELU:
         flags = tl.where(values <= 0, 0, flags)
     tl.store(in_x(source, out, contest, unit), keep(values, flags), inside)
     tl.store(in_bits, pack_words(flags), exist)
-
-
-@triton.jit
-def _load_ranked(
-    source: Contests,
-    contest: Tile,
-    MAGNITUDE: tl.constexpr,
-    VECTOR: tl.constexpr,
-    UNITS: tl.constexpr,
-    CACHE: tl.constexpr,
-) -> Tile:
-    unit = readable(source, tl.arange(0, UNITS)[None, :], VECTOR)
-    real = True if contest.numel == 1 else contest < source.count
-    values = tl.load(in_x(source, source.x, contest, unit), real, 0.0, cache_modifier=CACHE).to(tl.float32)
-    return tl.abs(values) if MAGNITUDE else boosted(source, values, contest, unit, real)
 
 
 @kernel("k")
@@ -89,16 +71,18 @@ def _compete(
     CONTESTS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    contest = span(program(), CONTESTS)[:, None]
-    ranked = _load_ranked(source, contest, MAGNITUDE, VECTOR, UNITS, "")
+    contest, unit = span(program(), CONTESTS)[:, None], tl.arange(0, UNITS)[None, :]
+    unit = readable(source, unit, VECTOR)
+    real = True if CONTESTS == 1 else contest < source.count
+    values = load_float(in_x(source, source.x, contest, unit), real)
+    ranked = tl.abs(values) if MAGNITUDE else boosted(source, values, contest, unit, real)
     low, high, over_low, over_high = bracket(ranked, source.n, k, STEP, LOADS)
     ranked = padded(ranked, source.n)
     in_bits, exist = words_of(source, bits, contest, 0, UNITS)
     if out is None:
         words = words_exceeding(ranked, low)
         if tl.max(over_low) > k:
-            again = padded(_load_ranked(source, contest, MAGNITUDE, VECTOR, UNITS, _AGAIN), source.n)
-            words = break_ties(again, words, high, k - over_high)
+            words = break_ties(ranked, words, high, k - over_high)
         tl.store(in_bits, words, exist)
     elif (
         tl.max(over_low) > k
@@ -137,13 +121,20 @@ def _keep(
     tl.store(in_x(source, out, contest, unit), keep(values, unpack_words(words)), inside)
 
 
+def _held(source: Contests, writes: bool) -> int:
+    """The most values that a thread can hold without spilling."""
+    narrow, boosts = vector_of(source) == 1, source.boost is not None
+    if source.inner > 1 or (narrow and boosts):
+        return 16
+    return 32 if narrow or boosts or not writes else 64
+
+
 def decide(source: Contests, k: int, bits: Tensor, out: Tensor | None, relu: bool, magnitude: bool) -> None:
     """Fills `bits` and, if it is given, `out`."""
     if not source.count or not source.n:
         return
     step = key_step(source.x, source.boost)
-    # The values that a thread holds. Narrow loads each need an address besides, and a boost its own loads.
-    held = 16 if source.inner > 1 else 64 >> ((vector_of(source) == 1) + (source.boost is not None))
+    held = _held(source, out is not None)
     if source.n <= 512 * held:
         units = tile_for(source.n, 32, 512 * held)
         contests = max(1, (256 if source.inner == 1 else 512) // units)

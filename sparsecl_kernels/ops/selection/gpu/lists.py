@@ -122,9 +122,9 @@ def _trace_back(
         )
 
 
-def has_few_winners(source: Contests, k: int) -> bool:
+def has_few_winners(source: Contests, k: int, shortest: int) -> bool:
     """Whether `through_groups` reads little beyond the rows once, and they are worth its launches."""
-    long = source.inner == 1 and 16384 < source.n < 2**30 and source.count * source.n >= 1 << 23
+    long = source.inner == 1 and shortest <= source.n < 2**30 and source.count * source.n >= 1 << 23
     return long and 0 < 4 * _GROUP.value * k <= source.n
 
 
@@ -154,7 +154,7 @@ def select_winners(x: Tensor, boost: Tensor | None, k: int, relu: bool) -> tuple
     if not values.numel():
         return values, indices
     source = contests_of(x, boost, x.dim() - 1, x.dim())
-    if has_few_winners(source, k):
+    if has_few_winners(source, k, 8192):
         return values, through_groups(source, k, values, None, relu)
     rows, words = source.count, word_count(source.n)
     bits = x.new_empty(rows, words, dtype=torch.int32)

@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ....runtime.gpu.launch import kernel, tile_for
-from ....runtime.gpu.primitives import Pointer, Scalar, Tile, load_float, program
+from ....runtime.gpu.primitives import Pointer, Scalar, Tile, load_float
 from .matrix import Matrix, coordinates, row_bounds, within
 from .strips import to_strips
 
 LARGEST_BATCH = 64
-_GAP_ALIGNMENT = 32
+_ALIGNMENT = 32
 
 
 @triton.jit
@@ -43,12 +43,20 @@ def _stream(
     """Sums `count` entries. Given the `previous` column, `index` holds the gaps between columns."""
     offsets = tl.arange(0, ENTRIES)
     sums = tl.zeros((ENTRIES // VECTOR,) if SAMPLES == 1 else (ENTRIES, SAMPLES), tl.float32)
-    next_value, next_index = _entries(values, index, offsets, offsets < count)
+    # One sample's plain columns leave too little work to hide the next load behind.
+    ahead: tl.constexpr = SAMPLES > 1 or previous is not None
+    if ahead:
+        next_value, next_index = _entries(values, index, offsets, offsets < count)
     for done in range(0, count, ENTRIES):
-        value, column, left = next_value, next_index.to(tl.int32), count - done
-        next_value, next_index = _entries(
-            values + done, index + done, ENTRIES + offsets, offsets < left - ENTRIES
-        )
+        left = count - done
+        if ahead:
+            value, loaded = next_value, next_index
+            next_value, next_index = _entries(
+                values + done, index + done, ENTRIES + offsets, offsets < left - ENTRIES
+            )
+        else:
+            value, loaded = _entries(values + done, index + done, offsets, offsets < left)
+        column = loaded.to(tl.int32)
         if previous is None:
             column = within(column, columns)
         else:
@@ -78,11 +86,11 @@ def _row_dots(
     VECTOR: tl.constexpr,
 ) -> None:
     """Streams whole runs of `ALIGN` entries, `VECTOR` a load. The few at either end of the row go apart."""
-    row = program()
+    row = tl.program_id(0)
     start, end = row_bounds(crow, row, nnz)
     warms: tl.constexpr = SAMPLES == 1 and gaps is None
     if warms:  # programs bring x into cache between them while they wait for their rows
-        touched = load_float(x + (tl.program_id(0) // 128 * 32 + tl.arange(0, 32)) * 16 % columns, True)
+        touched = load_float(x + (row // 128 * 32 + tl.arange(0, 32)) * 16 % columns, True)
     last = tl.multiple_of(end // ALIGN * ALIGN, VECTOR)
     first = tl.multiple_of(
         tl.minimum(start // ALIGN + (start % ALIGN > 0).to(tl.int32), end // ALIGN) * ALIGN, VECTOR
@@ -117,7 +125,7 @@ def _gap_plan(col: Tensor, crow: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     row, column = coordinates(col, crow, columns)
     gaps = torch.where(row == row.roll(1), column - column.roll(1), 0)
     gaps[:1] = 0
-    first = (-(-crow[:-1].long() // _GAP_ALIGNMENT) * _GAP_ALIGNMENT).clamp(0, len(col) - 1)
+    first = (-(-crow[:-1].long() // _ALIGNMENT) * _ALIGNMENT).clamp(0, len(col) - 1)
     too_wide = torch.zeros_like(first).index_add_(0, row, ((gaps < 0) | (gaps > 255)).long())
     too_wide += (crow.diff() < 0).any() | (crow[0] != 0) | (crow[-1] != len(col))  # overwritten indices
     return gaps.to(torch.uint8), torch.where(too_wide > 0, -1, column[first] - gaps[first]).int()
@@ -139,7 +147,7 @@ def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix:
         values = values.index_select(0, matrix.source)
     by_gaps = _gaps_pay(matrix, x)
     # Wide loads of entries pay for one sample only: with more, gathering the samples is the work.
-    align, vector = (_GAP_ALIGNMENT, 8) if by_gaps else (16, 4) if batch == 1 else (1, 1)
+    align, vector = (_ALIGNMENT, 8 if by_gaps else 2) if batch == 1 else (1, 1)
     per_warp = max(512 // samples, 16)
     warps = (
         4 if rows <= 1024 and nnz >= 4 * per_warp * rows else 1
