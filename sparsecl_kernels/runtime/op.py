@@ -52,7 +52,7 @@ class Op:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             # `register_autograd` refuses `torch.func`, and would drop a tangent where this raises.
             return self._transform(*args) if self._differentiable else self.overload(*args)
-        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch.autograd._profiler_enabled():
             return self.overload(*args)
 
         # The dispatcher costs more than a small kernel, so ordinary tensors go round it.

@@ -23,7 +23,16 @@ from sparsecl_kernels.runtime.bits import word_count
 from ..support import DTYPES
 
 BATCHES = [1, 2, 3, 7, 13, 31, 50, 101, 1001, 8192]
-LAYERS = [(301, 785), (8191, 8193), (15, 40_001), (70_001, 33), (3072, 768), (8192, 8192), (1 << 20, 1 << 20)]
+LAYERS = [
+    (301, 785),
+    (8191, 8193),
+    (15, 40_001),
+    (70_001, 33),
+    (3072, 768),
+    (4100, 4100),
+    (8192, 8192),
+    (1 << 20, 1 << 20),
+]
 
 
 def meta(*shape, dtype=torch.float32):

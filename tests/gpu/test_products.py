@@ -64,9 +64,14 @@ def check_route(route, mask, batch, dtype, device, block=None, layout="contiguou
 
 
 @pytest.mark.parametrize(("batch", "dtype"), list(zip([1, 3, 37], DTYPES, strict=True)))
-@pytest.mark.parametrize("route", ["row_dots", "row_tiles", "dense"])
+@pytest.mark.parametrize("route", ["row_dots", "row_groups", "row_tiles", "dense"])
 def test_unstructured_routes(device, route, batch, dtype):
+    batch = min(batch, 7) if route == "row_dots" else batch
     check_route(route, skewed_mask(21, 35), batch, dtype, device, layout="offset")
+
+
+def test_row_groups_take_several_steps(device):
+    check_route("row_groups", skewed_mask(3, 300), 33, torch.float32, device)
 
 
 def test_row_tiles_span_several_programs(device):
@@ -105,7 +110,7 @@ def test_blocks(device, shape, block, batch, dtype):
     check_route("blocks", block_mask(*shape, block), batch, dtype, device, block)
 
 
-@pytest.mark.parametrize("route", ["row_dots", "row_tiles", "blocks", "dense"])
+@pytest.mark.parametrize("route", ["row_dots", "row_groups", "row_tiles", "blocks", "dense"])
 def test_overwritten_indices_stay_in_bounds(device, route):
     """An address built from these would lie far outside the process."""
     pattern = Pattern.from_mask(block_mask(32, 32, (16, 16)), (16, 16)).to(device)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...baselines import sparse as baseline
+from ...baselines.models import PackedLinear
 from ...formats.pattern import Pattern
 from ...models.profiling import held_bytes
 from ...nn.sparse import SparseLinear
@@ -40,8 +41,10 @@ def _forward(layer: SparseLinear, batch: int) -> Race:
         csr = baseline.to_csr(dense.weight)
         rivals["CSR"] = partial(baseline.csr_linear, x, csr, dense.bias)
         nbytes["CSR"] = csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
-        if batch > baseline.CSR_CHUNK:
+        if x.is_cpu and batch > baseline.CSR_CHUNK:
             rivals["CSR in chunks"] = partial(baseline.chunked_csr_linear, x, csr, dense.bias)
+        if x.is_cpu and batch > 1 and torch.backends.mkldnn.is_available():
+            rivals["oneDNN"] = partial(PackedLinear(dense, batch), x)
     return Race(partial(layer, x), rivals, nbytes=nbytes)
 
 

@@ -5,8 +5,10 @@ from torch import Tensor
 from ....runtime.gpu.launch import dot_precision
 from ....runtime.op import contiguous
 from ...products import as_matrix, dense_outer, dense_product, new_output
-from . import blocks, dense, routes, row_dots, row_tiles, sampled
+from . import blocks, dense, routes, row_dots, row_groups, row_tiles, sampled
 from .matrix import Matrix
+
+_BY_ROWS = {"row_dots": row_dots.product, "row_groups": row_groups.product, "row_tiles": row_tiles.product}
 
 
 def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
@@ -42,8 +44,7 @@ def sparse_product(
     if route == "blocks":
         blocks.product(as_matrix(out), flat, values, bias, matrix, tile, transposed)
     else:
-        product = row_dots.product if route == "row_dots" else row_tiles.product
-        product(as_matrix(out), flat, values, bias, matrix.transposed() if transposed else matrix)
+        _BY_ROWS[route](as_matrix(out), flat, values, bias, matrix.transposed() if transposed else matrix)
     return out
 
 

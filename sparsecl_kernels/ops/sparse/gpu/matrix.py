@@ -34,6 +34,9 @@ class Matrix(NamedTuple):
         """`build(col, crow, columns, *settings)`, made once."""
         return device_plan((self.col, self.crow), build, self.columns, *settings)
 
+    def in_order(self, values: Tensor) -> Tensor:
+        return values if self.source is None else values.index_select(0, self.source)
+
     def transposed(self) -> "Matrix":
         return self.plan(_transpose)
 

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ....runtime.gpu.launch import ceil_div, tile_for
+from . import row_dots, row_groups
 from .blocks import SMALLEST_SIDE
-from .row_dots import LARGEST_BATCH
 from .row_tiles import tile_shape
 from .sampled import SAMPLES
 
@@ -55,11 +55,13 @@ def _blocks(p: Problem) -> float:
     return _LAUNCH + max(1.2 * loaded, multiplied, in_turn, p.activation_bytes / _MEMORY_BYTES)
 
 
-def _row_dots(p: Problem, transposed: bool) -> float:
-    if p.batch > LARGEST_BATCH:
+def _by_rows(p: Problem, transposed: bool) -> float:
+    """`row_dots` or `row_groups`, which read the values where they lie."""
+    if p.batch > row_groups.LARGEST_BATCH:
         return float("inf")
-    gathered = tile_for(p.batch, 1, LARGEST_BATCH) * p.size
-    an_entry = (p.size + 2) / _MEMORY_BYTES + (gathered - p.size) / _CACHE_BYTES
+    gathered = (tile_for(p.batch, 1, row_groups.LARGEST_BATCH) - 1) * p.size
+    sharing = 1 if p.batch <= row_dots.LARGEST_BATCH else 2
+    an_entry = (p.size + 2) / _MEMORY_BYTES + gathered / _CACHE_BYTES / sharing
     reorder = _LAUNCH + p.nnz * 32 / _CACHE_BYTES if transposed else 0
     return _LAUNCH * (1 + (p.batch > 1)) + p.nnz * an_entry + reorder
 
@@ -85,7 +87,7 @@ def _sampled(p: Problem) -> float:
 @lru_cache(maxsize=4096)
 def product_route(p: Problem, transposed: bool) -> str:
     costs = {
-        "row_dots": _row_dots(p, transposed),
+        "row_dots" if p.batch <= row_dots.LARGEST_BATCH else "row_groups": _by_rows(p, transposed),
         "row_tiles": _row_tiles(p),
         "blocks": _blocks(p),
         "dense": _dense(p),

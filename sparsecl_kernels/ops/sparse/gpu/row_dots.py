@@ -1,4 +1,4 @@
-"""The product for a batch of 1 to 64, which bytes bound: a program streams one compressed row."""
+"""The product for a batch of 1 to 8, which bytes bound: a program streams one compressed row."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from ....runtime.gpu.primitives import Pointer, Scalar, Tile, load_float
 from .matrix import Matrix, coordinates, row_bounds, within
 from .strips import to_strips
 
-LARGEST_BATCH = 64
+LARGEST_BATCH = 8
 _ALIGNMENT = 32
 
 
@@ -143,12 +143,11 @@ def _gaps_pay(matrix: Matrix, x: Tensor) -> bool:
 def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
     batch, rows, nnz = x.shape[0], matrix.rows, matrix.nnz
     samples = tile_for(batch, 1, LARGEST_BATCH)
-    if matrix.source is not None:
-        values = values.index_select(0, matrix.source)
+    values = matrix.in_order(values)
     by_gaps = _gaps_pay(matrix, x)
     # Wide loads of entries pay for one sample only: with more, gathering the samples is the work.
     align, vector = (_ALIGNMENT, 8 if by_gaps else 2) if batch == 1 else (1, 1)
-    per_warp = max(512 // samples, 16)
+    per_warp = 512 // samples
     warps = (
         4 if rows <= 1024 and nnz >= 4 * per_warp * rows else 1
     )  # a warp a row, unless rows are few and long
