@@ -44,8 +44,8 @@ def load_float(pointers: Pointer, mask: Tile) -> Tile:
 @triton.jit
 def pack_words(flags: Tile) -> Tile:
     """Flags `(rows, n)` to int32 words `(rows, n / 32)`."""
-    bits = flags.to(tl.int32) << (tl.arange(0, flags.shape[1]) % 32)[None, :]
-    return tl.sum(tl.reshape(bits, (flags.shape[0], flags.shape[1] // 32, 32)), 2)
+    by_word = tl.reshape(flags.to(tl.int32), (flags.shape[0], flags.shape[1] // 32, 32))
+    return tl.sum(by_word << tl.arange(0, 32)[None, None, :], 2)
 
 
 @triton.jit
@@ -70,18 +70,10 @@ def load_windows(words: Pointer, first: Tile, end: Scalar) -> Tile:
 
 
 @triton.jit
-def repeat_for_bits(by_word: Tile) -> Tile:
-    """`(rows, words)` to `(rows, 32 * words)`."""
-    shape: tl.constexpr = by_word.shape
-    return tl.reshape(
-        tl.broadcast_to(by_word[:, :, None], (shape[0], shape[1], 32)), (shape[0], shape[1] * 32)
-    )
-
-
-@triton.jit
 def unpack_words(words: Tile) -> Tile:
     """int32 words `(rows, n)` to flags `(rows, 32 * n)`, each 0 or 1."""
-    return (repeat_for_bits(words) >> (tl.arange(0, 32 * words.shape[1]) % 32)[None, :]) & 1
+    flags = (words[:, :, None] >> tl.arange(0, 32)[None, None, :]) & 1
+    return tl.reshape(flags, (words.shape[0], 32 * words.shape[1]))
 
 
 @triton.jit

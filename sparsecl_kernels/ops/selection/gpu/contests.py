@@ -84,9 +84,8 @@ def _compete(
         if tl.max(over_low) > k:
             words = break_ties(ranked, words, high, k - over_high)
         tl.store(in_bits, words, exist)
-    elif (
-        tl.max(over_low) > k
-    ):  # each branch writes for itself: flags that outlived it would each take a register
+    elif tl.max(over_low) > k:
+        # Each branch writes for itself: flags that outlived it would each take a register.
         words = break_ties(ranked, words_exceeding(ranked, low), high, k - over_high)
         _write(out, in_bits, exist, source, contest, None, unpack_words(words), RELU)
     else:

@@ -18,6 +18,7 @@ from .sieve import TILE, mark_largest
 
 # The table has a row a tensor. Each tensor starts a new tile, so a tile never spans two.
 _FIRST_TILE, _SIZE, _ADDRESS, _FIELDS = (tl.constexpr(field) for field in range(4))
+_MOST_DRAWN = 4096  # each draw searches the table, which takes registers
 
 
 class Joined(NamedTuple):
@@ -74,7 +75,7 @@ def _select_across(scores: list[Tensor], masks: list[Tensor], k: int, magnitude:
     table = torch.tensor(rows, device="cpu", pin_memory=example.is_cuda).to(example.device, non_blocking=True)
     source, words = Joined(table, len(rows), example), masks[0].new_empty(tiles * tile_words)
     read = _read_magnitudes if magnitude else _read
-    mark_largest(words[None], read, source, tiles * TILE.value, k, key_step(example, None))
+    mark_largest(words[None], read, source, tiles * TILE.value, k, key_step(example, None), _MOST_DRAWN)
     parts = [
         words.narrow(0, first * tile_words, len(mask)) for first, mask in zip(firsts, masks, strict=True)
     ]

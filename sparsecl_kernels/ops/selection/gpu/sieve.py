@@ -227,7 +227,13 @@ def _capacity(size: int, sample: int, fraction: float) -> int:
 
 
 def mark_largest(
-    bits: Tensor, read: Callable[..., Any], source: tuple[Any, ...], size: int, k: int, step: int
+    bits: Tensor,
+    read: Callable[..., Any],
+    source: tuple[Any, ...],
+    size: int,
+    k: int,
+    step: int,
+    most_drawn: int = _HELD,
 ) -> None:
     """Fills `bits`, int32 `(rows, words)`, with flags for the `k` largest of each row's `size` positions."""
     if size > step << 32:
@@ -240,7 +246,7 @@ def mark_largest(
     def bracketed(
         source: tuple[Any, ...], read: Callable[..., Any] | None, size: int, fraction: float
     ) -> Level:
-        sample = 2048 if rows > 64 else _HELD  # scattered reads are dear
+        sample = 2048 if rows > 64 else most_drawn if read else _HELD  # scattered reads are dear
         capacity = _capacity(size, sample, fraction)
         records, ranks = (bits.new_empty(rows, each, dtype=torch.int64) for each in (_RECORD.value, capacity))
         _bracket(
@@ -251,7 +257,7 @@ def mark_largest(
             size,
             READ=read,
             SAMPLE=sample,
-            num_warps=8 if read or sample < _HELD else 16,
+            num_warps=8 if rows > 64 else 16,
         )
         return Level(records, ranks, capacity)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ....runtime.bits import count_bits as count_word_bits
 from ....runtime.bits import word_count
 from ....runtime.gpu.launch import ceil_div, kernel, tile_for
-from ....runtime.gpu.primitives import Pointer, Scalar, count_bits, left_in, program, repeat_for_bits, span
+from ....runtime.gpu.primitives import Pointer, Scalar, count_bits, left_in, program, span
 from .matrix import Matrix, coordinates, row_bounds, within
 
 
@@ -42,7 +42,8 @@ def _expand(dense: Pointer, values: Pointer, bitmap: Pointer, columns: Scalar, T
     words, tiles = tl.cdiv(columns, 32), tl.cdiv(columns, TILE)
     row, tile = program() // tiles, program() % tiles
     word, offsets = span(tile, TILE // 32)[None, :], tl.arange(0, TILE)[None, :]
-    packed = repeat_for_bits(tl.load(bitmap + row * words + word, word < words, 0))
+    by_word = tl.load(bitmap + row * words + word, word < words, 0)[:, :, None]
+    packed = tl.reshape(tl.broadcast_to(by_word, (1, TILE // 32, 32)), (1, TILE))
     up_to_own = packed.to(tl.int32) << (31 - offsets % 32)
     value = tl.load(values + ((packed >> 32).to(tl.int32) + count_bits(up_to_own)), up_to_own < 0, 0.0)
     tl.store(dense + row * columns + tile * TILE + offsets, value, offsets < left_in(columns, tile, TILE))
