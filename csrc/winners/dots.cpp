@@ -10,7 +10,7 @@ namespace {
 // The dots of `sample` with up to kLanes rows, a few at a time so that they share its loads.
 template <class T>
 Floats dot_rows(const T* sample, const Table<T>& table, const i64* rows, i64 count) {
-  constexpr int kTogether = 4;
+  constexpr int kTogether = kLanes / 2;
   Floats sums[kLanes] = {};
   for (i64 first = 0; first < count; first += kTogether) {
     const T* from[kTogether];
@@ -18,7 +18,7 @@ Floats dot_rows(const T* sample, const Table<T>& table, const i64* rows, i64 cou
     for (int i = 0; i < kTogether; i++) from[i] = table.row(rows[std::min(first + i, count - 1)]);
     const auto add = [&](i64 c, i64 left) {
       const Floats x = load(sample + c, left);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int i = 0; i < kTogether; i++) own[i] += x * load(from[i] + c, left);
     };
     i64 c = 0;

@@ -8,96 +8,59 @@
 namespace sparsecl::winners {
 namespace {
 
-// `to = from + the weighted sum of kCount entries`, over `columns`. A null `from` stands for zeros.
-template <int kCount, class T, class From, class To>
-SPARSECL_INLINE void add_rows(const Bags<T>& bags, i64 entry, const Table<T>& table, i64 first, i64 columns,
-                              const From* from, To* to) {
-  std::array<const T*, kCount> rows;
-  std::array<Floats, kCount> factors;
-  for (int i = 0; i < kCount; i++)
-    rows[i] = table.row(bags.rows[entry + i]) + first, factors[i] = splat(to_float(bags.factors[entry + i]));
-  const auto add = [&](i64 c, i64 left) {
-    Floats sum = from ? load(from + c, left) : Floats{};
-    for (int i = 0; i < kCount; i++) sum += factors[i] * load(rows[i] + c, left);
-    store(to + c, sum, left);
-  };
-  i64 c = 0;
-  for (; c + kLanes <= columns; c += kLanes) add(c, kLanes);
-  if (c < columns) add(c, columns - c);
-}
+// A bag's sums over this many vectors of columns stay in registers.
+constexpr int kMostVectors = kRegisters * 3 / 4;
 
-constexpr int kRowsTogether = 4;
-
-template <int kCount = kRowsTogether, class... Arguments>
-SPARSECL_INLINE void add_last_rows(i64 count, const Arguments&... arguments) {
-  if (count == kCount) return add_rows<kCount>(arguments...);
-  if constexpr (kCount > 0) add_last_rows<kCount - 1>(count, arguments...);
-}
-
-// Reads a few whole rows side by side, which the hardware prefetches well.
-template <class T>
-void sum_by_rows(const Bags<T>& bags, i64 begin, i64 end, const Table<T>& table, i64 first, i64 columns,
-                 const T* bias, T* out) {
-  const Scratch<float> sums(columns);
-  for (i64 bag = begin; bag < end; bag++) {
-    i64 entry = bags.start(bag);
-    const i64 stop = bags.start(bag + 1);
-    T* to = out + bag * table.columns;
-    if (stop - entry <= kRowsTogether) {
-      add_last_rows(stop - entry, bags, entry, table, first, columns, bias, to);
-      continue;
-    }
-    add_rows<kRowsTogether>(bags, entry, table, first, columns, bias, sums.data());
-    while (stop - (entry += kRowsTogether) > kRowsTogether)
-      add_rows<kRowsTogether>(bags, entry, table, first, columns, sums.data(), sums.data());
-    add_last_rows(stop - entry, bags, entry, table, first, columns, sums.data(), to);
-  }
-}
-
-// Rows so short that a bag's sums stay in registers.
-constexpr int kShortVectors = kRegisters * 5 / 8;
-
+// Sums the bags from `begin` to `end` over the columns from `first` to `last`, at most kMostVectors.
 template <int kVectors = 1, class T>
-void sum_short_rows(const Bags<T>& bags, i64 begin, i64 end, const Table<T>& table, const T* bias, T* out) {
-  constexpr i64 kLast = (kVectors - 1) * kLanes;
-  const i64 columns = table.columns;
-  if constexpr (kVectors < kShortVectors)
-    if (columns > kLast + kLanes) return sum_short_rows<kVectors + 1>(bags, begin, end, table, bias, out);
+void sum_run(const Bags<T>& bags, i64 begin, i64 end, const Table<T>& table, i64 first, i64 last,
+             const T* bias, T* out) {
+  constexpr i64 kLast = (kVectors - 1) * kLanes, kAhead = kVectors < 4 ? 32 : 12;
+  if constexpr (kVectors < kMostVectors)
+    if (last - first > kLast + kLanes)
+      return sum_run<kVectors + 1>(bags, begin, end, table, first, last, bias, out);
   const T* const table_end = table.row(table.rows);
+  const i64 last_entry = bags.start(end) - 1;
   for (i64 bag = begin; bag < end; bag++) {
     Floats sums[kVectors] = {};
     for (i64 entry = bags.start(bag), stop = bags.start(bag + 1); entry < stop; entry++) {
       const float factor = to_float(bags.factors[entry]);
-      const T* row = table.row(bags.rows[entry]);
+      const T *row = table.row(bags.rows[entry]) + first,
+              *later = table.row(bags.rows[std::min(entry + kAhead, last_entry)]) + first;
 #pragma GCC unroll 32
-      for (int v = 0; v < kVectors - 1; v++) sums[v] += factor * load(row + v * kLanes);
-      // What is read from the next row is never stored.
-      sums[kVectors - 1] += factor * load(row + kLast, table_end - row - kLast);
+      for (i64 c = 0; c <= kLast; c += kLanes) {
+        if (c * sizeof(T) % kCacheLine == 0) __builtin_prefetch(later + c);
+        // What the last vector reads beyond the run is never stored.
+        sums[c / kLanes] += factor * load(row + c, c < kLast ? kLanes : table_end - row - c);
+      }
     }
 #pragma GCC unroll 32
-    for (i64 c = 0; c <= kLast; c += kLanes) {
-      const i64 left = c < kLast ? kLanes : columns - c;
-      store(out + bag * columns + c, bias ? sums[c / kLanes] + load(bias + c, left) : sums[c / kLanes], left);
+    for (int v = 0; v < kVectors; v++) {
+      const i64 c = first + v * kLanes, left = v + 1 < kVectors ? kLanes : last - c;
+      store(out + bag * table.columns + c, bias ? sums[v] + load(bias + c, left) : sums[v], left);
     }
   }
 }
 
 template <class T>
 void sum_bags(const Bags<T>& bags, const Table<T>& table, const T* bias, T* out) {
-  const i64 entries = bags.start(bags.count), columns = table.columns;
+  constexpr i64 kBagsTogether = 64;  // few enough that their sums are written while their pages are fresh
   if (const i64 rows = tile_rows(bags, table)) return sum_by_tiles(bags, table, rows, bias, out);
 
-  const i64 parts = part_count((entries + bags.count) * round_up(columns, kLanes), kProductsPerThread);
-  const auto column = [&](i64 part) { return std::min(round_up(columns * part / parts, kLanes), columns); };
+  const i64 vectors = ceil_div(table.columns, kLanes);
+  const i64 parts = part_count((bags.start(bags.count) + bags.count) * vectors * kLanes, kProductsPerThread);
+  const bool share_columns = bags.count < 4 * parts && vectors >= 4 * parts;
+  const i64 runs = round_up(ceil_div(vectors, kMostVectors), share_columns ? parts : 1);
+  const auto column = [&](i64 run) { return std::min(vectors * run / runs * kLanes, table.columns); };
+  const auto sum_block = [&](i64 begin, i64 end, i64 first_run, i64 last_run) {
+    for (i64 bag = begin; bag < end; bag += kBagsTogether)
+      for (i64 run = first_run; run < last_run; run++)
+        sum_run(bags, bag, std::min(bag + kBagsTogether, end), table, column(run), column(run + 1), bias,
+                out);
+  };
   parallel_parts(parts, [&](i64 part) {
-    const i64 begin = bags.boundary(part, parts), end = bags.boundary(part + 1, parts), first = column(part);
-    if (columns <= kShortVectors * kLanes)
-      sum_short_rows(bags, begin, end, table, bias, out);
-    else if (bags.count >= 4 * parts)
-      sum_by_rows(bags, begin, end, table, 0, columns, bias, out);
-    else
-      sum_by_rows(bags, 0, bags.count, table, first, column(part + 1) - first, bias ? bias + first : nullptr,
-                  out + first);
+    if (share_columns) return sum_block(0, bags.count, runs * part / parts, runs * (part + 1) / parts);
+    sum_block(bags.boundary(part, parts), bags.boundary(part + 1, parts), 0, runs);
   });
 }
 

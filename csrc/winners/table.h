@@ -7,6 +7,7 @@
 namespace sparsecl::winners {
 
 constexpr i64 kProductsPerThread = 1 << 16;
+constexpr size_t kCacheLine = 64;
 constexpr int kStripVectors = kLanes == 16 ? 4 : 8;
 constexpr i64 kStripColumns = kStripVectors * kLanes, kStripRowBytes = kStripColumns * sizeof(float);
 constexpr i64 kReadsOfPackedRow = 4;  // the fewest that repay the copy
@@ -32,7 +33,7 @@ struct Table {
 
   // Whether packing could pay: not for a table that is in cache as it lies, or that has too few strips.
   bool suits_strips() const {
-    constexpr i64 kCached = 256 << 10;
+    constexpr i64 kCached = 768 << 10;
     return rows * columns * i64(sizeof(T)) > kCached && columns >= kStripColumns * thread_count();
   }
 };

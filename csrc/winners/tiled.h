@@ -15,16 +15,19 @@ constexpr i64 kGroupBags = 128, kBandGroups = 8, kBandBags = kBandGroups * kGrou
 // The height of a tile, or 0 where tiles do not pay.
 template <class T>
 i64 tile_rows(const Bags<T>& bags, const Table<T>& table) {
-  constexpr i64 kTallest = (512 << 10) / kStripRowBytes, kEntriesPerVisit = 8;
+  constexpr i64 kTallest = (512 << 10) / kStripRowBytes, kEntriesPerVisit = 8, kMostBagsPerRow = 8;
   if (!table.suits_strips() || !bags.count || table.rows > UINT32_MAX) return 0;
   const i64 entries = bags.start(bags.count);
   const double density = double(entries) / bags.count / table.rows;
   if (density * std::min(bags.count, kBandBags) < kReadsOfPackedRow || entries > UINT32_MAX ||
       density * std::min(table.rows, kTallest) < kEntriesPerVisit)
     return 0;
+  if (bags.count > kBandBags && bags.count > kMostBagsPerRow * table.rows) return 0;  // bound by its writes
   const i64 rows =
       std::max<i64>(sparse::level1_cache_bytes() * 3 / 4 / kStripRowBytes, kEntriesPerVisit / density);
-  return ceil_div(table.rows, std::max<i64>((table.rows + rows / 2) / rows, 1));
+  // A short table is best taken whole, which spares the partial sums.
+  return table.rows <= std::min(4 * rows, kTallest) ? table.rows
+                                                    : ceil_div(table.rows, ceil_div(table.rows, rows));
 }
 
 // A group's entries by tile, and its bags by their number of entries there, so that loop exits are predicted.
@@ -99,7 +102,7 @@ void sum_strip(const TiledGroup* groups, const TiledGroup* end, const Table<T>& 
     const uintptr_t stop = ahead + sizeof(T) * rows * stride;
     const auto fetch = [&] {
       if (ahead == stop) return;
-      for (size_t byte = 0; byte < kStripColumns * sizeof(T); byte += 64)
+      for (size_t byte = 0; byte < kStripColumns * sizeof(T); byte += kCacheLine)
         __builtin_prefetch((const void*)(ahead + byte), 0, 2);
       ahead += sizeof(T) * stride;
     };
@@ -140,12 +143,12 @@ void sum_by_tiles(const Bags<T>& bags, const Table<T>& table, i64 rows, const T*
     groups[group].fill(bags, bag, rows, tiles);
   });
 
-  const i64 bands = ceil_div(count, kBandGroups);
-  parallel_for(ceil_div(table.columns, kStripColumns) * bands, 1, [&](i64 begin, i64 end) {
+  const i64 bands = ceil_div(count, kBandGroups), strips = ceil_div(table.columns, kStripColumns);
+  parallel_for(bands * strips, 1, [&](i64 begin, i64 end) {
     const Scratch<float> packed(rows * kStripColumns);
     const Scratch<Floats> totals(std::min(bags.count, kBandBags) * kStripVectors);
     for (i64 task = begin; task < end; task++) {
-      const i64 first = task / bands * kStripColumns, group = task % bands * kBandGroups;
+      const i64 first = task % strips * kStripColumns, group = task / strips * kBandGroups;
       sum_strip(&groups[group], groups.data() + std::min(group + kBandGroups, count), table, rows, first,
                 bias ? bias + first : nullptr, packed.data(), totals.data(),
                 out + group * kGroupBags * table.columns + first);

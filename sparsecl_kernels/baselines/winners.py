@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding, embedding_bag
 
 from ..ops.winners.encoder import scores_of
 
@@ -97,6 +97,17 @@ def sparse_autoencoder(
 def stored_wide(values: Tensor, indices: Tensor, targets: Tensor, weights: Tensor, width: int) -> Tensor:
     """A wide layer that stores int32 `targets` and `weights`, `(in, fan_out)`."""
     units, shape = indices.flatten(), (len(values), -1)
-    terms = weights.index_select(0, units) * values.reshape(-1, 1)
+    terms = embedding(units, weights, sparse=True) * values.reshape(-1, 1)
     reached = targets.index_select(0, units).view(shape).long()
     return values.new_zeros(len(values), width).scatter_add_(1, reached, terms.view(shape))
+
+
+def stored_wide_in_chunks(
+    values: Tensor, indices: Tensor, targets: Tensor, weights: Tensor, width: int
+) -> Tensor:
+    """The same, for inference, on so few winners at a time that the temporaries stay in a CPU's cache."""
+    out, step = values.new_zeros(len(values), width), max((1 << 19) // (len(values) * targets.shape[1]), 1)
+    for own, units in zip(values.split(step, 1), indices.split(step, 1), strict=True):
+        terms = embedding(units, weights).mul_(own[..., None])
+        out.scatter_add_(1, embedding(units, targets).flatten(1).long(), terms.flatten(1))
+    return out

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 import sparsecl_kernels as sk
 from sparsecl_kernels.functional import topk_linear, winners_linear
 from sparsecl_kernels.ops import winners as ops
-from sparsecl_kernels.ops.winners import encoder, rows
+from sparsecl_kernels.ops.winners import encoder, rows, screening
 
 from ..support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, saved_bytes, seeds
 
@@ -50,12 +52,12 @@ def test_decoder_equals_the_dense_formula(device, leading, k, units, features, d
 @pytest.mark.parametrize(
     ("batch", "k", "units", "features"),
     [
-        (90, 37, 300, 531),
+        (90, 37, 400, 531),
         (1, 700, 5000, 777),
         (700, 3, 4000, 499),
-        (1100, 30, 1200, 300),
+        (1100, 30, 700, 300),
         (2000, 50, 9000, 3),
-        (70, 150, 200, 260),
+        (70, 150, 200, 1030),
     ],
     ids=["strips", "one sample", "rows", "strips both ways", "narrow", "nearly dense"],
 )
@@ -147,6 +149,48 @@ def test_encoder_in_tiles_of_rows_and_columns(monkeypatch, relu, with_dead):
 
 def test_a_large_encoder(threaded):
     check_encoder((130,), 200, 3001, 17, False, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("features", [1, 29, 200])
+@pytest.mark.parametrize("scale", [1, 1e-25, 1e-41, 1e15])
+def test_the_screening_product_is_an_upper_bound(threaded, features, scale):
+    # Just under a half of bfloat16's step, so that every rounding of the first rows goes the same way.
+    x, weight, bias = torch.randn(40, features), torch.randn(90, features) * scale, torch.randn(90) * scale
+    x[:5], weight[:5], bias[:2] = 1.0039, 1.0039 * scale, 1.0039 * scale
+    bounds = (
+        screening._with_bounds(x, None, False).double()
+        @ screening._with_bounds(weight, bias, True).double().T
+    )
+    slack = bounds - linear(x.double(), weight.double(), bias.double())
+    assert (slack >= 0).all()
+    assert (
+        scale < 1 or (slack < 0.03 * scale * features**0.5 * x.norm(dim=1, keepdim=True) + 0.05 * scale).all()
+    )
+
+
+@pytest.mark.parametrize("data", ["normal", "ties", "closer than bfloat16", "not finite"])
+@pytest.mark.parametrize("relu", [False, True])
+def test_screening_selects_exactly(monkeypatch, data, relu):
+    monkeypatch.setattr(screening, "_BLOCK_BYTES", 40_000)
+    x, weight, bias = torch.randn(50, 40), torch.randn(1000, 40), torch.randn(1000) - 16
+    if data != "normal":
+        x, weight, bias = x.round(), weight.round(), bias.round()
+    if data == "closer than bfloat16":
+        weight += 2000
+    if data == "not finite":
+        x[0], x[1, 0], weight[700, 3], bias[5] = 0, torch.nan, torch.nan, -torch.inf
+    plain = mock.Mock(wraps=encoder.topk_product)
+    monkeypatch.setattr(encoder, "topk_product", plain)
+    got = screening.screened_topk(x, weight, bias, 6, relu, 15)
+    values, indices = dense_topk(linear(x.double(), weight.double(), bias.double()), 6, relu)
+    assert got[1].equal(indices)
+    assert_rounded(got[0], values)
+    redone = any(call.args[0].dtype is torch.float32 for call in plain.call_args_list)
+    assert data == "ties" or redone == (data != "normal")
+
+
+def test_an_encoder_large_enough_to_be_screened():
+    check_encoder((2, 100), 130, 3001, 4, True, dtype=torch.float32)
 
 
 def test_encoder_ranks_after_rounding(device):

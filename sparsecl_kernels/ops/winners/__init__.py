@@ -192,7 +192,7 @@ winners_outer: Op = Op(
     lambda ctx, inputs, output: _save_pair(ctx, *inputs[:3]),
     _outer_backward,
 )
-# Values and indices (..., k + dead_k): every back end takes it from `encoder`.
+# Values and indices (..., k + dead_k): `encoder` serves any back end.
 topk_product = Op(
     __name__,
     "topk_product(Tensor x, Tensor weight, Tensor? bias, SymInt k, bool relu, Tensor? dead, SymInt dead_k)"

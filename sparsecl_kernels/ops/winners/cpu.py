@@ -6,13 +6,22 @@ from torch import Tensor
 
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
-from ..products import new_output
-from .encoder import topk_product as topk_product
+from ..products import as_matrix, new_output
+from . import encoder, screening
 
 
 def batch_and_k(indices: Tensor) -> tuple[int, int]:
     *leading, k = indices.shape
     return math.prod(leading), k
+
+
+def topk_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, k: int, relu: bool, dead: Tensor | None, dead_k: int
+) -> tuple[Tensor, Tensor]:
+    if dead is None and (count := screening.candidates_needed(x, weight, k)):
+        values, indices = screening.screened_topk(as_matrix(x), weight, bias, k, relu, count)
+        return encoder.joined([values], x), encoder.joined([indices], x)
+    return encoder.topk_product(x, weight, bias, k, relu, dead, dead_k)
 
 
 def winners_product(

@@ -43,13 +43,13 @@ def topk_product(
 def scores_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear` on a matrix. In float32, torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
     large = x.shape[0] >= 16 and x.shape[0] * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT
-    if large and x.is_cpu and x.dtype is torch.float32 and _has_onednn():
+    if large and x.is_cpu and x.dtype is torch.float32 and has_onednn():
         bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return dense_product(x, weight, bias, False)
 
 
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()

@@ -8,6 +8,8 @@ from torch import Tensor
 from ...runtime.checks import check_device, check_floating
 from ..products import autocast
 
+_UNITS_WORTH_A_SORTED_INDEX = 32
+
 
 def table_operands(values: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, Any, torch.dtype]:
     """Winners' values and a bias in the weight's dtype, and the dtype that their product must be given.
@@ -37,9 +39,14 @@ def table_operands(values: Tensor, weight: Tensor, bias: Tensor | None) -> tuple
 
 def distinct_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
     """The `rows` that `indices` name, ascending, and `slots` such that `rows[slots]` is `indices`."""
-    if indices.is_cpu and type(indices) is Tensor:
+    if not indices.is_cpu or type(indices) is not Tensor:
+        return padded_rows(indices, units)
+    if units > _UNITS_WORTH_A_SORTED_INDEX * indices.numel():
         return indices.unique(return_inverse=True)
-    return padded_rows(indices, units)
+    rows = indices.new_zeros(units, dtype=torch.bool).index_fill_(0, indices.flatten(), True).nonzero()[:, 0]
+    return rows, indices.new_empty(units).index_copy_(0, rows, torch.arange(len(rows), device="cpu")).take(
+        indices
+    )
 
 
 def padded_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:

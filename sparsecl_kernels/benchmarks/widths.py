@@ -1,0 +1,127 @@
+"""A k-winners layer's time and memory against its width: `python -m sparsecl_kernels.benchmarks.widths`."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ..baselines.winners import encoder_matmul, stored_wide_in_chunks
+from ..models.profiling import held_bytes
+from ..nn.wide import WideLinear
+from ..runtime.timer import Contender
+from ..runtime.units import format_bytes, format_seconds
+from .case import Case, Race, assert_matches, measure
+from .cases.wide import MILLION, random_winners, stored_synapses
+from .environment import summarise_hardware
+from .peaks import measure_peak
+from .plots import _STYLE
+
+NARROWEST, K, FAN_OUT, BATCH = 1024, 256, 256, 32
+_CPU = torch.device("cpu")
+_NAMES = {"ours": "WideLinear", "stored": "stored indices", "dense": "dense"}
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    held_bytes: int
+    peak_bytes: int
+
+
+def _contender(name: str, width: int) -> tuple[Contender, int]:
+    """A call that gives the winners' values, and the bytes that its layer holds."""
+    torch.manual_seed(0)
+    layer, winners = WideLinear(width, width, fan_out=FAN_OUT, k=K), random_winners(BATCH, K, width, _CPU)
+    if name == "ours":
+        return lambda: layer(winners).values, held_bytes(layer)
+    if name == "stored":
+        held = stored_synapses(layer)
+        outputs = partial(stored_wide_in_chunks, winners.values, winners.indices, *held, width)
+        nbytes = sum(each.nbytes for each in held)
+    else:
+        weight = layer.to_dense().weight
+        outputs, nbytes = partial(encoder_matmul, winners.to_dense(), weight.T, None), weight.nbytes
+    return lambda: outputs().topk(K, sorted=False).values, nbytes
+
+
+def _lone_contender(name: str, width: int) -> Contender:
+    return _contender(name, width)[0]
+
+
+def _race(names: list[str], width: int, device: torch.device) -> Race:
+    built = {name: _contender(name, width) for name in names}
+    rivals = {name: run for name, (run, _) in built.items()}
+    ours = rivals.pop("ours")
+
+    def check() -> None:
+        for rival in rivals.values():
+            assert_matches(ours().sort().values, rival().sort().values)
+
+    return Race(ours, rivals, check, {name: nbytes for name, (_, nbytes) in built.items()})
+
+
+def costs_at(width: int, seconds: float) -> dict[str, Cost]:
+    """Ours, and each rival whose weights take at most a fifth of the machine's memory."""
+    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+    needs = {"ours": 0, "stored": 8 * width * FAN_OUT, "dense": 4 * width * width}
+    names = [name for name, needed in needs.items() if needed <= room]
+    peaks = {name: measure_peak(partial(_lone_contender, name, width)).run for name in names}
+    result = measure(Case("wide", f"width {width}", partial(_race, names, width)), _CPU, seconds)
+    return {name: Cost(result.seconds[name], result.nbytes[name], peaks[name]) for name in names}
+
+
+@rc_context(_STYLE)
+def plot_widths(costs: dict[int, dict[str, Cost]], path: Path) -> None:
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    panels = (
+        ("seconds", "time", format_seconds),
+        ("held_bytes", "bytes that the layer holds", format_bytes),
+        ("peak_bytes", "peak memory of the whole process", format_bytes),
+    )
+    for axes, (field, title, in_units) in zip(figure.subplots(1, 3), panels, strict=True):
+        for name, label in _NAMES.items():
+            curve = {width: getattr(each[name], field) for width, each in costs.items() if name in each}
+            axes.loglog(list(curve), list(curve.values()), "o-", markersize=4, label=label)
+        axes.set(xlabel="width", title=title)
+        axes.set_xticks(list(costs), [f"{width:,}" for width in costs], fontsize=7)
+        axes.xaxis.minorticks_off()
+        if field == "peak_bytes":
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter(
+            FuncFormatter(lambda value, _, in_units=in_units: in_units(float(value)))
+        )
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(color="#e4e4e4")
+    figure.axes[0].legend(edgecolor="none")
+    figure.suptitle(
+        f"One frozen square layer: k={K}, fan-out {FAN_OUT}, batch {BATCH}\n{summarise_hardware(_CPU)}",
+        fontsize=9,
+    )
+    figure.savefig(path, dpi=130)
+
+
+def main(
+    plot: Annotated[Path, typer.Argument(help="Draw the curves here (.png, .svg or .pdf).")],
+    widest: Annotated[int, typer.Option(min=NARROWEST, help="The last width.")] = MILLION,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time each width.")] = 0.3,
+) -> None:
+    """Time and memory against width, beside stored indices and a dense layer for as long as they fit."""
+    costs, width = {}, NARROWEST
+    while width <= widest:
+        costs[width] = costs_at(width, seconds)
+        for name, cost in costs[width].items():
+            sizes = f"holds {format_bytes(cost.held_bytes)}, peak {format_bytes(cost.peak_bytes)}"
+            print(f"{width:>9,} {_NAMES[name]:<15} {format_seconds(cost.seconds)}, {sizes}", flush=True)
+        width *= 4
+    plot_widths(costs, plot)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,49 @@
+from functools import partial
+
+import pytest
+import torch
+
+from sparsecl_kernels.benchmarks import widths
+from sparsecl_kernels.benchmarks.case import assert_matches
+from sparsecl_kernels.benchmarks.cases import wide, winners
+from sparsecl_kernels.benchmarks.peaks import Peak, measure_peak
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(winners._autoencoder, 800, 40, list(winners._AUTOENCODERS)[1:]),
+        partial(winners._decoder, 9, 50, 20, 5, True),
+        partial(wide._frozen, 1000, 30, 20, 3),
+    ],
+    ids=["autoencoder", "decoder", "frozen"],
+)
+def test_every_rival_gives_our_answer(build):
+    race = build(CPU)
+    race.verify()
+    for rival in race.rivals.values():
+        assert_matches(race.ours(), rival())
+
+
+def test_the_trainable_rival_gives_our_gradients():
+    wide._trainable(1000, 30, 20, 3, CPU).verify()
+
+
+def fill(count):
+    return partial(torch.ones, count)
+
+
+def test_a_peak_is_that_of_the_work_alone():
+    ballast = torch.ones(100_000_000)
+    peak = measure_peak(partial(fill, 25_000_000))
+    assert 0.8e8 < peak.run - peak.built < 1.3e8
+    del ballast
+
+
+def test_the_plot_against_width(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(widths, "measure_peak", lambda build: Peak(1, 2))
+    widths.main(tmp_path / "widths.svg", 1024, 0)
+    assert capsys.readouterr().out.count("1,024") == 3
+    assert "stored indices" in (tmp_path / "widths.svg").read_text("utf-8")
