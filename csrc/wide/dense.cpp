@@ -47,7 +47,7 @@ void wide_product(Buffer values, Buffer indices, Buffer weight, Buffer mask, Buf
     parallel_for(batch * vectors, kSynapsesPerThread / work, [&](i64 begin, i64 end) {
       Firings firings(k);
       for (i64 row = begin / vectors; row * vectors < end; row++) {
-        firings.take(layer, value, row * k, (row + 1) * k, [=](i64 place) { return unit[place]; });
+        firings.take_active(layer, row * k, (row + 1) * k, unit, value);
         const i64 last = std::min((end - row * vectors) * kLanes, layer.stripes);
         for (i64 first = std::max<i64>(begin - row * vectors, 0) * kLanes; first < last; first += block) {
           const i64 stop = std::min(first + block, last);
@@ -73,8 +73,7 @@ void wide_dots(Buffer a, Buffer indices, Buffer weight, Buffer mask, Buffer seed
       Firings firings(k);
       std::fill(dots + begin, dots + end, 0.f);
       for (i64 row = begin / k; row * k < end; row++) {
-        firings.take(layer, nullptr, std::max(row * k, begin), std::min((row + 1) * k, end),
-                     [=](i64 place) { return unit[place]; });
+        firings.take(layer, std::max(row * k, begin), std::min((row + 1) * k, end), [=](i64 place) { return unit[place]; }, [](i64) { return true; });
         for (i64 first = 0; first < layer.stripes; first += block)
           collect_block(layer, weights, firings, rows + row * layer.width(), first,
                         std::min(first + block, layer.stripes), dots);
@@ -95,9 +94,9 @@ void wide_outer(Buffer values, Buffer indices, Buffer a, Buffer mask, Buffer see
     Firings firings(k);
     for (i64 row = 0; row < batch; row++) {
       const float* sample = samples + row * layer.width();
-      firings.take(layer, value, row * k, (row + 1) * k, [&](i64 place) { return rows.unit(slot[place]); });
-      for (i64 first = begin; first < end; first += block)
-        firings.visit([&, last = std::min(first + block, end)](const Firing& firing, const Firing& later) {
+      firings.take(layer, row * k, (row + 1) * k, [&](i64 place) { return rows.unit(slot[place]); }, [&](i64 place) { return begin <= slot[place] && slot[place] < end && value[place] != 0; });
+ for (i64 first = 0; first < stripes; first += block)
+        firings.visit([&, last = std::min(first + block, stripes)](const Firing& firing, const Firing& later) {
           const Unit unit = firing.unit;
           const float factor = value[firing.place];
           float *sums = gradient + slot[firing.place] * stripes,

@@ -168,14 +168,15 @@ struct GradientRows {
   const i64* const listed;
 };
 
-// Zeroes `out`, then calls `body(first, last)` on each thread's own stripes, which are whole vectors.
+// Calls `body(first, last)` on each thread's own rows of `out`, zeroed: so sums need no atomics, and have one
+// order.
 template <class Body>
 void share_gradient(const Layer& layer, const GradientRows& rows, i64 work, float* out, Body&& body) {
-  parallel_for(rows.count * layer.stripes, 4 * kSynapsesPerThread,
-               [&](i64 begin, i64 end) { std::fill(out + begin, out + end, 0.f); });
-  const i64 vectors = ceil_div(layer.stripes, kLanes);
-  parallel_for(vectors, kSynapsesPerThread * vectors / std::max<i64>(work, 1),
-               [&](i64 begin, i64 end) { body(begin * kLanes, std::min(end * kLanes, layer.stripes)); });
+  const i64 total = work + rows.count * layer.stripes / 4;
+  parallel_for(rows.count, kSynapsesPerThread * rows.count / (total + 1), [&](i64 first, i64 last) {
+    std::fill(out + first * layer.stripes, out + last * layer.stripes, 0.f);
+    body(first, last);
+  });
 }
 
 }  // namespace sparsecl::wide

@@ -14,20 +14,18 @@ class Outputs {
         keys_(most + kLanes),
         lowest_(most + kLanes),
         spans_(most + kLanes),
-        stripes_(most),
-        entries_(most) {}
+        stripes_(most) {}
 
-  // Takes the entries of `at`, from `begin` to `end`, that lie in the stripes from `first` to `last`.
-  void take(const i64* at, i64 begin, i64 end, i64 first, i64 last) {
-    count_ = 0;
-    for (i64 entry = begin; entry < end; entry++) {
-      if (at[entry] < layer_.start(first) || at[entry] >= layer_.start(last)) continue;
+  // Takes the entries of `at`, from `begin` to `end`.
+  void take(const i64* at, i64 begin, i64 end) {
+    begin_ = begin, count_ = 0;
+ for (i64 entry = begin; entry < end; entry++) {
       const i64 stripe = layer_.stripe_of(at[entry]), offset = at[entry] - layer_.start(stripe);
       const i64 size = layer_.start(stripe + 1) - layer_.start(stripe);
       const i64 lowest = ceil_div(offset << 31, size);
       keys_[count_] = layer_.key(stripe), lowest_[count_] = lowest;
       spans_[count_] = ceil_div((offset + 1) << 31, size) - lowest;
-      stripes_[count_] = stripe, entries_[count_++] = entry;
+      stripes_[count_++] = stripe;
     }
     for (uint32_t* padded : {keys_.data(), lowest_.data(), spans_.data()}) store(padded + count_, Words{});
   }
@@ -46,7 +44,7 @@ class Outputs {
       for (; hits; hits &= hits - 1) {
         const i64 i = first + __builtin_ctzll(hits);
         if (layer_.kept(index, stripes_[i]) & 1)
-          body(entries_[i], stripes_[i], unit.words(splat(keys_[i]))[0]);
+          body(begin_ + i, stripes_[i], unit.words(splat(keys_[i]))[0]);
       }
     }
   }
@@ -54,8 +52,8 @@ class Outputs {
  private:
   const Layer& layer_;
   const Scratch<uint32_t> keys_, lowest_, spans_;
-  const Scratch<i64> stripes_, entries_;
-  i64 count_ = 0;
+  const Scratch<i64> stripes_;
+ i64 begin_ = 0, count_ = 0;
 };
 
 // Adds, along every synapse from one of a sample's k inputs to one of its `sampled` outputs, the weight times
@@ -80,7 +78,7 @@ void wide_sampled(Buffer given, Buffer indices, Buffer at, Buffer weight, Buffer
                                   : std::pair(row * count, (row + 1) * count);
                      };
                      const auto [first_output, last_output] = share(sampled, !backward);
-                     outputs.take(output, first_output, last_output, 0, layer.stripes);
+                     outputs.take(output, first_output, last_output);
                      const auto inputs = share(k, backward);
                      for (i64 input = inputs.first; input < inputs.second; input++)
                        outputs.for_each_hit(unit[input], [&](i64 entry, i64 stripe, uint32_t word) {
@@ -103,9 +101,9 @@ void wide_sampled_outer(Buffer values, Buffer indices, Buffer at, Buffer a, Buff
   share_gradient(layer, rows, batch * k * sampled / 8, gradient, [&](i64 first, i64 last) {
     Outputs outputs(layer, sampled);
     for (i64 row = 0; row < batch; row++) {
-      outputs.take(output, row * sampled, (row + 1) * sampled, first, last);
+      outputs.take(output, row * sampled, (row + 1) * sampled);
       for (i64 input = row * k; input < (row + 1) * k; input++)
-        if (value[input] != 0)
+        if (first <= slot[input] && slot[input] < last && value[input] != 0)
           outputs.for_each_hit(rows.unit(slot[input]), [&](i64 entry, i64 stripe, uint32_t) {
             gradient[slot[input] * layer.stripes + stripe] += value[input] * factor[entry];
           });

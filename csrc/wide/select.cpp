@@ -140,8 +140,7 @@ std::vector<i64> wide_select(Buffer values, Buffer indices, Buffer weight, Buffe
         Firings firings(active);
         Leaders leaders(k);
         for (i64 row = begin; row < end; row++) {
-          firings.take(layer, value, row * active, (row + 1) * active,
-                       [=](i64 place) { return unit[place]; });
+          firings.take_active(layer, row * active, (row + 1) * active, unit, value);
           leaders.clear();
           for (i64 first = 0; first < layer.stripes; first += step) {
             const i64 last = std::min(first + step, layer.stripes);

@@ -25,15 +25,20 @@ class Firings {
  public:
   explicit Firings(i64 k) : all_(k + kAhead) {}
 
-  // Takes those from `begin` to `end` whose value is not zero, or all if there are no `values`.
-  template <class UnitAt>
-  void take(const Layer& layer, const float* values, i64 begin, i64 end, UnitAt unit_at) {
+  // Takes the wanted ones among the places from `begin` to `end`.
+  template <class UnitAt, class IsWanted>
+  void take(const Layer& layer, i64 begin, i64 end, UnitAt unit_at, IsWanted is_wanted) {
     count_ = 0;
     for (i64 place = begin; place < end; place++) {
       all_[count_] = {layer.unit(unit_at(place)), place};
-      count_ += !values || values[place] != 0;
+      count_ += is_wanted(place);
     }
     if (count_) std::fill_n(&all_[count_], kAhead, all_[count_ - 1]);
+  }
+
+  // Those whose value is not zero.
+  void take_active(const Layer& layer, i64 begin, i64 end, const i64* units, const float* values) {
+    take(layer, begin, end, [=](i64 place) { return units[place]; }, [=](i64 place) { return values[place] != 0; });
   }
 
   // Calls `body(firing, one that comes later)`.

@@ -70,17 +70,19 @@ def _autoencoder(
     )
 
 
-def _lone_step(name: str, width: int, batch: int) -> Contender:
-    return partial(_step, _AUTOENCODERS[name], _inputs(width, batch, torch.float32, torch.device("cpu")))
+def _lone_call(name: str, width: int, batch: int, backward: bool) -> Contender:
+    inputs = _inputs(width, batch, torch.float32, torch.device("cpu"))
+    return partial(_step, _AUTOENCODERS[name], inputs) if backward else partial(_AUTOENCODERS[name], *inputs)
 
 
 def _autoencoder_with_peaks(width: int, batch: int, device: torch.device) -> Race:
-    """The bytes are what a step adds to its process's peak, less the gradients of the two weights."""
-    gradients = 2 * width * _FEATURES * torch.float32.itemsize
-    peaks = {
-        name: measure_peak(partial(_lone_step, name, width, batch)) for name in ("ours", "embedding_bag")
-    }
-    nbytes = {name: peak.run - peak.built - gradients for name, peak in peaks.items()}
+    """The bytes are the most that a step adds to its process, less the weights' gradients once they exist."""
+    gradients, nbytes = 2 * width * _FEATURES * torch.float32.itemsize, {}
+    for name in "ours", "embedding_bag":
+        forward, step = (
+            measure_peak(partial(_lone_call, name, width, batch, each)) for each in (False, True)
+        )
+        nbytes[name] = max(forward.run - forward.built, step.run - step.built - gradients)
     return replace(_autoencoder(width, batch, ["embedding_bag"], device), nbytes=nbytes)
 
 
