@@ -1,6 +1,7 @@
 """A k-winners layer's time and memory against its width: `python -m sparsecl_kernels.benchmarks.widths`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,7 @@ class Cost:
     peak_bytes: int
 
 
-def _contender(name: str, width: int) -> tuple[Contender, int]:
+def _contender(name: str, width: int) -> tuple[Callable[[], torch.Tensor], int]:
     """A call that gives the winners' values, and the bytes that its layer holds."""
     torch.manual_seed(0)
     layer, winners = WideLinear(width, width, fan_out=FAN_OUT, k=K), random_winners(BATCH, K, width, _CPU)

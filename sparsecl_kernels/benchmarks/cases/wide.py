@@ -89,20 +89,22 @@ def _check_stack(model: nn.Sequential, winners: Winners) -> None:
 
 
 def _lone_stack(width: int, depth: int, batch: int) -> Contender:
-    return partial(*_stack(width, depth, batch, torch.device("cpu")))
+    model, winners = _stack(width, depth, batch, torch.device("cpu"))
+    return partial(model, winners)
 
 
 def _three_layers(device: torch.device) -> Race:
     """Nothing else fits: stored indices would take 26 GB. The bytes are the whole process's peak."""
     nbytes = {"ours": measure_peak(partial(_lone_stack, MILLION, 3, 64)).run, "the target": _STACK_BUDGET}
-    stack = _stack(MILLION, 3, 64, device)
-    return Race(partial(*stack), {}, partial(_check_stack, *stack), nbytes)
+    model, winners = _stack(MILLION, 3, 64, device)
+    return Race(partial(model, winners), {}, partial(_check_stack, model, winners), nbytes)
 
 
 def _ten_times_wider(device: torch.device) -> Race:
-    wide, narrow = _stack(1_000_000, 1, 8, device), _stack(100_000, 1, 8, device)
-    nbytes = {"ours": held_bytes(wide[0]), "a tenth as wide": held_bytes(narrow[0])}
-    return Race(partial(*wide), {"a tenth as wide": partial(*narrow)}, partial(_check_stack, *wide), nbytes)
+    (wide, winners), (narrow, fewer) = _stack(1_000_000, 1, 8, device), _stack(100_000, 1, 8, device)
+    nbytes = {"ours": held_bytes(wide), "a tenth as wide": held_bytes(narrow)}
+    rivals = {"a tenth as wide": partial(narrow, fewer)}
+    return Race(partial(wide, winners), rivals, partial(_check_stack, wide, winners), nbytes)
 
 
 CASES = [

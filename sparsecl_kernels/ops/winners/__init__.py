@@ -55,7 +55,8 @@ def topk_linear(
     if dead is None:
         if dead_k is not None:
             raise ValueError("dead_k needs dead, the units to choose among")
-        return Winners(*topk_product(x, weight, bias, k, bool(relu), None, 0), width)
+        values, indices = topk_product(x, weight, bias, k, bool(relu), None, 0)
+        return Winners(values, indices, width)
 
     _check_dead(dead, weight)
     dead_k = k if dead_k is None else check_integer("dead_k", dead_k, 0, width)

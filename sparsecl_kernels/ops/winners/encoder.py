@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...formats.winners import Winners
+from .. import selection
 from ..products import as_matrix, dense_product
 from ..selection import select_winners
 
@@ -32,6 +33,11 @@ def topk_product(
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` winners and, after them, its `dead_k` winners with all but the `dead` units at -inf."""
     matrix, width = as_matrix(x), weight.shape[0]
+    if dead is None and matrix.shape[0] <= chunk_rows(x, width):
+        scores = scores_of(matrix, weight, bias)
+        return selection._select_winners(
+            scores if x.dim() == 2 else scores.view(*x.shape[:-1], width), None, k, relu
+        )
     fewest = min(matrix.shape[0], _CPU_FEWEST_ROWS if x.is_cpu else _GPU_FEWEST_ROWS)
     columns = min(max(chunk_rows(x, fewest), _COLUMNS_PER_WINNER * max(k, dead_k)), width)
     rows = chunk_rows(x, columns)
