@@ -100,7 +100,7 @@ def plot_widths(costs: dict[int, dict[str, Cost]], path: Path) -> None:
         )
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(color="#e4e4e4")
-    figure.axes[0].legend(edgecolor="none")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(
         f"One frozen square layer: k={K}, fan-out {FAN_OUT}, batch {BATCH}\n{summarise_hardware(_CPU)}",
         fontsize=9,
