@@ -1,6 +1,7 @@
 """Sparse activations: k values a row, and where they stand."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,11 +12,16 @@ from ..runtime.checks import check_device, check_floating, check_integer, check_
 __all__ = ["Winners"]
 
 
+@dataclass(init=False, repr=False, eq=False)  # FSDP looks for tensors in dataclasses, and not in pytrees
 class Winners:
     """Rows of `width` units, each held as k `values` `(..., k)` at the int64 `indices` `(..., k)`.
 
     Values at a repeated index add up. The tensors are not copied, so gradients flow through `values`.
     """
+
+    values: Tensor
+    indices: Tensor
+    width: int
 
     def __init__(self, values: Tensor, indices: Tensor, width: int) -> None:
         check_floating("values", values)

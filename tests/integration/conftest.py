@@ -3,9 +3,7 @@ import re
 import pytest
 
 # Patterns of test names, each with the layer's fault. A mended one fails until its line is deleted.
-KNOWN_FAULTS = {
-    r"FSDP2-(TopKLinear|WideLinear-winners)": "FSDP2 finds no tensor in Winners, which is no dataclass",
-}
+KNOWN_FAULTS = {}
 
 
 @pytest.fixture(autouse=True)
