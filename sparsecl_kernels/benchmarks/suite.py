@@ -2,6 +2,7 @@
 
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ def run_side(request: Request, side: str, out: Path) -> Result:
 
 
 def _finish(request: Request, out: Path) -> Result:
+    import_module("torch._dynamo")  # torch's optimisers load it at first use, which takes a second
     return Run(request, out).finish()
 
 

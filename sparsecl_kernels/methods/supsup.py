@@ -133,7 +133,8 @@ class SupSup(nn.Module):
         "exact" runs every mask on the batch. "one-shot" takes one gradient through the superposition of all;
         "binary" and "gamma" repeat that on the best half, or share `gamma`. "auto" is exact, but with many
         tasks and samples drops the least likely tasks as it goes through the batch. `objective` is "H", the
-        entropy, or "G", the weight of the superfluous outputs, which is the default where there are any.
+        entropy, or "G", the weight of the superfluous outputs. By default it is G, but H where there are
+        none, or the exact modes have 8 samples or more.
         """
         search, mode, gamma = self._search(x, mode, objective, gamma)
         if not len(x):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from .task_bank import TaskBank, Tensors
 MODES = ("auto", "exact", "one-shot", "binary", "gamma")
 OBJECTIVES = ("G", "H")
 
+# A wrong mask is often sure of one sample, which fools the entropy. But some masks hold their superfluous
+# outputs lower than others on any input, which fools G where tasks are alike, however many the samples.
+_ENOUGH_FOR_ENTROPY = 8
 _PASSES_A_HEAT, _CUT = 4096, 8  # one task in so many goes on from a heat
 _PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations that are held
 
@@ -51,6 +54,8 @@ class Search:
     def best(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> int:
         if len(bank) == 1:
             return 0
+        if self.objective is None and mode in ("auto", "exact") and len(x) >= _ENOUGH_FOR_ENTROPY:
+            return replace(self, objective="H").best(bank, x, mode, gamma)
         if mode == "exact":
             return _lowest(self.doubts(bank, x).sum(0), 1)[0]
         if mode == "auto":

@@ -53,7 +53,7 @@ def test_a_run_writes_its_result_and_never_overwrites_another(sparsecl, options,
         (["supsup", "--set", "steps"], "NAME=VALUE"),
         (["supsup", "--set", "steps=-1"], "steps must be a positive int"),
         (["supsup", "--set", "mode=best"], "mode must be one of auto,"),
-        (["supsup", "--set", "outputs=4"], "outputs must be at least 5"),
+        (["supsup", "--set", "outputs=3"], "outputs must be at least 4"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing_behind(sparsecl, options, tmp_path, arguments, message):

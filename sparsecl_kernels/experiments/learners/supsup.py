@@ -32,7 +32,7 @@ class Settings:
     schedule: str = one_of("falling", "constant")
     transfer: bool = False
     mode: str = one_of(*MODES)
-    objective: str = one_of("usual", "G", "H")  # usually G, but H tells rotations apart better
+    objective: str = one_of("usual", "G", "H")
     gamma: float = 0.25
     images: int = 0  # of each test batch, to infer its task from; by default 1 on permuted tasks, else all
 
@@ -46,8 +46,7 @@ class _Protocol(Learner):
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        usual = "H" if scenario.kind == "rotated" else "G"
-        self.objective = usual if settings.objective == "usual" else settings.objective
+        self.objective = None if settings.objective == "usual" else settings.objective
         least = scenario.num_classes + (self.objective == "G" and settings.protocol != "GG")
         if settings.outputs < least:
             raise ValueError(f"outputs must be at least {least} for these classes; got {settings.outputs}")
@@ -155,7 +154,7 @@ class Plain(_Protocol):
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        search = settings.protocol == "GG" or (settings.mode, self.objective) == ("one-shot", "G")
+        search = settings.protocol == "GG" or (settings.mode == "one-shot" and self.objective != "H")
         if not search or settings.protocol == "NNs" or settings.channels or settings.transfer:
             raise ValueError(
                 "plain SupSup has only mode=one-shot and objective=G, and no NNs, channels or transfer"
