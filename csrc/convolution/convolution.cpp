@@ -18,11 +18,7 @@ struct Problem {
   Problem(const Weight& weight, std::array<i64, 3> shape, bool in_channels_last, bool out_channels_last)
       : weight(weight) {
     auto [images, height, width] = shape;
-    const auto fits = [](Axis axis, i64 size) {
-      return size > 0 && size + 2 * axis.padding > axis.dilation * (axis.kernel - 1);
-    };
-    require(images >= 0 && fits(weight.y, height) && fits(weight.x, width),
-            "the images must hold the kernel");
+    require(images >= 0 && weight.y.fits(height) && weight.x.fits(width), "the images must hold the kernel");
     if (is_pointwise()) width *= height, height = 1;  // so that no run ends with its row
     in = {images, weight.groups * weight.channels, height, width, in_channels_last};
     out = {images, weight.groups * weight.rows, weight.y.output_size(height), weight.x.output_size(width),

@@ -19,6 +19,7 @@ constexpr int kMostVectors = 8;  // in a tile: enough sums to hide an FMA's late
 struct Axis {
   i64 kernel = 1, stride = 1, padding = 0, dilation = 1;
 
+  bool fits(i64 size) const { return size > 0 && size + 2 * padding > dilation * (kernel - 1); }
   i64 output_size(i64 size) const { return (size + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1; }
   bool is_identity() const { return kernel == 1 && stride == 1 && padding == 0; }
 };

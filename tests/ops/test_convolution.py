@@ -114,6 +114,14 @@ def test_larger_geometries(
     )
 
 
+@settings(max_examples=60)
+@given(st.integers(0, 3), st.integers(2, 50), pairs(0, 40), geometries, dtypes, formats, seeds)
+def test_depthwise_geometries(threaded, never_dense, batch, channels, extra, geometry, dtype, layout, seed):
+    torch.manual_seed(seed)
+    options = {"dtype": dtype, "layouts": (layout, layout), "wanted": (False, False, True)}
+    check_drawn("sparse", batch, (1, 1), extra, *geometry[:-1], channels, **options)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("x_shape", "weight_shape", "sizes", "density"),
@@ -135,7 +143,13 @@ def test_layers_of_real_models(threaded, never_dense, layout, x_shape, weight_sh
 
 @pytest.mark.parametrize(
     ("channels", "groups", "density", "expected"),
-    [(256, 1, 0.1, True), (256, 1, 0.9, False), (128, 32, 0.1, True), (256, 256, 0.3, False)],
+    [
+        (256, 1, 0.1, True),
+        (256, 1, 0.9, False),
+        (128, 32, 0.1, True),
+        (256, 256, 0.3, True),
+        (256, 256, 0.9, False),
+    ],
 )
 def test_the_dense_convolution_takes_over_where_it_is_faster(channels, groups, density, expected):
     x, geometry = torch.empty(8, channels, 28, 28), Geometry((3, 3), (1, 1), (1, 1), (1, 1), groups)
@@ -151,10 +165,11 @@ def test_a_kernel_too_large_for_a_plan(kind):
 @pytest.mark.parametrize(
     ("crow", "col"), [([0, 1, 2], [0, 4]), ([0, 1, 2], [-1, 0]), ([0, 2, 2], [1, 1]), ([0, 3, 2], [0, 1])]
 )
-def test_the_kernels_bound_the_indices_they_are_given(crow, col):
+@pytest.mark.parametrize(("channels", "kernel", "groups"), [(4, 1, 1), (2, 2, 2)])
+def test_the_kernels_bound_the_indices_they_are_given(crow, col, channels, kernel, groups):
     pattern = Pattern(torch.tensor(crow, dtype=torch.int32), torch.tensor(col, dtype=torch.int16), (2, 4))
-    with pytest.raises(IndexError, match="must"):
-        sparse_conv2d(torch.ones(1, 4, 3, 3), torch.ones(2), pattern, 1)
+    with pytest.raises(IndexError, match="col"):
+        sparse_conv2d(torch.ones(1, channels, 3, 3), torch.ones(2), pattern, kernel, groups=groups)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -15,6 +15,8 @@ from .geometry import Geometry, memory_format
 
 _MOST_TAPS = 1024  # a plan's offsets have 16 bits
 _FEWEST_INTERLEAVED = 8  # channels of a group that are worth transposing inside the kernels
+_DENSEST_DEPTHWISE = 0.4
+_LARGE_IMAGE = 2048  # pixels
 _TORCH_CALL = 100_000
 
 
@@ -22,6 +24,11 @@ def read_format(images: Tensor, geometry: Geometry) -> torch.memory_format:
     """The format in which the C++ kernels are handed these images."""
     few = images.shape[1] < _FEWEST_INTERLEAVED * geometry.groups
     return torch.contiguous_format if few else memory_format(images)
+
+
+def is_depthwise(x: Tensor, rows: int, geometry: Geometry) -> bool:
+    """Of the kind whose forward pass has a kernel of its own."""
+    return rows == geometry.groups == x.shape[1] > 1 and geometry.stride[1] <= 2
 
 
 @cache
@@ -47,6 +54,13 @@ def sparse_pays(
     extension, (batch, channels, _, _) = kernels(), x.shape
     weights = rows * (channels // groups) * height * width
     vectors = batch * geometry.output_size(x, 0) * geometry.output_size(x, 1) / extension.lanes
+    if is_depthwise(x, rows, geometry):
+        is_small, is_sparse = vectors * weights < _TORCH_CALL, entries <= _DENSEST_DEPTHWISE * weights
+        if not backward:
+            return is_small or is_sparse
+        # torch's gradients are quick for channels-last images, and for small ones under a small kernel.
+        torch_is_slow = height * width > 9 or vectors * extension.lanes > batch * _LARGE_IMAGE
+        return x.is_contiguous() and (is_small or (is_sparse and torch_is_slow))
 
     # A tile reads its input once for each column of the kernel, and a little above and below itself.
     moved = channels * width * min(height, stride + (height - 1) / 7) + rows

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...runtime.extension import kernels
 from ...runtime.plans import plan_for
-from ..masked.cpu import _build_bitmap, _build_indices
+from ..masked.cpu import bitmap_of, indices_of
 from ..sparse.cpu import gather_values, scatter_values
 from . import reference
-from .costs import read_format, sparse_pays
-from .geometry import Geometry, in_format_of, new_output
+from .costs import is_depthwise, read_format, sparse_pays
+from .geometry import Geometry, in_format_of, memory_format, new_output
 
 
 def sparse_convolution(
@@ -23,7 +23,12 @@ def sparse_convolution(
         return reference.sparse_convolution(x, values, bias, crow, col, *sizes)
     out = new_output(x, rows, geometry)
     bias = None if bias is None else bias.float().contiguous()
-    _planner(x, crow, col, geometry).forward(*_inputs(x, values, crow, col, geometry), bias, *_flat(out))
+    planner = _planner(x, crow, col, geometry)
+    if is_depthwise(x, rows, geometry):
+        inputs = _inputs(x, values, crow, col, memory_format(x))
+        kernels().depthwise_convolution(planner, *inputs, bias, _flat(out)[0])
+    else:
+        planner.forward(*_inputs(x, values, crow, col, read_format(x, geometry)), bias, *_flat(out))
     return out
 
 
@@ -45,7 +50,7 @@ def sparse_convolution_backward(
     )
     grad_values = values.new_empty(values.shape, dtype=torch.float32) if for_values else None
     _planner(x, crow, col, geometry).backward(
-        *_inputs(x, values, crow, col, geometry),
+        *_inputs(x, values, crow, col, read_format(x, geometry)),
         *_flat(grad.contiguous(memory_format=read_format(grad, geometry))),
         None if grad_x is None else _flat(grad_x)[0],
         grad_values,
@@ -106,10 +111,12 @@ def _new_planner(
     )
 
 
-def _inputs(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, geometry: Geometry) -> tuple[Any, ...]:
+def _inputs(
+    x: Tensor, values: Tensor, crow: Tensor, col: Tensor, layout: torch.memory_format
+) -> tuple[Any, ...]:
     """The arguments that forward and backward share."""
     batch, _, height, width = x.shape
-    flat, channels_last = _flat(x.contiguous(memory_format=read_format(x, geometry)))
+    flat, channels_last = _flat(x.contiguous(memory_format=layout))
     return (
         crow.contiguous(),
         col.contiguous(),
@@ -132,7 +139,7 @@ def _mask_indices(
 ) -> tuple[Tensor, Tensor] | None:
     """The mask's `crow` and `col`, unless the dense convolution is faster."""
     rows = weight.shape[0]
-    bitmap = plan_for((words,), _build_bitmap, kernels(), rows, geometry.columns(x))
+    bitmap = bitmap_of(words, rows, geometry.columns(x))
     if sparse_pays(x, rows, bitmap.nnz, geometry, backward, masked=True):
-        return plan_for((words,), _build_indices, bitmap, rows)
+        return indices_of(words, bitmap, rows)
     return None

@@ -24,6 +24,15 @@ def _build_indices(words: Tensor, bitmap: Any, rows: int) -> tuple[Tensor, Tenso
     return crow, col
 
 
+def bitmap_of(words: Tensor, rows: int, columns: int) -> Any:
+    return plan_for((words,), _build_bitmap, kernels(), rows, columns)
+
+
+def indices_of(words: Tensor, bitmap: Any, rows: int) -> tuple[Tensor, Tensor]:
+    """The mask's `crow` and `col`."""
+    return plan_for((words,), _build_indices, bitmap, rows)
+
+
 def apply_mask(dense: Tensor, words: Tensor, straight_through: bool) -> Tensor:
     out = new_like(dense)
     kernels().apply_mask(dense.contiguous(), words.contiguous(), out)
@@ -35,7 +44,7 @@ def masked_product(
 ) -> Tensor:
     rows, columns = weight.shape
     extension = kernels()
-    bitmap = plan_for((words,), _build_bitmap, extension, rows, columns)
+    bitmap = bitmap_of(words, rows, columns)
     nnz = bitmap.nnz
     if not (nnz and x.numel()):
         return without_terms(new_output(x, columns if transposed else rows), bias)
@@ -48,7 +57,7 @@ def masked_product(
     out = new_output(x, columns if transposed else rows)
     x, weight, bias = x.contiguous(), weight.contiguous(), contiguous(bias)
     if kernel is Kernel.TILED:
-        indices = plan_for((words,), _build_indices, bitmap, rows)
+        indices = indices_of(words, bitmap, rows)
         tiles, values = tiles_of(*indices, columns, transposed), gather_values(weight, *indices)
         extension.tiled_product(tiles, batch, x, values, bias, out, None, None)
     elif kernel is Kernel.BITMAP:
@@ -61,14 +70,14 @@ def masked_product(
 def masked_outer(a: Tensor, b: Tensor, words: Tensor) -> Tensor:
     rows, columns = a.shape[-1], b.shape[-1]
     extension = kernels()
-    bitmap = plan_for((words,), _build_bitmap, extension, rows, columns)
+    bitmap = bitmap_of(words, rows, columns)
     nnz = bitmap.nnz
     if not (nnz and a.numel()):
         return a.new_zeros(rows, columns)
     batch = a.numel() // rows
     kernel = choose(extension, Product.SAMPLED, a.dtype, batch, rows, columns, nnz, True)
     if kernel is Kernel.TILED:
-        indices, values = plan_for((words,), _build_indices, bitmap, rows), a.new_empty(nnz)
+        indices, values = indices_of(words, bitmap, rows), a.new_empty(nnz)
         tiles = tiles_of(*indices, columns, True)
         extension.tiled_product(tiles, batch, a.contiguous(), None, None, None, b.contiguous(), values)
         return scatter_values(values, *indices, columns)
