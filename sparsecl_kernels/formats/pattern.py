@@ -37,6 +37,8 @@ class Pattern:
             raise TypeError(f"mask must be a bool tensor; got {mask.dtype}")
         if mask.dim() != 2:
             raise ValueError(f"mask must have 2 dimensions; got shape {tuple(mask.shape)}")
+        if mask.is_meta:
+            raise ValueError("a pattern needs a mask's or a weight's values; got one on the meta device")
         return from_positions(mask.reshape(-1).nonzero()[:, 0], mask.shape, block)
 
     @classmethod

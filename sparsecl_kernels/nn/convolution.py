@@ -72,18 +72,21 @@ class _Convolution:
         return padded(x, *sides, self.padding_mode), 0
 
     def _dense_layer(self, weight: nn.Parameter) -> nn.Conv2d:
-        dense = nn.Conv2d(**_settings(self), device="meta")
+        dense = nn.Conv2d(**self._own_settings(), device="meta")
         dense.weight = weight
         dense.register_parameter("bias", copy_of(self.bias))
         return dense.train(self.training)
 
+    def _own_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS}
+
     def _describe(self) -> str:
-        described = [f"{name}={value!r}" for name, value in _settings(self).items()]
+        described = [f"{name}={value!r}" for name, value in self._own_settings().items()]
         return ", ".join([*described, f"bias={self.bias is not None}"])
 
 
 def _settings(layer: object) -> dict[str, Any]:
-    if not isinstance(layer, nn.Conv2d | _Convolution):
+    if not isinstance(layer, nn.Conv2d):
         raise TypeError(f"the layer must be a torch.nn.Conv2d; got {type(layer).__name__}")
     return {name: getattr(layer, name) for name in _SETTINGS}
 
@@ -187,7 +190,7 @@ class MaskedConv2d(_Convolution, MaskedLayer):
 
     def to_sparse(self) -> SparseConv2d:
         """A copy that stores only the kept weights."""
-        return SparseConv2d(**_settings(self), density=0, device="meta")._adopt(self, self.mask)
+        return SparseConv2d(**self._own_settings(), density=0, device="meta")._adopt(self, self.mask)
 
     def forward(self, input: Tensor) -> Tensor:
         x, padding = self._padded(input)

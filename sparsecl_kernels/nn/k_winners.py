@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..ops.selection import compete
 from ..runtime.checks import check_device, check_floating, check_fraction, check_integer
+from ..runtime.numbers import check_real
 from .replay import Replay
 
 __all__ = ["KWinners", "KWinners2d", "update_boost_strength"]
@@ -40,6 +41,10 @@ class _BoostedWinners(nn.Module):
         device: torch.device | str | None,
     ) -> None:
         super().__init__()
+        percent_on = check_real("percent_on", percent_on)
+        k_inference_factor = check_real("k_inference_factor", k_inference_factor)
+        boost_strength = check_real("boost_strength", boost_strength)
+        boost_strength_factor = check_real("boost_strength_factor", boost_strength_factor)
         check_fraction("percent_on", percent_on)
         check_fraction("boost_strength_factor", boost_strength_factor)
         if not 0 <= percent_on * k_inference_factor <= 1:
@@ -54,8 +59,8 @@ class _BoostedWinners(nn.Module):
         self.initial_boost_strength = boost_strength
         self.boost_strength_factor = boost_strength_factor
         self.duty_cycle_period = check_integer("duty_cycle_period", duty_cycle_period, 1)
-        self.relu = relu
-        self.inplace = inplace
+        self.relu = bool(relu)
+        self.inplace = bool(inplace)
         self.register_buffer("boost_strength", torch.empty((), device=device, dtype=torch.float32))
         self.register_buffer("duty_cycle", torch.empty(shape, device=device, dtype=torch.float32))
         self.register_buffer("rows_seen", torch.empty((), device=device, dtype=torch.int64))
@@ -155,8 +160,8 @@ class KWinners(_BoostedWinners):
         boosting = boost_strength, boost_strength_factor, duty_cycle_period
         super().__init__((n,), percent_on, k_inference_factor, *boosting, relu, inplace, device)
         self.n = n
-        self.k = round(n * percent_on)
-        self.k_inference = min(n, int(self.k * k_inference_factor))
+        self.k = round(n * self.percent_on)
+        self.k_inference = min(n, int(self.k * self.k_inference_factor))
 
     def forward(self, x: Tensor) -> Tensor:
         check_floating("x", x)
@@ -195,7 +200,7 @@ class KWinners2d(_BoostedWinners):
             (1, channels, 1, 1), percent_on, k_inference_factor, *boosting, relu, inplace, device
         )
         self.channels = channels
-        self.local = local
+        self.local = bool(local)
         self.pixels = 1  # of the last input
 
     def forward(self, x: Tensor) -> Tensor:

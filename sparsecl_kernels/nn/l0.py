@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..ops.gates import TEMPERATURE, check_distribution, expected_l0, hard_concrete
-from ..runtime.checks import check_floating, check_integer
+from ..ops.gates import TEMPERATURE, checked_temperature, expected_l0, hard_concrete
+from ..runtime.checks import check_device, check_floating, check_integer
+from ..runtime.numbers import check_real
+from .structured import new_parameter
 
 __all__ = ["L0Linear", "l0_penalty"]
 
@@ -36,17 +38,17 @@ class GatedLayer(nn.Module):
         gate_shapes = {"input": shape[1:2], "output": shape[:1], "weight": shape}
         if gates not in gate_shapes:
             raise ValueError(f'gates must be "input", "output" or "weight"; got {gates!r}')
+        droprate_init = check_real("droprate_init", droprate_init)
         if not 0 < droprate_init < 1:
             raise ValueError(f"droprate_init must be strictly between 0 and 1; got {droprate_init}")
-        check_distribution(temperature)
-        self.gates, self.droprate_init, self.temperature = gates, droprate_init, temperature
-
-        def parameter(size: tuple[int, ...]) -> nn.Parameter:
-            return nn.Parameter(torch.empty(size, device=device, dtype=dtype))
-
-        self.weight = parameter(shape)
-        self.register_parameter("bias", parameter(shape[:1]) if bias else None)
-        self.log_alpha = parameter(gate_shapes[gates])
+        self.gates, self.droprate_init, self.temperature = (
+            gates,
+            droprate_init,
+            checked_temperature(temperature),
+        )
+        self.weight = new_parameter(shape, device, dtype)
+        self.register_parameter("bias", new_parameter(shape[:1], device, dtype) if bias else None)
+        self.log_alpha = new_parameter(gate_shapes[gates], device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -103,6 +105,7 @@ class L0Linear(GatedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         check_floating("x", x)
+        check_device("x", x, "the layer", self.weight)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x must have shape (..., {self.in_features}); got {tuple(x.shape)}")
         if x.dtype is not self.weight.dtype and not torch.is_autocast_enabled(x.device.type):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..formats.bit_mask import BitMask
 from ..ops.masked import apply_mask, check_mask, masked_linear
 from ..runtime.bits import WORD_BITS, word_count
+from ..runtime.checks import check_floating
 from .sparse import SparseLinear
 from .structured import (
     StructuredLayer,
@@ -18,6 +19,7 @@ from .structured import (
     current,
     dense_linear,
     linear_weight,
+    mode_of,
     new_parameter,
     parameter_from,
 )
@@ -42,7 +44,7 @@ class MaskedLayer(StructuredLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(weight_shape)
-        self.straight_through = straight_through
+        self.straight_through = bool(straight_through)
         self.weight = new_parameter(self.weight_shape, device, dtype)
         self._add_bias(bias, self.weight)
         self.reset_parameters()
@@ -64,11 +66,18 @@ class MaskedLayer(StructuredLayer):
         """Takes a bool tensor or a `BitMask` of the weight's shape. Every weight keeps its value."""
         mask = (mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)).to(self.weight.device)
         check_mask(mask, self.weight)
-        self.mask_words = mask.words
+        self._bind(mask.words)
+
+    def _bind(self, words: Tensor) -> None:
+        if not torch.compiler.is_compiling() and words.is_inference():
+            with mode_of(self):
+                words = words.clone()
+        self.mask_words = words
 
     def _adopt(self: Layer, dense: nn.Module, mask: Tensor | BitMask | None) -> Layer:
         """Copies the weights of a dense layer, under `mask`: by default, its non-zeros."""
         weight = current(dense, "weight")
+        check_floating("the layer's weight", weight)
         self.weight = parameter_from(weight.detach().clone(memory_format=torch.contiguous_format), weight)
         self.bias = copy_of(current(dense, "bias"))
         self.set_mask(self.weight != 0 if mask is None else mask)
@@ -78,7 +87,7 @@ class MaskedLayer(StructuredLayer):
         return parameter_from(apply_mask(self.weight.detach(), self.mask_words, False), self.weight)
 
     def _checked_words(self, words: Tensor) -> Tensor:
-        used = math.prod(BitMask(words, self.weight_shape).shape) % WORD_BITS
+        used = BitMask(words, self.weight_shape).shape.numel() % WORD_BITS
         if used and not words.is_meta and int(words[-1]) >> used:
             raise ValueError("words must have no bit set beyond the last weight")
         return words.clone(memory_format=torch.contiguous_format)
@@ -93,7 +102,7 @@ class MaskedLayer(StructuredLayer):
                 state[key] = self._checked_words(state[key])
             except (TypeError, ValueError) as error:
                 raise ValueError(f"cannot load {key!r}: {error}") from error
-            self.mask_words = torch.empty_like(self.mask_words)  # a BitMask may share the old words
+            self._bind(torch.empty_like(self.mask_words))  # a BitMask may share the old words
         super()._load_from_state_dict(state, prefix, *rest)
 
 

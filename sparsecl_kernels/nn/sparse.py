@@ -11,6 +11,7 @@ from ..formats.pattern import UNSTRUCTURED, Pattern, check_csr, checked_block, f
 from ..formats.random_pattern import random_pattern
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
 from ..runtime.checks import check_floating, check_fraction, check_tensor
+from ..runtime.numbers import check_real
 from .structured import (
     StructuredLayer,
     checked_features,
@@ -18,6 +19,7 @@ from .structured import (
     current,
     dense_linear,
     linear_weight,
+    mode_of,
     new_parameter,
     parameter_from,
 )
@@ -48,12 +50,12 @@ class SparseLayer(StructuredLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(weight_shape)
-        check_fraction("density", density)
+        check_fraction("density", density := check_real("density", density))
         self.values = new_parameter((0,), device, dtype)
         self._add_bias(bias, self.values)
         self.block = checked_block(block)
         self._drawn_density = density
-        self._has_pattern = self._is_sharded = False
+        self._has_pattern = False
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -78,7 +80,6 @@ class SparseLayer(StructuredLayer):
         """A dense copy, for code that insists on one. Gradients flow through it; writes to it are lost."""
         return scatter_values(self.values, self.crow, self.col, self.matrix_shape[1]).view(self.weight_shape)
 
-    @torch.no_grad()
     def rewire_(
         self: Layer,
         keep: Tensor | None = None,
@@ -90,8 +91,15 @@ class SparseLayer(StructuredLayer):
         The gradient and the state of `optimizer` follow their entries and start at zero for new ones.
         `values` stays the same parameter. If its size changes, wrap the model in DDP again.
         """
-        if self._is_sharded:
+        if self._mesh is not None:
             raise ValueError("a layer that FSDP2 has sharded cannot be rewired; use a masked layer")
+        with mode_of(self), torch.no_grad():
+            self._rewire(keep, grow, optimizer)
+        return self
+
+    def _rewire(
+        self, keep: Tensor | None, grow: Tensor | None, optimizer: torch.optim.Optimizer | None
+    ) -> None:
         positions = self.pattern.positions()
         if keep is None:
             keep = torch.ones_like(positions, dtype=torch.bool)
@@ -117,7 +125,6 @@ class SparseLayer(StructuredLayer):
                 state[name] = carried(entry)
         self._bind(pattern)
         self.values.copy_(values).grad = grad
-        return self
 
     def _bind(self, pattern: Pattern) -> None:
         """Switches to `pattern`. If its size is new, `values` are zeros."""
@@ -133,6 +140,7 @@ class SparseLayer(StructuredLayer):
     def _adopt(self: Layer, dense: nn.Module, mask: Tensor | BitMask | None, block: Any = None) -> Layer:
         """Takes the weights of a dense layer under `mask`: by default, the blocks that hold a non-zero."""
         weight = current(dense, "weight")
+        check_floating("the layer's weight", weight)
         matrix = weight.detach().reshape(self.matrix_shape)
         if mask is None:
             mask = _whole_blocks(matrix != 0, *(checked_block(block) or UNSTRUCTURED))
@@ -173,20 +181,13 @@ class SparseLayer(StructuredLayer):
         return Pattern.from_csr(crow, col, self.matrix_shape, geometry[2:].tolist())
 
     def _take_structure(self, structure: dict[str, Tensor]) -> None:
-        self._bind(self._checked_pattern(structure))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # FSDP2 gives no other sign that it has sharded a parameter.
-        if name == "values" and hasattr(value, "device_mesh") and not self._is_sharded:
-            self._is_sharded = True
-            self._agree_across_shards()
-
-    def _agree_across_shards(self) -> None:
-        """Shards of `values` mean something together only if every rank has the same pattern."""
-        if (mesh := getattr(self.values, "device_mesh", None)) is not None:
-            for group in mesh.get_all_groups():
-                self._share_structure(group)
+        pattern = self._checked_pattern(structure)
+        if self._mesh is not None and pattern.nnz != len(self.col):
+            raise ValueError(
+                f"a sharded layer must have the first rank's number of values, {pattern.nnz}; "
+                f"got {len(self.col)}. Build the model from one seed or one checkpoint"
+            )
+        self._bind(pattern)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
@@ -201,7 +202,8 @@ class SparseLayer(StructuredLayer):
             if missing := [prefix + name for name in names if name not in given]:
                 raise ValueError(f"a sparse layer's values and pattern load together; {missing} are missing")
             try:
-                pattern = self._checked_pattern(given)
+                with mode_of(self):
+                    pattern = self._checked_pattern(given)
                 check_floating("values", given["values"])
                 if given["values"].shape != (pattern.nnz,):
                     raise ValueError(
@@ -209,7 +211,8 @@ class SparseLayer(StructuredLayer):
                     )
             except (TypeError, ValueError) as error:
                 raise ValueError(f"cannot load the sparse layer {prefix[:-1]!r}: {error}") from error
-            self._bind(pattern)
+            with mode_of(self):
+                self._bind(pattern)
             state.update({prefix + "crow": pattern.crow, prefix + "col": pattern.col})
             state[prefix + "geometry"] = given["geometry"].to(torch.int64, copy=True)
         super()._load_from_state_dict(state, prefix, metadata, *rest)

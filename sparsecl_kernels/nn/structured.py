@@ -20,6 +20,8 @@ class StructuredLayer(nn.Module):
 
     _STRUCTURE: tuple[str, ...]
     bias: nn.Parameter | None
+    _mesh: Any = None  # of the ranks that shard its parameters
+    _awaits_agreement = False
 
     def __init__(self, weight_shape: Sequence[int]) -> None:
         super().__init__()
@@ -39,16 +41,40 @@ class StructuredLayer(nn.Module):
                 nn.init.uniform_(parameter, -bound, bound)
 
     def _take_structure(self, structure: dict[str, Tensor]) -> None:
-        """Validates tensors from outside, by the names in `_STRUCTURE`, and binds copies of them."""
-        raise NotImplementedError
+        """Binds copies of another rank's tensors, by the names in `_STRUCTURE`."""
+        for name, given in structure.items():
+            setattr(self, name, given.to(getattr(self, name).device, copy=True))
 
-    def _share_structure(self, group: Any) -> None:
+    def _broadcast_structure(self, group: Any) -> None:
         """Gives every rank of a process group the structure of its first."""
-        device = getattr(self, self._STRUCTURE[0]).device
+        own = {name: buffer for name in self._STRUCTURE if (buffer := getattr(self, name)) is not None}
+        device = next(iter(own.values())).device
         if device.type != "meta":
-            message = [{name: getattr(self, name).cpu() for name in self._STRUCTURE}]
+            message = [{name: buffer.cpu() for name, buffer in own.items()}]
             dist.broadcast_object_list(message, dist.get_global_rank(group, 0), group, device)
             self._take_structure(message[0])
+
+    def _share_structure(self, group: Any) -> None:
+        """Called when DDP wraps the layer."""
+        self._broadcast_structure(group)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 gives no other sign that it has sharded a parameter, or gathered it."""
+        super().__setattr__(name, value)
+        if not isinstance(value, nn.Parameter):
+            return
+        mesh = getattr(value, "device_mesh", None)
+        if mesh is not None and self._mesh is None:
+            self._mesh, self._awaits_agreement = mesh, value.is_meta
+            self._agree_across_shards()
+        elif mesh is None and self._awaits_agreement and not value.is_meta:
+            self._awaits_agreement = False  # it was sharded on the meta device, and is about to run
+            self._agree_across_shards()
+
+    def _agree_across_shards(self) -> None:
+        """Shards of a parameter mean something together only if every rank has the same structure."""
+        for group in () if self._mesh is None else self._mesh.get_all_groups():
+            self._broadcast_structure(group)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `Module.type` would round the indices to floats.
@@ -58,6 +84,12 @@ class StructuredLayer(nn.Module):
             return applied if kept else tensor.to(applied.device)
 
         return super()._apply(sparing, recurse)
+
+
+def mode_of(model: nn.Module) -> torch.inference_mode:
+    """The mode that the model was made in. New tensors made in the caller's might never train."""
+    made = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
+    return torch.inference_mode(any(each.is_inference() for each in made))
 
 
 def checked_features(in_features: int, out_features: int) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -51,15 +52,19 @@ def check_ddp(entry):
     (wrapped(share).sum() + wrapped(share).sum()).backward()
 
 
-def check_fsdp2(entry):
+def sharded(model):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    x, share = batch_and_share(entry)
-    model, whole = seeded_model(entry, 0), seeded_model(entry, 0)
     mesh = init_device_mesh("cpu", (2,))
     for module in model.layer, model:
         fully_shard(module, mesh=mesh)
+    return model
+
+
+def check_fsdp2(entry):
+    x, share = batch_and_share(entry)
+    model, whole = sharded(seeded_model(entry, 0)), seeded_model(entry, 0)
     model.load_state_dict(model.state_dict())
     grads = {key: grad.full_tensor() for key, grad in train_step(model, share)[1].items()}
     assert_close(grads, train_step(whole, x)[1])
@@ -69,7 +74,31 @@ def check_fsdp2(entry):
         assert_close(model.eval()(x), whole.eval()(x))
 
 
-CHECKS = {"DDP": check_ddp, "FSDP2": check_fsdp2}
+def check_seeds(entry):
+    """Under FSDP2, ranks that drew different patterns, masks and seeds must compute the same function."""
+    model = sharded(seeded_model(entry, dist.get_rank()))
+    assert_ranks_agree(model.eval()(batch_and_share(entry)[0]).detach())
+
+
+def check_seeds_drawn_after_sharding(entry):
+    torch.manual_seed(dist.get_rank())
+    model = sharded(entry.fresh("meta")).to_empty(device="cpu")
+    for module in model, model.layer:
+        module.reset_parameters()
+    assert_ranks_agree(model.eval()(batch_and_share(entry)[0]).detach())
+
+
+DRAWN = ["SparseLinear", "SparseConv2d", "MaskedLinear", "SupermaskLinear", "SupermaskConv2d"]
+CHECKS = {
+    f"{title}-{name}": partial(check, LAYERS[name])
+    for title, check, names in (
+        ("DDP", check_ddp, LAYERS),
+        ("FSDP2", check_fsdp2, LAYERS),
+        ("seeds", check_seeds, [*DRAWN, "SupermaskLinear-given", "WideLinear-trainable", "SupSup"]),
+        ("meta", check_seeds_drawn_after_sharding, DRAWN),
+    )
+    for name in names
+}
 
 
 def run_rank(rank, folder):
@@ -78,13 +107,12 @@ def run_rank(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60))
     faults = {}
-    for wrapper, check in CHECKS.items():
-        for name, entry in LAYERS.items():
-            try:
-                check(entry)
-                faults[wrapper, name] = None
-            except Exception:
-                faults[wrapper, name] = traceback.format_exc()
+    for name, check in CHECKS.items():
+        try:
+            check()
+            faults[name] = None
+        except Exception:
+            faults[name] = traceback.format_exc()
     torch.save(faults, folder / f"rank {rank}")
     dist.barrier()
     os._exit(0)  # gloo's threads sometimes abort an interpreter that is shutting down
@@ -98,9 +126,8 @@ def faults_by_rank(tmp_path_factory):
     return [torch.load(folder / f"rank {rank}") for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("wrapper", CHECKS)
-def test_two_ranks_train_as_one_process(wrapper, name, faults_by_rank):
+@pytest.mark.parametrize("name", CHECKS)
+def test_two_ranks_train_as_one_process(name, faults_by_rank):
     for faults in faults_by_rank:
-        if faults[wrapper, name] is not None:
-            pytest.fail(faults[wrapper, name], pytrace=False)
+        if faults[name] is not None:
+            pytest.fail(faults[name], pytrace=False)

@@ -96,3 +96,9 @@ def test_bad_settings_are_refused():
         MaskedConv2d(8, 6, 3, padding_mode="mirror")
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Conv2d"):
         SparseConv2d.from_dense(nn.Linear(2, 2))
+
+
+@each_class
+def test_from_dense_refuses_a_masked_layer_whose_mask_it_would_lose(cls):
+    with pytest.raises(TypeError, match="got MaskedConv2d"):
+        cls.from_dense(MaskedConv2d(2, 2, 3))

@@ -71,3 +71,13 @@ def test_bad_masks():
         layer.set_mask(torch.ones(11, 5, dtype=torch.bool))
     with pytest.raises(TypeError, match="must be a bool"):
         layer.set_mask(torch.ones(5, 11))
+
+
+def test_a_mask_set_or_loaded_under_inference_mode_still_trains():
+    layer, mask = MaskedLinear(8, 4), torch.rand(4, 8) < 0.5
+    for change in lambda: layer.set_mask(mask), lambda: layer.load_state_dict(layer.state_dict()):
+        with torch.inference_mode():
+            change()
+        layer.zero_grad()
+        layer(torch.ones(8)).sum().backward()
+        assert layer.weight.grad.equal(mask.float())

@@ -1,10 +1,7 @@
 import copy
-import os
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import linear
 from torch.nn.utils import prune
@@ -192,6 +189,7 @@ def test_bad_rewiring_changes_nothing(arguments, error, message):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
+        ({"density": "0.1"}, TypeError, "density must be a number"),
         ({"density": 1.5}, ValueError, "density must be between"),
         ({"density": float("nan")}, ValueError, "density must be between"),
         ({"density": 0.5, "block": (0, 2)}, ValueError, "block must be between"),
@@ -203,24 +201,18 @@ def test_bad_arguments(arguments, error, message):
         SparseLinear(4, 4, **arguments)
 
 
-def shard_differently_seeded_layers(rank, folder):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
-    torch.manual_seed(rank)
-    mesh, outputs = init_device_mesh("cpu", (2,)), []
-    for device in "cpu", "meta":
-        layer = fully_shard(SparseLinear(30, 8, density=0.3, device=device), mesh=mesh)
-        if device == "meta":
-            layer.to_empty(device="cpu").reset_parameters()
-        outputs.append(layer(torch.arange(30.0)).detach())
-    torch.save(outputs, folder / str(rank))
-    dist.destroy_process_group()
+def test_a_layer_loaded_and_rewired_under_inference_mode_still_trains():
+    layer, other = SparseLinear(8, 4, density=0.5), SparseLinear(8, 4, density=0.75)
+    for change in lambda: layer.load_state_dict(other.state_dict()), lambda: layer.rewire_(layer.values > 0):
+        with torch.inference_mode():
+            change()
+        layer.zero_grad()
+        layer(torch.ones(8)).sum().backward()
+        assert layer.values.grad.eq(1).all()
 
 
-@pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
-def test_fsdp2_ranks_that_drew_different_patterns_agree(tmp_path):
-    torch.multiprocessing.spawn(shard_differently_seeded_layers, (tmp_path,), nprocs=2)
-    assert_close(torch.load(tmp_path / "0"), torch.load(tmp_path / "1"))
+def test_from_dense_names_a_weight_that_it_cannot_read():
+    with pytest.raises(ValueError, match="meta device"):
+        SparseLinear.from_dense(nn.Linear(3, 3, device="meta"))
+    with pytest.raises(TypeError, match="weight must be float32"):
+        SparseLinear.from_dense(nn.Linear(3, 3, dtype=torch.complex64))

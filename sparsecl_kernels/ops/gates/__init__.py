@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import check_device, check_floating, check_integer
+from ...runtime.numbers import check_real
 from ...runtime.op import Op, new_like
 from ...runtime.philox import draw_seed
 from . import reference
@@ -31,7 +32,7 @@ def hard_concrete(
     explicit `seed` gives the same noise on every device.
     """
     check_floating("log_alpha", log_alpha)
-    check_distribution(temperature, limits)
+    temperature, limits = checked_temperature(temperature), _checked_limits(limits)
     if weight is not None:
         _check_weight(weight, log_alpha)
 
@@ -58,16 +59,24 @@ def expected_l0(
     As with `torch.sum`, it is summed in float32 at least and returned in `dtype`, by default the input's.
     """
     check_floating("log_alpha", log_alpha)
-    check_distribution(temperature, limits)
+    temperature, limits = checked_temperature(temperature), _checked_limits(limits)
     total = _expected_l0(log_alpha, temperature * math.log(limits[1] / -limits[0]))
     return total.to(dtype or log_alpha.dtype)
 
 
-def check_distribution(temperature: float, limits: tuple[float, float] = LIMITS) -> None:
+def checked_temperature(temperature: float) -> float:
+    temperature = check_real("temperature", temperature)
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite; got {temperature}")
-    if len(limits) != 2 or not (-math.inf < limits[0] < 0 and 1 < limits[1] < math.inf):
-        raise ValueError(f"limits must be (low, high) with low < 0 and high > 1; got {limits}")
+    return temperature
+
+
+def _checked_limits(limits: tuple[float, float]) -> tuple[float, float]:
+    if isinstance(limits, tuple | list) and len(limits) == 2:
+        low, high = check_real("each of limits", limits[0]), check_real("each of limits", limits[1])
+        if -math.inf < low < 0 and 1 < high < math.inf:
+            return low, high
+    raise ValueError(f"limits must be (low, high) with low < 0 and high > 1; got {limits}")
 
 
 def _check_weight(weight: Tensor, log_alpha: Tensor) -> None:
