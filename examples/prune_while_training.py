@@ -33,7 +33,7 @@ for step in range(arguments.steps):
     if step % 10 == 0:
         still_to_go = max(0, 1 - step / (0.7 * arguments.steps))
         density = arguments.density + (1 - arguments.density) * still_to_go**3
-        sk.sparsify_(model, density, to="masked")  # keeps the parameters, so the optimiser carries on
+        sk.sparsify_(model, density, to="masked")  # the optimiser carries on
     x, labels = draw_batch(128)
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(x), labels).backward()

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..nn.masked import MaskedLayer
+from ..nn.structured import mode_of
 from ..runtime.checks import check_tensor
 from .file_format import Checkpoint, read, write
 from .layers import blank, form_of, obstacle, weight_shape
-from .tree import check_model, mode_of, named_layers, replace
+from .optimizers import hand_over
+from .tree import check_model, named_layers, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,7 +63,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             _fill(_hollow_copy(target), checkpoint)
         except (ValueError, TypeError, IndexError, KeyError, RuntimeError) as error:
             raise ValueError(f"{path} does not fit the model: {error}") from error
-        _fill(target, checkpoint)
+        hand_over(_fill(target, checkpoint), with_state=False)
     return model
 
 
@@ -69,7 +71,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """So that a file does not depend on whether its model was compiled or distributed."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return _unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
 
 
@@ -117,8 +119,10 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, ready)
 
 
-def _fill(model: nn.Module, checkpoint: Checkpoint) -> None:
-    _match_layers(model, checkpoint.layers)
+def _fill(model: nn.Module, checkpoint: Checkpoint) -> dict[nn.Module, nn.Module]:
+    """Returns the successors of the layers that it swapped."""
+    successors = _successors(model, checkpoint.layers)
+    replace(model, successors)
     present = model.state_dict(keep_vars=True)
     state = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in checkpoint.unsaved}
     state |= {key: checkpoint.tensors[source] for key, source in checkpoint.ties.items()}
@@ -139,9 +143,10 @@ def _fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     for key, buffer in _unsaved_buffers(model):
         if buffer.is_meta and key in checkpoint.unsaved:
             _bind(model, key, checkpoint.tensors[key])
+    return successors
 
 
-def _match_layers(model: nn.Module, saved: dict[str, dict[str, Any]]) -> None:
+def _successors(model: nn.Module, saved: dict[str, dict[str, Any]]) -> dict[nn.Module, nn.Module]:
     layers = named_layers(model)
     if absent := saved.keys() - {names[0] for names in layers.values()}:
         raise ValueError(f"the model has no linear or convolutional layer named {', '.join(sorted(absent))}")
@@ -157,7 +162,7 @@ def _match_layers(model: nn.Module, saved: dict[str, dict[str, Any]]) -> None:
             successors[layer] = blank(layer, wanted["form"])
         if isinstance(final := successors.get(layer, layer), MaskedLayer):
             final.straight_through = bool(wanted["straight_through"])
-    replace(model, successors)
+    return successors
 
 
 def _bake_pruning(state: dict[str, Tensor], present: dict[str, Tensor]) -> None:

@@ -14,6 +14,7 @@ from ..formats.bit_mask import BitMask
 from ..nn.masked import MaskedLayer
 from ..nn.sparse import SparseLayer
 from ..nn.structured import current
+from ..ops.sparse import gather_values, scatter_values
 
 _LINEAR: dict[str, Any] = {"dense": nn.Linear, "masked": our.MaskedLinear, "sparse": our.SparseLinear}
 _CONVOLUTION: dict[str, Any] = {"dense": nn.Conv2d, "masked": our.MaskedConv2d, "sparse": our.SparseConv2d}
@@ -48,10 +49,11 @@ def obstacle(layer: nn.Module) -> str | None:
         for name in methods
     ):
         return "it has a forward of its own"
+    if any(hasattr(parameter, "device_mesh") for parameter in layer.parameters()):
+        return "it is sharded"
     if form != "dense":
-        return (
-            "it is reparametrised" if parametrize.is_parametrized(layer) or prune.is_pruned(layer) else None
-        )
+        reparametrised = parametrize.is_parametrized(layer) or prune.is_pruned(layer)
+        return "it is reparametrised" if reparametrised else None
     held = {*layer._parameters, *layer._buffers, *layer._modules} - {"parametrizations"} - _DENSE_STATE
     steps = [step for steps in getattr(layer, "parametrizations", {}).values() for step in steps]
     if held or any(type(step).__name__ != "FakeSparsity" for step in steps):
@@ -101,6 +103,16 @@ def converted(layer: nn.Module, form: str, mask: Tensor | BitMask | None = None)
     """A new layer in `form`, with the weights of `layer` that `mask` keeps. The two share their bias."""
     plain = _plain(layer)
     return _succeeding(layer, plain if form == "dense" else _family(layer)[form].from_dense(plain, mask))
+
+
+def relaid(tensor: Tensor, old: Any, new: Any) -> Tensor:
+    """A tensor that is laid out as the stored weight of `old`, as that of `new`. New entries are zero."""
+    if isinstance(old, SparseLayer):
+        tensor = scatter_values(tensor, old.crow, old.col, old.matrix_shape[1]).view(old.weight_shape)
+    tensor = _oriented(tensor, type(old))
+    if isinstance(new, SparseLayer):
+        return gather_values(tensor.flatten(1), new.crow, new.col)
+    return torch.empty_like(stored(new, "weight"), dtype=tensor.dtype).copy_(_oriented(tensor, type(new)))
 
 
 def blank(layer: Any, form: str) -> nn.Module:

@@ -19,8 +19,8 @@ def adapt_parents(model: nn.Module) -> None:
             for layer in parent.linear1, parent.linear2:
                 _hook_for_encoder(layer)
         # The feed-forward blocks of the T5 family ask three times a call for `wo.weight.dtype`.
-        output = parent._modules.get("wo")
-        if type(output) is SparseLinear and type(parent).__module__.startswith("transformers."):
+        is_hugging_face = type(parent).__module__.startswith("transformers.")
+        if is_hugging_face and type(output := getattr(parent, "wo", None)) is SparseLinear:
             output.__class__ = PeekedSparseLinear
 
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.masked import MaskedLayer
+from ..nn.structured import mode_of
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction
+from ..runtime.numbers import check_real
 from .layers import converted, effective_weight, form_of, kept_weights, obstacle, stored, weight_shape
-from .tree import check_model, mode_of, named_layers, obstacles, replace
+from .optimizers import hand_over
+from .tree import check_model, named_layers, obstacles, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,7 +39,7 @@ def sparsify_(
     `filter_fn(module, name)` narrows the choice. Layers that are already sparse or masked are only ever
     pruned further.
 
-    Sparse layers have new parameters, so make the optimiser afterwards.
+    An optimiser that holds the old parameters gets the new ones, and carries on.
     """
     _check_holds_layers(model, "`SparseLinear.from_dense` or its like converts one")
     _check_options(density, scope, to, filter_fn)
@@ -62,25 +65,19 @@ def sparsify_(
             successors[layer] = _under_mask(layer, mask, to)
             if not mask.count_nonzero():
                 emptied.append(names[layer][0])
+        hand_over(successors, with_state=True)
     replace(model, successors)
 
     if skipped:
-        listing = ", ".join(f"{names[layer][0]} ({reasons[layer]})" for layer in skipped)
-        warnings.warn(f"sparsify_ skipped {listing}", stacklevel=2)
+        _warn(f"sparsify_ skipped {', '.join(f'{names[each][0]} ({reasons[each]})' for each in skipped)}")
     if emptied:
-        warnings.warn(
-            f"sparsify_ left these layers empty, with no weight: {', '.join(emptied)}", stacklevel=2
-        )
-    if (
-        not successors
-        and not skipped
-        and density is None
-        and all(form_of(layer) == "dense" for layer in names)
-    ):
-        warnings.warn(
+        _warn(f"sparsify_ left these layers empty, with no weight: {', '.join(emptied)}")
+    if not (successors or skipped or layers):
+        _warn("sparsify_ changed nothing: it found no linear or convolutional layer to choose")
+    elif not (successors or skipped) and all(form_of(layer) == "dense" for layer in names):
+        _warn(
             f"sparsify_ changed nothing: no chosen layer is at most {DENSEST_SWAPPED:.0%} dense. "
-            "Give it a density to prune to",
-            stacklevel=2,
+            "Give it a density to prune to"
         )
     return model
 
@@ -88,15 +85,23 @@ def sparsify_(
 def densify_(model: Model) -> Model:
     """Swaps every sparse or masked layer for a dense one of its original type, and returns the model."""
     _check_holds_layers(model, "its `to_dense` converts one")
-    ours = [layer for layer in named_layers(model) if form_of(layer) != "dense" and not obstacle(layer)]
+    ours = {layer: names[0] for layer, names in named_layers(model).items() if form_of(layer) != "dense"}
     with mode_of(model):
-        replace(model, {layer: converted(layer, "dense") for layer in ours})
+        successors = {layer: converted(layer, "dense") for layer in ours if not obstacle(layer)}
+        hand_over(successors, with_state=True)
+    replace(model, successors)
+    if skipped := [f"{name} ({obstacle(layer)})" for layer, name in ours.items() if layer not in successors]:
+        _warn(f"densify_ skipped {', '.join(skipped)}")
     return model
 
 
 def is_sparse_enough(mask: Tensor) -> bool:
     # Pruning 70% rounds to a whole number of weights, perhaps to one more than 30%.
     return int(mask.count_nonzero()) <= math.ceil(round(DENSEST_SWAPPED * mask.numel(), 6))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def _check_holds_layers(model: nn.Module, remedy: str) -> None:
@@ -109,9 +114,7 @@ def _check_holds_layers(model: nn.Module, remedy: str) -> None:
 
 def _check_options(density: float | None, scope: str, to: str, filter_fn: object) -> None:
     if density is not None:
-        if isinstance(density, bool) or not hasattr(density, "__float__"):
-            raise TypeError(f"density must be a number between 0 and 1; got {density!r}")
-        check_fraction("density", density)
+        check_fraction("density", check_real("density", density))
     if scope not in ("layer", "global"):
         raise ValueError(f'scope must be "layer" or "global"; got {scope!r}')
     if to not in ("sparse", "masked"):

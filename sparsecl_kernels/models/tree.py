@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import torch
 from torch import nn
 
 from .layers import form_of, obstacle, stored
@@ -13,12 +12,6 @@ from .parents import adapt_parents
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-
-
-def mode_of(model: nn.Module) -> torch.inference_mode:
-    """The mode that the model was made in. New tensors made in the caller's might never train."""
-    made = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
-    return torch.inference_mode(any(each.is_inference() for each in made))
 
 
 def named_layers(model: nn.Module) -> dict[nn.Module, list[str]]:

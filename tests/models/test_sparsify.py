@@ -275,3 +275,17 @@ def test_bad_models_are_refused():
         sk.sparsify_(mlp().state_dict())
     with pytest.raises(ValueError, match="meta device"):
         sk.sparsify_(mlp().to("meta"), 0.1)
+
+
+def test_scripted_parts_are_passed_over():
+    model = nn.Sequential(nn.Linear(20, 20), torch.jit.trace(mlp(), torch.ones(20)))
+    assert swapped(sk.sparsify_(model, 0.1)) == ["0"]
+    with pytest.warns(UserWarning, match="found no linear"):
+        sk.sparsify_(model[1], 0.1)
+
+
+def test_a_layer_that_cannot_be_densified_is_named():
+    model = sk.sparsify_(mlp(), 0.1, to="masked")
+    prune.identity(model[2], "weight")
+    with pytest.warns(UserWarning, match=r"densify_ skipped 2 \(it is reparametrised"):
+        assert swapped(sk.densify_(model)) == ["2"]
