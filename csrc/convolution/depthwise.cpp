@@ -172,7 +172,8 @@ struct Depthwise {
 // `shape` is the input's (batch, height, width), and the output has its format. `values` and `bias` are
 // float32.
 void depthwise_convolution(Planner& planner, Buffer crow, Buffer col, Buffer in, std::array<i64, 3> shape,
-                           bool channels_last, Buffer values, Buffer bias, Buffer out) {
+                           bool in_channels_last, Buffer values, Buffer bias, Buffer out,
+                           bool out_channels_last) {
   const Weight& weight = planner.weight;
   const i64 channels = weight.groups, taps = weight.y.kernel * weight.x.kernel;
   const sparse::Csr csr(crow, col, taps);
@@ -181,6 +182,7 @@ void depthwise_convolution(Planner& planner, Buffer crow, Buffer col, Buffer in,
   require(shape[0] >= 0 && weight.y.fits(shape[1]) && weight.x.fits(shape[2]),
           "the images must hold the kernel");
 
+  const bool channels_last = in_channels_last && out_channels_last;  // one pixel counts as channels-last
   const i64 lanes = channels_last ? kLanes : 1, size = round_up(channels, lanes) * taps;
   const float* given = values.as<const float>(csr.nnz);
   Scratch<float> weights(size);

@@ -22,7 +22,8 @@ def hand_over(successors: Mapping[nn.Module, nn.Module], *, with_state: bool) ->
     """
     heirs: dict[Tensor, tuple[Tensor, Carry]] = {}
     for old, new in successors.items():
-        for name, carry in ("weight", partial(relaid, old=old, new=new)), ("bias", Tensor.clone):
+        carries: dict[str, Carry] = {"weight": partial(relaid, old=old, new=new), "bias": Tensor.clone}
+        for name, carry in carries.items():
             if (before := stored(old, name)) is not (after := stored(new, name)):
                 heirs[before] = after, carry
                 if with_state and before.grad is not None:

@@ -135,6 +135,8 @@ def test_depthwise_geometries(threaded, never_dense, batch, channels, extra, geo
         ((2, 20, 9, 9), (20, 20, 3, 3), (1, 1), 0),
         ((2, 20, 9, 9), (20, 20, 3, 3), (1, 1), 9),
         ((2, 20, 9, 9), (20, 1, 3, 3), (1, 1, 1, 20), 0.3),
+        ((2, 20, 1, 1), (20, 1, 3, 3), (1, 2, 1, 20), 0.3),
+        ((2, 20, 3, 3), (20, 1, 3, 3), (1, 0, 1, 20), 0.3),
     ],
 )
 def test_layers_of_real_models(threaded, never_dense, layout, x_shape, weight_shape, sizes, density):

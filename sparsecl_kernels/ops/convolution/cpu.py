@@ -26,7 +26,7 @@ def sparse_convolution(
     planner = _planner(x, crow, col, geometry)
     if is_depthwise(x, rows, geometry):
         inputs = _inputs(x, values, crow, col, memory_format(x))
-        kernels().depthwise_convolution(planner, *inputs, bias, _flat(out)[0])
+        kernels().depthwise_convolution(planner, *inputs, bias, *_flat(out))
     else:
         planner.forward(*_inputs(x, values, crow, col, read_format(x, geometry)), bias, *_flat(out))
     return out
