@@ -93,6 +93,12 @@ def count_bits(words: Tile) -> Tile:
 
 
 @triton.jit
+def lowest_bit(words: Tile) -> Tile:
+    """The place of each word's lowest set bit, or 0 if it has none."""
+    return count_bits(~words & (words - 1)) & 31
+
+
+@triton.jit
 def dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
     """`total + a @ b`."""
     if INTERPRETED:  # it would multiply the bit patterns of bfloat16

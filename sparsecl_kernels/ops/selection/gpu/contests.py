@@ -10,15 +10,17 @@ from ....runtime.gpu.primitives import (
     Pointer,
     Scalar,
     Tile,
+    count_bits,
     keep,
     left_in,
     load_float,
+    lowest_bit,
     pack_words,
     program,
     span,
     unpack_words,
 )
-from .keys import bracket, break_ties, exceeding, key_step, padded, words_exceeding
+from .keys import bracket, exceeding, key_step, losing_ties, padded
 from .layout import Contests, boosted, in_x, readable, tile_of, vector_of, words_of
 from .sieve import TILE, mark_largest
 
@@ -37,24 +39,27 @@ def _read_magnitudes(source: Contests, contest: Scalar, tile: Tile, offsets: Til
 
 
 @triton.jit
-def _write(
-    out: Pointer,
-    in_bits: Pointer,
-    exist: Tile,
-    source: Contests,
-    contest: Tile,
-    values: Tile,
-    flags: Tile,
-    RELU: tl.constexpr,
-) -> None:
-    unit = tl.arange(0, flags.shape[1])[None, :]
-    inside = (unit < source.n) & (contest < source.count)
-    if values is None:  # reading them again, from cache, saves the registers to hold them
-        values = tl.load(in_x(source, source.x, contest, unit), inside, cache_modifier=".cg").to(tl.float32)
-    if RELU:
-        flags = tl.where(values <= 0, 0, flags)
-    tl.store(in_x(source, out, contest, unit), keep(values, flags), inside)
-    tl.store(in_bits, pack_words(flags), exist)
+def _load(source: Contests, contest: Tile, unit: Tile, CACHE: tl.constexpr) -> Tile:
+    real = True if contest.numel == 1 else contest < source.count
+    return tl.load(in_x(source, source.x, contest, unit), real, 0.0, cache_modifier=CACHE).to(tl.float32)
+
+
+@triton.jit
+def _ranked(
+    source: Contests, contest: Tile, unit: Tile, MAGNITUDE: tl.constexpr, CACHE: tl.constexpr
+) -> Tile:
+    values = _load(source, contest, unit, CACHE)
+    return tl.abs(values) if MAGNITUDE else boosted(source, values, contest, unit, contest < source.count)
+
+
+@triton.jit
+def _clear(out: Pointer, source: Contests, contest: Tile, words: Tile) -> None:
+    for _ in range(tl.max(count_bits(words))):
+        unit = tl.arange(0, words.shape[1])[None, :] * 32 + lowest_bit(words)
+        tl.store(
+            in_x(source, out, contest, unit), 0.0, (words != 0) & (unit < source.n) & (contest < source.count)
+        )
+        words &= words - 1
 
 
 @kernel("k")
@@ -71,26 +76,41 @@ def _compete(
     CONTESTS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
+    """Keeps all that ties with the k-th largest, then takes back any ties too many.
+
+    Values are read again, from cache, wherever holding them would spill. Cache hints keep those loads apart.
+    """
     contest, unit = span(program(), CONTESTS)[:, None], tl.arange(0, UNITS)[None, :]
-    unit = readable(source, unit, VECTOR)
-    real = True if CONTESTS == 1 else contest < source.count
-    values = load_float(in_x(source, source.x, contest, unit), real)
-    ranked = tl.abs(values) if MAGNITUDE else boosted(source, values, contest, unit, real)
+    read = readable(source, unit, VECTOR)
+    ranked = _ranked(source, contest, read, MAGNITUDE, "")
     low, high, over_low, over_high = bracket(ranked, source.n, k, STEP, LOADS)
     ranked = padded(ranked, source.n)
+    flags = exceeding(ranked, low)
     in_bits, exist = words_of(source, bits, contest, 0, UNITS)
-    if out is None:
-        words = words_exceeding(ranked, low)
-        if tl.max(over_low) > k:
-            words = break_ties(ranked, words, high, k - over_high)
-        tl.store(in_bits, words, exist)
-    elif tl.max(over_low) > k:
-        # Each branch writes for itself: flags that outlived it would each take a register.
-        words = break_ties(ranked, words_exceeding(ranked, low), high, k - over_high)
-        _write(out, in_bits, exist, source, contest, None, unpack_words(words), RELU)
-    else:
-        held: tl.constexpr = source.boost is None and source.x.dtype.element_ty == tl.float32
-        _write(out, in_bits, exist, source, contest, ranked if held else None, exceeding(ranked, low), RELU)
+    if out is not None:
+        plain: tl.constexpr = source.boost is None and source.x.dtype.element_ty == tl.float32
+        values = ranked if plain else _load(source, contest, read, ".cg")
+        if source.boost is None:
+            flags = exceeding(padded(values, source.n), low)
+        if RELU:
+            flags = tl.where(values <= 0, 0, flags)
+        tl.store(
+            in_x(source, out, contest, unit),
+            keep(values, flags),
+            (unit < source.n) & (contest < source.count),
+        )
+    tl.store(in_bits, pack_words(flags), exist)
+
+    if tl.max(over_low) > k:
+        # With the same addresses as before, the compiler would hold them all this while.
+        reread = tl.where(unit < source.n, unit, source.n - VECTOR + unit % VECTOR)
+        again = padded(_ranked(source, contest, reread, MAGNITUDE, ".ca"), source.n)
+        losers = losing_ties(again, low, high, k - over_high)
+        tl.debug_barrier()
+        tl.atomic_and(in_bits, ~losers, exist & (losers != 0), sem="relaxed")
+        if out is not None:
+            are_zero = (high == 0) & (source.boost is None)  # as after a ReLU, when there can be very many
+            _clear(out, source, contest, tl.where(are_zero, 0, losers))
 
 
 @kernel()
@@ -120,12 +140,12 @@ def _keep(
     tl.store(in_x(source, out, contest, unit), keep(values, unpack_words(words)), inside)
 
 
-def _held(source: Contests, writes: bool) -> int:
+def _held(source: Contests) -> int:
     """The most values that a thread can hold without spilling."""
     narrow, boosts = vector_of(source) == 1, source.boost is not None
     if source.inner > 1 or (narrow and boosts):
         return 16
-    return 32 if narrow or boosts or not writes else 64
+    return 32 if narrow or boosts else 64
 
 
 def decide(source: Contests, k: int, bits: Tensor, out: Tensor | None, relu: bool, magnitude: bool) -> None:
@@ -133,7 +153,7 @@ def decide(source: Contests, k: int, bits: Tensor, out: Tensor | None, relu: boo
     if not source.count or not source.n:
         return
     step = key_step(source.x, source.boost)
-    held = _held(source, out is not None)
+    held = _held(source)
     if source.n <= 512 * held:
         units = tile_for(source.n, 32, 512 * held)
         contests = max(1, (256 if source.inner == 1 else 512) // units)

@@ -64,10 +64,14 @@ def exceeding(values: Tile, key: Tile) -> Tile:
 @triton.jit
 def words_exceeding(values: Tile, key: Tile) -> Tile:
     """The same for any key, packed."""
-    words = pack_words(exceeding(values, key))
-    # Packing leaves each word in many threads, which would repeat the work on it. A gather deals them out.
-    dealt = tl.gather(tl.reshape(words, (words.numel,)), tl.arange(0, words.numel), 0)
-    return tl.where(key < _NAN, tl.reshape(dealt, words.shape), 0)
+    return tl.where(key < _NAN, _dealt_words(exceeding(values, key)), 0)
+
+
+@triton.jit
+def _dealt_words(flags: Tile) -> Tile:
+    """Packing leaves each word in many threads, which would repeat its work. A gather deals them out."""
+    words = pack_words(flags)
+    return tl.reshape(tl.gather(tl.reshape(words, (words.numel,)), tl.arange(0, words.numel), 0), words.shape)
 
 
 @triton.jit
@@ -147,10 +151,11 @@ def bracket(
 
 
 @triton.jit
-def break_ties(values: Tile, words: Tile, high: Tile, places: Tile) -> Tile:
-    """Of the values that `words` flag, keeps those that exceed `high` and the first `places` of the rest."""
-    untied = words_exceeding(values, high)
-    return untied | _first_bits(words & ~untied, places)
+def losing_ties(values: Tile, low: Tile, high: Tile, places: Tile) -> Tile:
+    """Words that flag the values between the keys `low` and `high`, but for the first `places` of them."""
+    tied = tl.where(values <= _bound(high), 1, (high >= _NAN).to(tl.int32))
+    words = _dealt_words(tl.where(values <= _bound(low), 0, tied))
+    return words & ~_first_bits(words, places)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from ....runtime.gpu.primitives import (
     Tile,
     count_bits,
     load_float,
+    lowest_bit,
     program,
     span,
 )
@@ -48,7 +49,7 @@ def _list_winners(
     if earlier is not None and stretch > 0:
         slot += tl.load(earlier + row * tl.cdiv(words, WORDS) + stretch - 1, row < rows, 0)
     for taken in range(tl.max(counts)):
-        unit = word * 32 + count_bits(~left & (left - 1))
+        unit = word * 32 + lowest_bit(left)
         won = tl.load(x + row * n + unit, left != 0)
         if RELU:
             won = tl.where(won.to(tl.float32) <= 0, tl.zeros_like(won), won)

@@ -26,6 +26,7 @@ from ....runtime.gpu.primitives import (
     Tile,
     count_bits,
     low_bits,
+    lowest_bit,
     pack_words,
     program,
     span,
@@ -153,7 +154,7 @@ def _sift_elements(
     counts = count_bits(left)
     slots, room = _claim(level, row, tl.sum(count_bits(above)), counts)
     for taken in range(tl.where(room, tl.max(counts), 0)):
-        offsets = tl.arange(0, TILE // 32) * 32 + (count_bits(~left & (left - 1)) & 31)
+        offsets = tl.arange(0, TILE // 32) * 32 + lowest_bit(left)
         tl.store(slots + taken, _element_ranks(source, row, tile, offsets, READ), left != 0)
         left &= left - 1
 

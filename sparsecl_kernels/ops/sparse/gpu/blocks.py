@@ -205,6 +205,7 @@ def product(
         PRECISION=dot_precision(x.dtype),
         num_warps=8 if samples > 16 else 4,
         num_stages=3,
+        maxnreg=None if x.element_size() == 2 else 255,  # unasked, ptxas would rather spill than pass 128
     )
 
 

@@ -67,7 +67,8 @@ def _pack(
 @triton.jit
 def _diagonal(pairs: Pointer, start: Scalar, end: Scalar, rank: Tile, columns: Scalar) -> Tile:
     """A row that has ended gets the value 0 and the strips' spare feature."""
-    return tl.load(pairs + start + rank, rank < end - start, columns)
+    at = start + rank
+    return tl.load(pairs + at, at < end, columns)
 
 
 @triton.jit
@@ -97,6 +98,8 @@ def _row_tiles(
     strip, tile = tl.program_id(0) // tl.cdiv(rows, ROWS), tl.program_id(0) % tl.cdiv(rows, ROWS)
     rank, inputs = span(tile, ROWS), x + strip.to(tl.int64) * (columns + 1) * SAMPLES
     sums = tl.zeros((ROWS, SAMPLES), tl.float32)
+    if bias is not None:
+        sums += tl.load(bias + tl.load(order + tl.minimum(rank, rows - 1))).to(tl.float32)[:, None]
     middle, end = tl.load(starts + 1), tl.load(starts + 2)
     next_even, next_odd = (
         _diagonal(pairs, 0, middle, rank, columns),
@@ -112,8 +115,6 @@ def _row_tiles(
         sums += _value(even) * for_even.to(tl.float32)
         sums += _value(odd) * for_odd.to(tl.float32)
     row = tl.load(order + rank, rank < rows, 0)
-    if bias is not None:
-        sums += tl.load(bias + row).to(tl.float32)[:, None]
     target = out + (strip.to(tl.int64) * rows + row[:, None]) * SAMPLES + tl.arange(0, SAMPLES)[None, :]
     tl.store(target, sums, (rank < rows)[:, None])
 
