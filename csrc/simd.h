@@ -176,6 +176,15 @@ SPARSECL_INLINE float to_float(Half value) {
 
 // ---- Between lanes and bits
 
+constexpr int kWordBits = 32;  // in the words of a BitMask
+
+// The lanes' bits in a packed mask, from `bit`, a multiple of kLanes, on.
+SPARSECL_INLINE LaneBits lane_bits(const void* words, i64 bit) {
+  const uint8_t* byte = static_cast<const uint8_t*>(words) + uint64_t(bit) / 8;
+  if constexpr (kLanes == 16) return load_as<uint16_t>(byte);
+  return *byte >> (kLanes == 8 ? 0 : bit % 8) & kAllLanes;
+}
+
 SPARSECL_INLINE LaneBits to_bits(Ints comparison) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask((__m512i)comparison);

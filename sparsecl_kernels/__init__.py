@@ -1,8 +1,24 @@
 """Fast CPU and GPU kernels for sparse and continual learning in PyTorch."""
 
-# ruff: noqa
 from . import functional, methods, nn
-from .formats import *
-from .models import *
-from .nn.l0 import *
+from .formats import BitMask, MaskStack, Pattern, Winners
+from .models import densify_, load, profile, save, sparsify_
+from .nn.l0 import l0_penalty
 from .runtime.backend import use_backend
+
+__all__ = [
+    "BitMask",
+    "MaskStack",
+    "Pattern",
+    "Winners",
+    "densify_",
+    "functional",
+    "l0_penalty",
+    "load",
+    "methods",
+    "nn",
+    "profile",
+    "save",
+    "sparsify_",
+    "use_backend",
+]

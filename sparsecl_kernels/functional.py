@@ -1,11 +1,30 @@
 """The public functions."""
 
-# ruff: noqa
-from .ops.convolution import *
+from .ops.convolution import masked_conv2d, sparse_conv2d
 from .ops.gates import expected_l0, hard_concrete
-from .ops.masked import *
-from .ops.selection import *
-from .ops.sparse import *
-from .ops.supermask import *
-from .ops.wide import *
-from .ops.winners import *
+from .ops.masked import masked_linear
+from .ops.selection import k_winners, select_winners, topk_mask
+from .ops.sparse import sparse_linear
+from .ops.supermask import masked_sums, stacked_linear, supermask, supermask_linear, superpose
+from .ops.wide import wide_linear
+from .ops.winners import topk_linear, winners_linear
+
+__all__ = [
+    "expected_l0",
+    "hard_concrete",
+    "k_winners",
+    "masked_conv2d",
+    "masked_linear",
+    "masked_sums",
+    "select_winners",
+    "sparse_conv2d",
+    "sparse_linear",
+    "stacked_linear",
+    "supermask",
+    "supermask_linear",
+    "superpose",
+    "topk_linear",
+    "topk_mask",
+    "wide_linear",
+    "winners_linear",
+]

@@ -13,7 +13,6 @@ using Key = int32_t;
 // No float has either key, so they serve as padding and as open bounds.
 constexpr Key kBelowAll = std::numeric_limits<Key>::min(), kAboveAll = std::numeric_limits<Key>::max();
 
-constexpr int kWordBits = 32;
 constexpr i64 word_count(i64 bits) { return ceil_div(bits, kWordBits); }
 
 // The room that `count` keys need, since they are written and read a whole word's worth at a time.

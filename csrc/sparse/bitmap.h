@@ -19,13 +19,6 @@ struct Bitmap {
   std::vector<i64> offset;  // the entries before each row
 };
 
-// The bits of the vector that starts at `column`, a multiple of kLanes.
-SPARSECL_INLINE LaneBits lane_bits(const void* words, i64 column) {
-  const uint8_t* byte = static_cast<const uint8_t*>(words) + uint64_t(column) / 8;
-  if constexpr (kLanes == 16) return load_as<uint16_t>(byte);
-  return *byte >> (kLanes == 8 ? 0 : column % 8) & kAllLanes;
-}
-
 SPARSECL_INLINE i64 count_lanes(LaneBits bits) {
   if constexpr (kLanes == 4) return 0x4332322132212110 >> 4 * bits & 7;  // the baseline has no instruction
   return __builtin_popcount(bits);

@@ -8,7 +8,7 @@
 
 namespace sparsecl {
 
-constexpr i64 kWordBits = 32, kTileBits = kLanes * kWordBits;
+constexpr i64 kTileBits = kLanes * kWordBits;
 constexpr int kTableBits = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
 constexpr int kTablesPerWord = ceil_div(kWordBits, kTableBits);
 
@@ -32,11 +32,6 @@ SPARSECL_INLINE void build_tables(i64 count, VectorAt vector_at, Floats* tables)
       store(values + i, vector_at(first + i, count - first - i));
     for (int table = 0; table < kTablesPerWord; table++) *tables++ = subset_sums(values + table * kTableBits);
   }
-}
-
-// The bits from `bit` on that fit a LaneBits. `bit` is a multiple of kLanes.
-SPARSECL_INLINE LaneBits lane_bits(const uint32_t* words, i64 bit) {
-  return words[uint64_t(bit) / kWordBits] >> uint64_t(bit) % kWordBits;
 }
 
 // The 32 bits from bit `shift` of `low` on.

@@ -73,7 +73,9 @@ void wide_dots(Buffer a, Buffer indices, Buffer weight, Buffer mask, Buffer seed
       Firings firings(k);
       std::fill(dots + begin, dots + end, 0.f);
       for (i64 row = begin / k; row * k < end; row++) {
-        firings.take(layer, std::max(row * k, begin), std::min((row + 1) * k, end), [=](i64 place) { return unit[place]; }, [](i64) { return true; });
+        firings.take(
+            layer, std::max(row * k, begin), std::min((row + 1) * k, end),
+            [=](i64 place) { return unit[place]; }, [](i64) { return true; });
         for (i64 first = 0; first < layer.stripes; first += block)
           collect_block(layer, weights, firings, rows + row * layer.width(), first,
                         std::min(first + block, layer.stripes), dots);
@@ -94,22 +96,25 @@ void wide_outer(Buffer values, Buffer indices, Buffer a, Buffer mask, Buffer see
     Firings firings(k);
     for (i64 row = 0; row < batch; row++) {
       const float* sample = samples + row * layer.width();
-      firings.take(layer, row * k, (row + 1) * k, [&](i64 place) { return rows.unit(slot[place]); }, [&](i64 place) { return begin <= slot[place] && slot[place] < end && value[place] != 0; });
- for (i64 first = 0; first < stripes; first += block)
-        firings.visit([&, last = std::min(first + block, stripes)](const Firing& firing, const Firing& later) {
-          const Unit unit = firing.unit;
-          const float factor = value[firing.place];
-          float *sums = gradient + slot[firing.place] * stripes,
-                *next = gradient + slot[later.place] * stripes;
-          layer.prefetch_mask(later.unit.index, first);
-          for (i64 stripe = first; stripe < last; stripe += kLanes) {
-            __builtin_prefetch(next + stripe);
-            const LaneBits kept = layer.kept(unit.index, stripe);
-            const Floats found = gather(kept, sample, layer.targets(layer.words(unit, stripe), stripe));
-            const Floats before = load(sums + stripe, last - stripe);
-            store(sums + stripe, select(kept, before + factor * found, before), last - stripe);
-          }
-        });
+      firings.take(
+          layer, row * k, (row + 1) * k, [&](i64 place) { return rows.unit(slot[place]); },
+          [&](i64 place) { return begin <= slot[place] && slot[place] < end && value[place] != 0; });
+      for (i64 first = 0; first < stripes; first += block)
+        firings.visit(
+            [&, last = std::min(first + block, stripes)](const Firing& firing, const Firing& later) {
+              const Unit unit = firing.unit;
+              const float factor = value[firing.place];
+              float *sums = gradient + slot[firing.place] * stripes,
+                    *next = gradient + slot[later.place] * stripes;
+              layer.prefetch_mask(later.unit.index, first);
+              for (i64 stripe = first; stripe < last; stripe += kLanes) {
+                __builtin_prefetch(next + stripe);
+                const LaneBits kept = layer.kept(unit.index, stripe);
+                const Floats found = gather(kept, sample, layer.targets(layer.words(unit, stripe), stripe));
+                const Floats before = load(sums + stripe, last - stripe);
+                store(sums + stripe, select(kept, before + factor * found, before), last - stripe);
+              }
+            });
     }
   });
 }

@@ -10,16 +10,12 @@ namespace {
 class Outputs {
  public:
   Outputs(const Layer& layer, i64 most)
-      : layer_(layer),
-        keys_(most + kLanes),
-        lowest_(most + kLanes),
-        spans_(most + kLanes),
-        stripes_(most) {}
+      : layer_(layer), keys_(most + kLanes), lowest_(most + kLanes), spans_(most + kLanes), stripes_(most) {}
 
   // Takes the entries of `at`, from `begin` to `end`.
   void take(const i64* at, i64 begin, i64 end) {
     begin_ = begin, count_ = 0;
- for (i64 entry = begin; entry < end; entry++) {
+    for (i64 entry = begin; entry < end; entry++) {
       const i64 stripe = layer_.stripe_of(at[entry]), offset = at[entry] - layer_.start(stripe);
       const i64 size = layer_.start(stripe + 1) - layer_.start(stripe);
       const i64 lowest = ceil_div(offset << 31, size);
@@ -53,7 +49,7 @@ class Outputs {
   const Layer& layer_;
   const Scratch<uint32_t> keys_, lowest_, spans_;
   const Scratch<i64> stripes_;
- i64 begin_ = 0, count_ = 0;
+  i64 begin_ = 0, count_ = 0;
 };
 
 // Adds, along every synapse from one of a sample's k inputs to one of its `sampled` outputs, the weight times

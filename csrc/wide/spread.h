@@ -38,7 +38,9 @@ class Firings {
 
   // Those whose value is not zero.
   void take_active(const Layer& layer, i64 begin, i64 end, const i64* units, const float* values) {
-    take(layer, begin, end, [=](i64 place) { return units[place]; }, [=](i64 place) { return values[place] != 0; });
+    take(
+        layer, begin, end, [=](i64 place) { return units[place]; },
+        [=](i64 place) { return values[place] != 0; });
   }
 
   // Calls `body(firing, one that comes later)`.

@@ -19,10 +19,10 @@ from .report import Report
 
 _FASTER, _SLOWER, _MISSED = "#2a7ab0", "#8c8c8c", "#d1603d"
 _LABEL_WIDTH = 60
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def plot_speedups(report: Report, path: Path) -> None:
     """A bar for each case and rival, from 1x on a logarithmic axis."""
     figure = Figure()
@@ -50,7 +50,7 @@ def plot_speedups(report: Report, path: Path) -> None:
     figure.savefig(path, dpi=130, bbox_inches="tight")
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def plot_densities(
     workload: Workload, results: dict[float, Result], device: torch.device, path: Path
 ) -> None:

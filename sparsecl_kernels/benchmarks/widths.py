@@ -1,14 +1,12 @@
-"""A k-winners layer's time and memory against its width: `python -m sparsecl_kernels.benchmarks.widths`."""
+"""A k-winners layer's time and memory against its width."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 import torch
-import typer
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -19,14 +17,14 @@ from ..nn.wide import WideLinear
 from ..runtime.timer import Contender
 from ..runtime.units import format_bytes, format_seconds
 from .case import Case, Race, assert_matches, measure
-from .cases.wide import MILLION, random_winners, stored_synapses
+from .cases.wide import random_winners, stored_synapses
 from .environment import summarise_hardware
 from .peaks import measure_peak
-from .plots import _STYLE
+from .plots import STYLE
 
 NARROWEST, K, FAN_OUT, BATCH = 1024, 256, 256, 32
 _CPU = torch.device("cpu")
-_NAMES = {"ours": "WideLinear", "stored": "stored indices", "dense": "dense"}
+NAMES = {"ours": "WideLinear", "stored": "stored indices", "dense": "dense"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def costs_at(width: int, seconds: float) -> dict[str, Cost]:
     return {name: Cost(result.seconds[name], result.nbytes[name], peaks[name]) for name in names}
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def plot_widths(costs: dict[int, dict[str, Cost]], path: Path) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     panels = (
@@ -87,7 +85,7 @@ def plot_widths(costs: dict[int, dict[str, Cost]], path: Path) -> None:
         ("peak_bytes", "peak memory of the whole process", format_bytes),
     )
     for axes, (field, title, in_units) in zip(figure.subplots(1, 3), panels, strict=True):
-        for name, label in _NAMES.items():
+        for name, label in NAMES.items():
             curve = {width: getattr(each[name], field) for width, each in costs.items() if name in each}
             axes.loglog(list(curve), list(curve.values()), "o-", markersize=4, label=label)
         axes.set(xlabel="width", title=title)
@@ -106,23 +104,3 @@ def plot_widths(costs: dict[int, dict[str, Cost]], path: Path) -> None:
         fontsize=9,
     )
     figure.savefig(path, dpi=130)
-
-
-def main(
-    plot: Annotated[Path, typer.Argument(help="Draw the curves here (.png, .svg or .pdf).")],
-    widest: Annotated[int, typer.Option(min=NARROWEST, help="The last width.")] = MILLION,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to time each width.")] = 0.3,
-) -> None:
-    """Time and memory against width, beside stored indices and a dense layer for as long as they fit."""
-    costs, width = {}, NARROWEST
-    while width <= widest:
-        costs[width] = costs_at(width, seconds)
-        for name, cost in costs[width].items():
-            sizes = f"holds {format_bytes(cost.held_bytes)}, peak {format_bytes(cost.peak_bytes)}"
-            print(f"{width:>9,} {_NAMES[name]:<15} {format_seconds(cost.seconds)}, {sizes}", flush=True)
-        width *= 4
-    plot_widths(costs, plot)
-
-
-if __name__ == "__main__":
-    typer.run(main)

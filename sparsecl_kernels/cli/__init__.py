@@ -10,6 +10,7 @@ from .info import info
 from .profile import profile
 from .run import run
 from .suite import suite
+from .widths import widths
 
 app = typer.Typer(
     help="Fast kernels for sparse and continual learning in PyTorch.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (bench, profile, run, suite, info):
+for command in (bench, profile, widths, run, suite, info):
     app.command()(command)
 
 

@@ -1,7 +1,8 @@
 """Containers over plain tensors."""
 
-# ruff: noqa
 from .bit_mask import BitMask
-from .mask_stack import *
-from .pattern import *
-from .winners import *
+from .mask_stack import MaskStack
+from .pattern import Pattern
+from .winners import Winners
+
+__all__ = ["BitMask", "MaskStack", "Pattern", "Winners"]

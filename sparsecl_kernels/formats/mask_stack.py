@@ -11,8 +11,6 @@ from ..runtime.bits import pack_bits, unpack_bits, word_count
 from ..runtime.checks import check_integer, check_tensor
 from .bit_mask import BitMask
 
-__all__ = ["MaskStack"]
-
 
 class MaskStack:
     """T masks of one `shape`. It only ever grows: a mask in it never changes.

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from ..runtime.checks import check_device, check_integer, check_tensor
 
-__all__ = ["Pattern"]
-
 Block = tuple[int, int]
 UNSTRUCTURED = (1, 1)
 _LARGEST_SIDE = 2**31 - 1

@@ -9,8 +9,6 @@ from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
 
-__all__ = ["Winners"]
-
 
 @dataclass(init=False, repr=False, eq=False)  # FSDP looks for tensors in dataclasses, and not in pytrees
 class Winners:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..models.tree import check_model, named_layers, obstacles, replace
-from ..nn.convolution import _settings
+from ..nn.convolution import convolution_settings
 from ..nn.supermask import SupermaskConv2d, SupermaskLinear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,7 +23,7 @@ def edge_popup_(model: Model, density: float = 0.5, *, filter_fn: Filter | None 
     def seeded(layer: Any) -> nn.Module:
         options = {"density": density, "device": layer.weight.device, "dtype": layer.weight.dtype}
         if isinstance(layer, nn.Conv2d):
-            return SupermaskConv2d(**_settings(layer), **options).train(layer.training)
+            return SupermaskConv2d(**convolution_settings(layer), **options).train(layer.training)
         return SupermaskLinear(layer.in_features, layer.out_features, **options).train(layer.training)
 
     return _swap(model, seeded, filter_fn)

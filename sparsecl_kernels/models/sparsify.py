@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from ..nn.masked import MaskedLayer
 from ..nn.structured import mode_of
 from ..ops.selection import topk_mask
-from ..runtime.checks import check_fraction
-from ..runtime.numbers import check_real
+from ..runtime.checks import check_fraction, check_real
 from .layers import converted, effective_weight, form_of, kept_weights, obstacle, stored, weight_shape
 from .optimizers import hand_over
 from .tree import check_model, named_layers, obstacles, replace

@@ -1,12 +1,28 @@
 """The layers."""
 
-# ruff: noqa
-from .convolution import *
-from .k_winners import *
-from .l0 import *
-from .masked import *
-from .sharded import *
-from .sparse import *
-from .supermask import *
-from .wide import *
-from .winners import *
+from .convolution import MaskedConv2d, SparseConv2d
+from .k_winners import KWinners, KWinners2d, update_boost_strength
+from .l0 import L0Linear
+from .masked import MaskedLinear
+from .sharded import ShardedWideLinear
+from .sparse import SparseLinear
+from .supermask import SupermaskConv2d, SupermaskLinear
+from .wide import WideLinear
+from .winners import TopKLinear, WinnersLinear
+
+__all__ = [
+    "KWinners",
+    "KWinners2d",
+    "L0Linear",
+    "MaskedConv2d",
+    "MaskedLinear",
+    "ShardedWideLinear",
+    "SparseConv2d",
+    "SparseLinear",
+    "SupermaskConv2d",
+    "SupermaskLinear",
+    "TopKLinear",
+    "WideLinear",
+    "WinnersLinear",
+    "update_boost_strength",
+]

@@ -13,8 +13,6 @@ from .masked import MaskedLayer
 from .sparse import SparseLayer
 from .structured import copy_of
 
-__all__ = ["MaskedConv2d", "SparseConv2d"]
-
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _SETTINGS = (
     "in_channels",
@@ -28,7 +26,7 @@ _SETTINGS = (
 )
 
 
-class _Convolution:
+class Convolution:
     """The settings of a `torch.nn.Conv2d`, under the same names."""
 
     bias: nn.Parameter | None
@@ -85,13 +83,13 @@ class _Convolution:
         return ", ".join([*described, f"bias={self.bias is not None}"])
 
 
-def _settings(layer: object) -> dict[str, Any]:
+def convolution_settings(layer: object) -> dict[str, Any]:
     if not isinstance(layer, nn.Conv2d):
         raise TypeError(f"the layer must be a torch.nn.Conv2d; got {type(layer).__name__}")
     return {name: getattr(layer, name) for name in _SETTINGS}
 
 
-class SparseConv2d(_Convolution, SparseLayer):
+class SparseConv2d(Convolution, SparseLayer):
     """`torch.nn.Conv2d` with only a fraction of its weights.
 
     `pattern` is over the weight seen as `(out_channels, in_channels / groups * height * width)`, and each row
@@ -126,7 +124,7 @@ class SparseConv2d(_Convolution, SparseLayer):
         cls, conv: nn.Conv2d, mask: Tensor | BitMask | None = None, block: Sequence[int] | None = None
     ) -> "SparseConv2d":
         """A copy of `conv` under `mask`, shaped as its weight or the pattern: by default, its non-zeros."""
-        return cls(**_settings(conv), density=0, device="meta")._adopt(conv, mask, block)
+        return cls(**convolution_settings(conv), density=0, device="meta")._adopt(conv, mask, block)
 
     def to_dense(self) -> nn.Conv2d:
         return self._dense_layer(self._dense_parameter())
@@ -149,7 +147,7 @@ class SparseConv2d(_Convolution, SparseLayer):
         return f"{self._describe()}, {self._describe_pattern()}"
 
 
-class MaskedConv2d(_Convolution, MaskedLayer):
+class MaskedConv2d(Convolution, MaskedLayer):
     """`torch.nn.Conv2d` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
 
     Shapes are those of `torch.nn.Conv2d`. All weights are kept at first. With `straight_through`, those that
@@ -182,7 +180,9 @@ class MaskedConv2d(_Convolution, MaskedLayer):
         cls, layer: nn.Conv2d, mask: Tensor | BitMask | None = None, *, straight_through: bool = False
     ) -> "MaskedConv2d":
         """A copy of `layer` under `mask`, of its weight's shape: by default, its non-zeros."""
-        return cls(**_settings(layer), straight_through=straight_through, device="meta")._adopt(layer, mask)
+        return cls(**convolution_settings(layer), straight_through=straight_through, device="meta")._adopt(
+            layer, mask
+        )
 
     def to_dense(self) -> nn.Conv2d:
         """A copy with zeros for the weights that are masked out."""

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.selection import compete
-from ..runtime.checks import check_device, check_floating, check_fraction, check_integer
-from ..runtime.numbers import check_real
+from ..runtime.checks import check_device, check_floating, check_fraction, check_integer, check_real
 from .replay import Replay
-
-__all__ = ["KWinners", "KWinners2d", "update_boost_strength"]
 
 _STATISTICS = ("duty_cycle", "boost_strength", "rows_seen")
 

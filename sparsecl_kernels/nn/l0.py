@@ -10,11 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..ops.gates import TEMPERATURE, checked_temperature, expected_l0, hard_concrete
-from ..runtime.checks import check_device, check_floating, check_integer
-from ..runtime.numbers import check_real
+from ..runtime.checks import check_device, check_floating, check_integer, check_real
 from .structured import new_parameter
-
-__all__ = ["L0Linear", "l0_penalty"]
 
 Dense = TypeVar("Dense", bound=nn.Module)
 

@@ -24,8 +24,6 @@ from .structured import (
     parameter_from,
 )
 
-__all__ = ["MaskedLinear"]
-
 Layer = TypeVar("Layer", bound="MaskedLayer")
 
 

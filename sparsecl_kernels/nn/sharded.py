@@ -13,8 +13,6 @@ from ..ops.wide.wiring import Wiring
 from ..ops.winners.encoder import merged
 from .wide import WideLinear
 
-__all__ = ["ShardedWideLinear"]
-
 
 class ShardedWideLinear(WideLinear):
     """A `WideLinear` of which each rank of `group` holds, and computes, an equal share of the `stripes`.

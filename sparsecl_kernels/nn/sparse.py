@@ -10,8 +10,7 @@ from ..formats.bit_mask import BitMask
 from ..formats.pattern import UNSTRUCTURED, Pattern, check_csr, checked_block, from_positions
 from ..formats.random_pattern import random_pattern
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
-from ..runtime.checks import check_floating, check_fraction, check_tensor
-from ..runtime.numbers import check_real
+from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor
 from .structured import (
     StructuredLayer,
     checked_features,
@@ -23,8 +22,6 @@ from .structured import (
     new_parameter,
     parameter_from,
 )
-
-__all__ = ["SparseLinear"]
 
 Layer = TypeVar("Layer", bound="SparseLayer")
 

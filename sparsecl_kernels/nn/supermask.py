@@ -18,10 +18,8 @@ from ..ops.supermask.vectorised import is_mapped, mapped_linear
 from ..runtime.bits import word_count
 from ..runtime.checks import check_floating, check_integer
 from ..runtime.philox import draw_seed, random_words
-from .convolution import _Convolution, _settings
+from .convolution import Convolution, convolution_settings
 from .structured import StructuredLayer, checked_features, current, dense_linear, linear_weight
-
-__all__ = ["SupermaskConv2d", "SupermaskLinear"]
 
 Layer = TypeVar("Layer", bound="SupermaskLayer")
 
@@ -59,7 +57,8 @@ class SupermaskLayer(StructuredLayer):
     ) -> None:
         super().__init__(weight_shape)
         check_rule(density, threshold)
-        self.density, self.threshold = density, threshold
+        self.density = None if density is None else float(density)
+        self.threshold = None if threshold is None else float(threshold)
         self._chosen_seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
         self._fan_in = max(self.matrix_shape[1], 1)
         self._scale = torch.tensor(math.sqrt(2 / self._fan_in), dtype=torch.float32, device="cpu").item()
@@ -265,7 +264,7 @@ class SupermaskLinear(SupermaskLayer):
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._describe_rule()}"
 
 
-class SupermaskConv2d(_Convolution, SupermaskLayer):
+class SupermaskConv2d(Convolution, SupermaskLayer):
     """`torch.nn.Conv2d` with no bias argument, learning only a mask, as `SupermaskLinear` does."""
 
     def __init__(
@@ -295,7 +294,9 @@ class SupermaskConv2d(_Convolution, SupermaskLayer):
         cls, layer: nn.Conv2d, *, density: float | None = None, threshold: float | None = None
     ) -> "SupermaskConv2d":
         """A mask over frozen copies of `layer`'s weight and bias. All, or the largest, start kept."""
-        return cls(**_settings(layer), density=density, threshold=threshold, device="meta")._adopt(layer)
+        return cls(**convolution_settings(layer), density=density, threshold=threshold, device="meta")._adopt(
+            layer
+        )
 
     def to_dense(self) -> nn.Conv2d:
         """A copy with zeros for the weights that are masked out."""

@@ -14,8 +14,6 @@ from ..runtime.checks import check_floating, check_integer
 from ..runtime.philox import draw_seed
 from .structured import StructuredLayer, dense_linear
 
-__all__ = ["WideLinear"]
-
 _SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's temporaries stay in cache
 
 

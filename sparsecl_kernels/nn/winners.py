@@ -10,8 +10,6 @@ from ..ops.winners import topk_linear, winners_linear
 from ..runtime.checks import check_floating, check_integer
 from .structured import checked_features
 
-__all__ = ["TopKLinear", "WinnersLinear"]
-
 
 class _DenseWeights(nn.Module):
     """A weight and a bias, drawn as `torch.nn.Linear` draws them.

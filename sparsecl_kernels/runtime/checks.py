@@ -1,7 +1,8 @@
 """Argument checks that several ops and layers share."""
 
 import operator
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -39,6 +40,17 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
     return value
 
 
+def check_real(name: str, value: Any) -> float:
+    """Returns `value` as a float. Compiled code would take a NumPy number for a tensor."""
+    if type(value) is float or isinstance(value, torch.SymFloat):
+        return cast(float, value)
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} must be a number, and gets no gradient; got a tensor that requires one")
+    if isinstance(value, bool) or not (isinstance(value, Real) or getattr(value, "ndim", None) == 0):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    return float(value)
+
+
 def check_fraction(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
+    if not 0 <= check_real(name, value) <= 1:
         raise ValueError(f"{name} must be between 0 and 1; got {value}")

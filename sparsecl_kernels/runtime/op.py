@@ -52,14 +52,23 @@ class Op:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             # `register_autograd` refuses `torch.func`, and would drop a tangent where this raises.
             return self._transform(*args) if self._differentiable else self.overload(*args)
-        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch.autograd._profiler_enabled():
+        if (
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._is_tracing()
+            or torch.autograd._profiler_enabled()
+        ):
             return self.overload(*args)
 
         # The dispatcher costs more than a small kernel, so ordinary tensors go round it.
         needs_grad = False
         for arg in args[0] if isinstance(args[0], list) else args:
             if isinstance(arg, Tensor):
-                if type(arg) not in _ORDINARY or arg.is_meta or not torch._C._has_storage(arg):
+                if (
+                    type(arg) not in _ORDINARY
+                    or arg.is_meta
+                    or arg.is_neg()
+                    or not torch._C._has_storage(arg)
+                ):
                     return self.overload(*args)
                 needs_grad = needs_grad or arg.requires_grad
         if not (needs_grad and torch.is_grad_enabled()):

@@ -56,7 +56,7 @@ def _gates(count: int, device: torch.device) -> Race:
 
 
 def _task_gradients(tasks: int, shape: tuple[int, int], device: torch.device) -> Race:
-    stack, floats = supermask._random_masks(tasks, shape, device)
+    stack, floats = supermask.random_masks(tasks, shape, device)
     weight, grad = torch.randn(2, *shape, device=device)
     rivals = {"float matrix": lambda: floats @ (weight * grad).flatten()}
     nbytes = {"ours": stack.nbytes, "float matrix": floats.nbytes}
@@ -117,10 +117,10 @@ _CASES = [
     Case(
         "supermask",
         "superpose 2,500 x 1024x1024, with backward",
-        partial(supermask._superposition, 2500, (1024, 1024)),
+        partial(supermask.superposition_race, 2500, (1024, 1024)),
     ),
     *(
-        Case("supermask", f"frozen 8192->8192, batch {batch}", partial(supermask._frozen, *_WIDE, batch))
+        Case("supermask", f"frozen 8192->8192, batch {batch}", partial(supermask.frozen_race, *_WIDE, batch))
         for batch in (1, 32)
     ),
 ]

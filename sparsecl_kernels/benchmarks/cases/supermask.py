@@ -22,7 +22,7 @@ _WIDTHS, _CLASSES = (784, 300, 100, 500), 10
 _STEPS = 50
 
 
-def _random_masks(tasks: int, shape: tuple[int, ...], device: torch.device) -> tuple[MaskStack, Tensor]:
+def random_masks(tasks: int, shape: tuple[int, ...], device: torch.device) -> tuple[MaskStack, Tensor]:
     """Packed, and as one float matrix."""
     count = math.prod(shape)
     words = torch.randint(-(2**31), 2**31, (tasks, word_count(count)), dtype=torch.int32, device=device)
@@ -30,8 +30,8 @@ def _random_masks(tasks: int, shape: tuple[int, ...], device: torch.device) -> t
     return MaskStack.from_bool(masks), masks.flatten(1).float()
 
 
-def _superposition(tasks: int, shape: tuple[int, ...], device: torch.device) -> Race:
-    stack, floats = _random_masks(tasks, shape, device)
+def superposition_race(tasks: int, shape: tuple[int, ...], device: torch.device) -> Race:
+    stack, floats = random_masks(tasks, shape, device)
     weight, grad = torch.randn(2, *shape, device=device)
     alpha = torch.rand(tasks, device=device, requires_grad=True)
 
@@ -77,7 +77,7 @@ def _training(device: torch.device) -> Race:
 def _inference(tasks: int, mode: str, device: torch.device) -> Race:
     model, layers = _network(device)
     supsup, weights = SupSup(model, _CLASSES, mode=mode), [layer.weight for layer in layers]
-    stacks, floats = zip(*(_random_masks(tasks, layer.weight_shape, device) for layer in layers), strict=True)
+    stacks, floats = zip(*(random_masks(tasks, layer.weight_shape, device) for layer in layers), strict=True)
     for masks in zip(*stacks, strict=True):
         supsup.add_task({f"{2 * depth}.mask_words": mask.words for depth, mask in enumerate(masks)})
     x = _digits(1, device)[0]
@@ -103,7 +103,7 @@ def _inference(tasks: int, mode: str, device: torch.device) -> Race:
     return Race(partial(supsup.infer_task, x), rivals, check, nbytes)
 
 
-def _frozen(inputs: int, outputs: int, batch: int, device: torch.device) -> Race:
+def frozen_race(inputs: int, outputs: int, batch: int, device: torch.device) -> Race:
     layer, x = SupermaskLinear(inputs, outputs, device=device), torch.randn(batch, inputs, device=device)
     dense = layer.weight * (layer.scores >= 0)
     nbytes = {"ours": sum(each.nbytes for each in layer.freeze().buffers()), "dense": dense.nbytes}
@@ -126,10 +126,10 @@ def _layer(inputs: int, outputs: int, density: float | None, device: torch.devic
 _case = partial(Case, "supermask")
 _INFERENCE_TARGETS = {"float matrix": 15, "broadcast": 200}
 CASES = [
-    _case("superpose 250 x 300x784, with backward", partial(_superposition, 250, (300, 784))),
+    _case("superpose 250 x 300x784, with backward", partial(superposition_race, 250, (300, 784))),
     _case(
         "superpose 2,500 x 300x784, with backward",
-        partial(_superposition, 2500, (300, 784)),
+        partial(superposition_race, 2500, (300, 784)),
         {"float matrix": 12},
         quick=False,
     ),
@@ -142,7 +142,7 @@ CASES = [
     ),
     _case(f"{_STEPS} SupSup training steps, batch 128", _training, {"eager": 3}),
     _case("edge-popup 784->300, batch 128, training", partial(_layer, 784, 300, 0.5)),
-    _case("frozen 4096->4096, batch 1", partial(_frozen, 4096, 4096, 1), {"dense": 6}),
-    _case("frozen 4096->4096, batch 16", partial(_frozen, 4096, 4096, 16), {"dense": 0.9}),
-    _case("frozen 4096->4096, batch 256", partial(_frozen, 4096, 4096, 256), {"dense": 0.9}, quick=False),
+    _case("frozen 4096->4096, batch 1", partial(frozen_race, 4096, 4096, 1), {"dense": 6}),
+    _case("frozen 4096->4096, batch 16", partial(frozen_race, 4096, 4096, 16), {"dense": 0.9}),
+    _case("frozen 4096->4096, batch 256", partial(frozen_race, 4096, 4096, 256), {"dense": 0.9}, quick=False),
 ]

@@ -18,8 +18,6 @@ from ..products import operands
 from . import reference
 from .geometry import Geometry, memory_format, new_output, padded, padding_sides, pair
 
-__all__ = ["masked_conv2d", "sparse_conv2d"]
-
 Size = int | Sequence[int]
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.checks import check_device, check_floating, check_integer
-from ...runtime.numbers import check_real
+from ...runtime.checks import check_device, check_floating, check_integer, check_real
 from ...runtime.op import Op, new_like
 from ...runtime.philox import draw_seed
 from . import reference

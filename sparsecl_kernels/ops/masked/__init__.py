@@ -12,8 +12,6 @@ from ...runtime.checks import check_device
 from ...runtime.op import Op, new_like
 from ..products import as_matrix, bias_gradient, check_linear_shapes, new_output, operands
 
-__all__ = ["masked_linear"]
-
 
 def masked_linear(
     x: Tensor, weight: Tensor, mask: BitMask, bias: Tensor | None = None, *, straight_through: bool = False

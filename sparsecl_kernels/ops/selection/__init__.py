@@ -13,8 +13,6 @@ from ...runtime.checks import check_device, check_floating, check_integer, check
 from ...runtime.op import Op, new_like
 from .reference import contest_shape, ranking_dtype
 
-__all__ = ["k_winners", "select_winners", "topk_mask"]
-
 
 def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, relu: bool = False) -> Tensor:
     """`x` with all but exactly its `k` largest entries along `dim` zeroed.

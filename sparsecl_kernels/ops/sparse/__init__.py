@@ -13,8 +13,6 @@ from ...runtime.checks import check_device
 from ...runtime.op import Op, new_like
 from ..products import bias_gradient, check_linear_shapes, new_output, operands
 
-__all__ = ["sparse_linear"]
-
 
 def sparse_linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = None) -> Tensor:
     """`linear(x, W, bias)`, where W holds `values` at `pattern`, in row-major order, and is 0 elsewhere.

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from ...formats.bit_mask import BitMask
 from ...formats.mask_stack import MaskStack
-from ...runtime.checks import check_device, check_floating, check_fraction
+from ...runtime.checks import check_device, check_floating, check_fraction, check_real
 from ...runtime.op import Op, new_like
 from ..products import autocast, check_linear_shapes, operands
 from ..selection import topk_mask
 from .reference import sum_dtype
-
-__all__ = ["masked_sums", "stacked_linear", "supermask", "supermask_linear", "superpose"]
 
 
 def supermask(
@@ -108,7 +106,7 @@ def check_rule(density: float | None, threshold: float | None) -> None:
         raise ValueError(f"give density or threshold, not both; got {density} and {threshold}")
     if density is not None:
         check_fraction("density", density)
-    if threshold is not None and threshold != threshold:
+    if threshold is not None and math.isnan(check_real("threshold", threshold)):
         raise ValueError("threshold must be a number; got nan")
 
 

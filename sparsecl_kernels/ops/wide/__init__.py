@@ -18,8 +18,6 @@ from ..selection import new_selection
 from ..winners.rows import distinct_rows, row_sparse, table_operands
 from .wiring import LARGEST_WIDTH, Wiring
 
-__all__ = ["wide_linear"]
-
 
 def wide_linear(
     winners: Winners,

@@ -15,8 +15,6 @@ from ..products import bias_gradient, check_linear_shapes, new_output, operands
 from ..selection import new_selection
 from .rows import distinct_rows, row_sparse, table_operands
 
-__all__ = ["topk_linear", "winners_linear"]
-
 
 @overload
 def topk_linear(
