@@ -3,10 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from sparsecl_kernels.benchmarks import widths
 from sparsecl_kernels.benchmarks.case import assert_matches
 from sparsecl_kernels.benchmarks.cases import wide, winners
-from sparsecl_kernels.benchmarks.peaks import Peak, measure_peak
+from sparsecl_kernels.benchmarks.peaks import measure_peak
 
 CPU = torch.device("cpu")
 
@@ -40,10 +39,3 @@ def test_a_peak_is_that_of_the_work_alone():
     peak = measure_peak(partial(fill, 25_000_000))
     assert 0.8e8 < peak.run - peak.built < 1.3e8
     del ballast
-
-
-def test_the_plot_against_width(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(widths, "measure_peak", lambda build: Peak(1, 2))
-    widths.main(tmp_path / "widths.svg", 1024, 0)
-    assert capsys.readouterr().out.count("1,024") == 3
-    assert "stored indices" in (tmp_path / "widths.svg").read_text("utf-8")

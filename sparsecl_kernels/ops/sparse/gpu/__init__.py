@@ -33,7 +33,7 @@ def sparse_product(
         out = new_output(x, outputs)
         return out.zero_() if bias is None else out.copy_(bias)
 
-    flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns)
+    flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns, x.element_size())
     route = routes.product_route(_problem(flat, outputs, matrix.nnz, tile), transposed)
     if route == "dense":
         full = matrix.nnz == matrix.rows * columns
@@ -52,7 +52,7 @@ def sampled_product(
     a: Tensor, b: Tensor, crow: Tensor, col: Tensor, block_rows: int, block_columns: int
 ) -> Tensor:
     a, b = as_matrix(a), as_matrix(b)
-    matrix, tile = Matrix(crow, col, b.shape[1]), blocks.tile_of(block_rows, block_columns)
+    matrix, tile = Matrix(crow, col, b.shape[1]), blocks.tile_of(block_rows, block_columns, a.element_size())
     if not (matrix.nnz and a.numel() and b.numel()):
         return a.new_zeros(matrix.nnz)
     route = routes.sampled_route(_problem(b, matrix.rows, matrix.nnz, tile))

@@ -17,9 +17,10 @@ SMALLEST_SIDE = 16  # of what `tl.dot` multiplies
 _LISTED = tl.constexpr(32)
 
 
-def tile_of(block_rows: int, block_columns: int) -> tuple[int, int]:
-    """The largest tiles that the kernels take and that divide the blocks."""
-    return math.gcd(block_rows, 64), math.gcd(block_columns, 64)
+def tile_of(block_rows: int, block_columns: int, element_size: int) -> tuple[int, int]:
+    """The largest tiles that fit in registers and divide the blocks."""
+    largest = 128 // element_size
+    return math.gcd(block_rows, largest), math.gcd(block_columns, largest)
 
 
 class Pieces(NamedTuple):
@@ -185,15 +186,7 @@ def product(
     (batch, inputs), outputs = x.shape, out.shape[1]
     tile_outputs, tile_inputs = tile[::-1] if transposed else tile
     across = ceil_div(outputs, tile_outputs)
-    samples = (
-        16
-        if batch <= 16
-        else 256
-        if _is_fast(x, matrix) and batch * across >= 256 * 256
-        else 64
-        if x.element_size() == 2
-        else 32
-    )
+    samples = 256 if _is_fast(x, matrix) and batch * across >= 256 * 256 else 64
     _block_product(
         across * ceil_div(batch, samples),
         *(out, x.contiguous(), values, bias, *matrix.plan(_lists, *tile, transposed), batch, inputs, outputs),
@@ -203,9 +196,8 @@ def product(
         INPUTS=tile_inputs,
         OUTPUTS=tile_outputs,
         PRECISION=dot_precision(x.dtype),
-        num_warps=8 if samples > 16 else 4,
+        num_warps=8,
         num_stages=3,
-        maxnreg=None if x.element_size() == 2 else 255,  # unasked, ptxas would rather spill than pass 128
     )
 
 

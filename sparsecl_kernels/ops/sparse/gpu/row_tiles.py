@@ -73,7 +73,9 @@ def _diagonal(pairs: Pointer, start: Scalar, end: Scalar, rank: Tile, columns: S
 
 @triton.jit
 def _inputs(strip: Pointer, pair: Tile, SAMPLES: tl.constexpr) -> Tile:
-    return tl.load(strip + pair[:, None].to(tl.int32).to(tl.int64) * SAMPLES + tl.arange(0, SAMPLES)[None, :])
+    return tl.load(
+        strip + tl.arange(0, SAMPLES)[None, :] + pair[:, None].to(tl.uint32).to(tl.int64) * SAMPLES
+    )
 
 
 @triton.jit
@@ -98,8 +100,6 @@ def _row_tiles(
     strip, tile = tl.program_id(0) // tl.cdiv(rows, ROWS), tl.program_id(0) % tl.cdiv(rows, ROWS)
     rank, inputs = span(tile, ROWS), x + strip.to(tl.int64) * (columns + 1) * SAMPLES
     sums = tl.zeros((ROWS, SAMPLES), tl.float32)
-    if bias is not None:
-        sums += tl.load(bias + tl.load(order + tl.minimum(rank, rows - 1))).to(tl.float32)[:, None]
     middle, end = tl.load(starts + 1), tl.load(starts + 2)
     next_even, next_odd = (
         _diagonal(pairs, 0, middle, rank, columns),
@@ -115,6 +115,8 @@ def _row_tiles(
         sums += _value(even) * for_even.to(tl.float32)
         sums += _value(odd) * for_odd.to(tl.float32)
     row = tl.load(order + rank, rank < rows, 0)
+    if bias is not None:
+        sums += tl.load(bias + row).to(tl.float32)[:, None]
     target = out + (strip.to(tl.int64) * rows + row[:, None]) * SAMPLES + tl.arange(0, SAMPLES)[None, :]
     tl.store(target, sums, (rank < rows)[:, None])
 
