@@ -54,3 +54,15 @@ def comparison(results: dict[str, dict[str, Result]]) -> Table:
                 "", "ratio", "", "", *(f"{format_number(each)}x" for each in ratios), end_section=True
             )
     return table
+
+
+def against_dense(results: dict[str, dict[str, Result]]) -> list[Table]:
+    """The pruned models on the kernels, if there are any. A ratio is the dense network's cost over theirs."""
+    table = Table("against dense", box=box.SIMPLE_HEAD)
+    for heading in "weights left", "inference", "size":
+        table.add_column(heading, justify="right")
+    for method, sides in results.items():
+        if gains := sides[SIDES[0]].get("against_dense"):
+            ratios = (f"{format_number(gains[key])}x" for key in ("speedup", "compression"))
+            table.add_row(method, f"{gains['weights_left']:.1%}", *ratios)
+    return [table] if table.row_count else []

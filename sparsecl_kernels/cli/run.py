@@ -30,7 +30,9 @@ Assignments = Annotated[
 
 
 def run(
-    method: Annotated[str, Argument(help="supsup, edge-popup or piggyback.")],
+    method: Annotated[
+        str, Argument(help="supsup, edge-popup, piggyback, l0, k-winners, dpf, snip, early-bird or rewind.")
+    ],
     scenario: Scenario = None,
     tasks: Tasks = None,
     data: Data = None,
@@ -66,9 +68,9 @@ def run(
             f"forgetting {result['forgetting']:.2%}\n"
             f"{format_seconds(result['seconds'])} ({format_seconds(result['train_seconds'])} training), "
             f"peak memory {format_bytes(result['peak_bytes'])}, "
-            f"stored {format_bytes(result['stored_bytes'])}\n"
-            f"Wrote {out / 'result.json'}"
+            f"stored {format_bytes(result['stored_bytes'])}"
         )
+        print(*current.learner.remarks(result), f"Wrote {out / 'result.json'}", sep="\n")
 
 
 def assigned(assignments: list[str] | None) -> dict[str, str]:

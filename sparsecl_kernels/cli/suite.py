@@ -22,7 +22,7 @@ def suite(
 ) -> None:
     """Run each method on the kernels and on plain PyTorch: accuracy, time and memory side by side."""
     from ..benchmarks.environment import summarise_hardware
-    from ..benchmarks.suite import SIDES, comparison, run_side
+    from ..benchmarks.suite import SIDES, against_dense, comparison, run_side
     from ..experiments.folder import RunFolder
     from ..experiments.learner import parse_settings
     from ..experiments.learners import METHODS, learner_class
@@ -30,7 +30,10 @@ def suite(
     from .terminal import console, with_progress
 
     hardware, settings = summarise_hardware(usable_device(device)), assigned(assignments)
-    out, runs = out or default_folder("suite"), list(product(dict.fromkeys(methods or METHODS), SIDES))
+    methods = methods or [
+        name for name in METHODS if tasks in (None, 1) or not learner_class(name).single_task
+    ]
+    out, runs = out or default_folder("suite"), list(product(dict.fromkeys(methods), SIDES))
     if (out / "suite.json").exists():
         raise ValueError(f"{out} already holds a suite's results; pass another --out")
     for method, _ in runs:
@@ -44,4 +47,10 @@ def suite(
             RunFolder(out).write_json("suite.json", {"hardware": hardware, **results})
     finally:  # Ctrl-C still shows what was finished
         if results:
-            console().print(hardware, comparison(results), f"Wrote {out / 'suite.json'}", sep="\n")
+            console().print(
+                hardware,
+                comparison(results),
+                *against_dense(results),
+                f"Wrote {out / 'suite.json'}",
+                sep="\n",
+            )

@@ -34,6 +34,8 @@ class Learner(ABC):
 
     # Whether `learn` leaves the learner as it was and ignores earlier tasks, so that ranks can share them.
     independent = False
+    # Whether it makes one network for one task, so that any scenario is taken whole.
+    single_task: ClassVar[bool] = False
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         self.scenario, self.settings = scenario, settings
@@ -63,6 +65,10 @@ class Learner(ABC):
         """Further entries for result.json."""
         return {}
 
+    def remarks(self, result: Mapping[str, Any]) -> list[str]:
+        """Lines about those entries, for the command to print."""
+        return []
+
 
 def parse_settings(kind: type, texts: Mapping[str, str]) -> Any:
     """Each text is read as its default's type. A field's metadata may list its `choices`."""
@@ -85,13 +91,15 @@ def _parsed(field: dataclasses.Field[Any], text: str) -> Any:
             if str(choice).lower() == text.lower():
                 return choice
         raise ValueError(f"{field.name} must be one of {', '.join(map(str, choices))}; got {text!r}")
-    several, read = isinstance(default, tuple), float if isinstance(default, float) else int
+    several = isinstance(default, tuple)
+    read = float if isinstance(default[0] if several and default else default, float) else int
     try:
         numbers = [read(part) for part in (text.split(",") if several else [text])]
     except ValueError:
         numbers = [math.nan]
     if not all(0 < number < math.inf or number == default == 0 for number in numbers):
-        wanted = "positive integers with commas between" if several else f"a positive {read.__name__}"
+        kinds = "numbers" if read is float else "integers"
+        wanted = f"positive {kinds} with commas between" if several else f"a positive {read.__name__}"
         raise ValueError(f"{field.name} must be {wanted}; got {text!r}")
     return tuple(numbers) if several else numbers[0]
 

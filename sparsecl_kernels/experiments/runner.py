@@ -55,9 +55,10 @@ class Run:
             self.folder.check_free(resume)
         name = request.scenario or kind.default_scenario
         self.device = ranks.device(torch.device(request.device))
-        self.scenario = Scenario.named(
-            name, request.data, request.tasks, request.seed, self.device, request.validate
-        )
+        if kind.single_task and request.tasks not in (None, 1):
+            raise ValueError(f"--tasks must be 1 for {request.method}, which learns one; got {request.tasks}")
+        tasks = 1 if kind.single_task else request.tasks
+        self.scenario = Scenario.named(name, request.data, tasks, request.seed, self.device, request.validate)
         self._seed(_BUILDING, 0)
         self.learner = kind(self.scenario, settings)
         if ranks.count > 1 and not self.learner.independent:

@@ -1,8 +1,42 @@
 """Methods over the layers, for your own model and training loop."""
 
 from .conversion import edge_popup_, piggyback_
+from .corruptions import pgd, with_pixel_noise
+from .dpf import DPF, cubic_density
+from .early_bird import EarlyBird, mask_distance
+from .k_winners import KWTA, k_wta_, sparse_cnn
+from .l0 import clamp_gates_, expected_flops, export_l0, layerwise_l0_penalty
+from .rewind import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
 from .score_training import ScoreTrainer, warm_then_fall
+from .snip import orthogonal_init_, repair_isometry_, snip_
 from .supsup import SupSup
 from .task_stream import TaskStream
 
-__all__ = ["ScoreTrainer", "SupSup", "TaskStream", "edge_popup_", "piggyback_", "warm_then_fall"]
+__all__ = [
+    "DPF",
+    "KWTA",
+    "EarlyBird",
+    "RewindPoint",
+    "ScoreTrainer",
+    "SupSup",
+    "TaskStream",
+    "clamp_gates_",
+    "cubic_density",
+    "edge_popup_",
+    "expected_flops",
+    "export_l0",
+    "k_wta_",
+    "layerwise_l0_penalty",
+    "mask_distance",
+    "orthogonal_init_",
+    "pgd",
+    "piggyback_",
+    "prune_and_rewind_",
+    "pruning_rounds",
+    "repair_isometry_",
+    "retraining_rates",
+    "snip_",
+    "sparse_cnn",
+    "warm_then_fall",
+    "with_pixel_noise",
+]

@@ -2,7 +2,7 @@
 
 from .convolution import MaskedConv2d, SparseConv2d
 from .k_winners import KWinners, KWinners2d, update_boost_strength
-from .l0 import L0Linear
+from .l0 import L0Conv2d, L0Linear
 from .masked import MaskedLinear
 from .sharded import ShardedWideLinear
 from .sparse import SparseLinear
@@ -13,6 +13,7 @@ from .winners import TopKLinear, WinnersLinear
 __all__ = [
     "KWinners",
     "KWinners2d",
+    "L0Conv2d",
     "L0Linear",
     "MaskedConv2d",
     "MaskedLinear",

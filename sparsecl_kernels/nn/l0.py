@@ -1,16 +1,18 @@
 """Layers that learn what to prune, through hard-concrete gates (Louizos, Welling and Kingma, 2018)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import conv2d, linear
 
+from ..ops.convolution import Size
 from ..ops.gates import TEMPERATURE, checked_temperature, expected_l0, hard_concrete
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
+from .convolution import Convolution
 from .structured import new_parameter
 
 Dense = TypeVar("Dense", bound=nn.Module)
@@ -19,11 +21,12 @@ Dense = TypeVar("Dense", bound=nn.Module)
 class GatedLayer(nn.Module):
     """A weight `(out, in, ...)` with a gate on each input, each output or each weight."""
 
-    bias: Tensor | None
+    bias: nn.Parameter | None
+    groups = 1
 
     def __init__(
         self,
-        shape: tuple[int, ...],
+        shape: Sequence[int],
         bias: bool,
         gates: str,
         droprate_init: float,
@@ -32,7 +35,7 @@ class GatedLayer(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        gate_shapes = {"input": shape[1:2], "output": shape[:1], "weight": shape}
+        gate_shapes = {"input": (shape[1] * self.groups,), "output": shape[:1], "weight": shape}
         if gates not in gate_shapes:
             raise ValueError(f'gates must be "input", "output" or "weight"; got {gates!r}')
         droprate_init = check_real("droprate_init", droprate_init)
@@ -63,16 +66,26 @@ class GatedLayer(nn.Module):
     def _sample(self, weight: Tensor | None = None) -> Tensor:
         return hard_concrete(self.log_alpha, weight, training=self.training, temperature=self.temperature)
 
+    def _check_input(self, x: Tensor) -> None:
+        check_floating("x", x)
+        check_device("x", x, "the layer", self.weight)
+        if x.dtype is not self.weight.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise TypeError(f"x must be {self.weight.dtype}, as the layer is; got {x.dtype}")
+
+    def _behind(self, gate: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, times their gates."""
+        bias = self.bias * gate if self.gates == "output" and self.bias is not None else self.bias
+        if self.gates == "input":
+            gate = gate.view(self.groups, -1).repeat_interleave(len(self.weight) // self.groups, 0)
+        return self.weight * gate.view(*gate.shape, *[1] * (self.weight.dim() - gate.dim())), bias
+
     @torch.no_grad()
     def _folded_into(self, make_dense: Callable[..., Dense]) -> Dense:
         dense = make_dense(bias=self.bias is not None, device="meta")
-        gate = hard_concrete(self.log_alpha, training=False)
-        axes = self.weight.dim() - (self.gates == "input")
-        weight = self.weight * gate.view(*gate.shape, *[1] * (axes - gate.dim()))
+        weight, bias = self._behind(hard_concrete(self.log_alpha, training=False))
         dense.register_parameter("weight", nn.Parameter(weight, self.weight.requires_grad))
-        if self.bias is not None:
-            bias = self.bias * gate if self.gates == "output" else self.bias.clone()
-            dense.register_parameter("bias", nn.Parameter(bias, self.bias.requires_grad))
+        if bias is not None and self.bias is not None:
+            dense.register_parameter("bias", nn.Parameter(bias.clone(), self.bias.requires_grad))
         return dense.train(self.training)
 
 
@@ -101,12 +114,9 @@ class L0Linear(GatedLayer):
         self.out_features, self.in_features = shape
 
     def forward(self, x: Tensor) -> Tensor:
-        check_floating("x", x)
-        check_device("x", x, "the layer", self.weight)
+        self._check_input(x)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x must have shape (..., {self.in_features}); got {tuple(x.shape)}")
-        if x.dtype is not self.weight.dtype and not torch.is_autocast_enabled(x.device.type):
-            raise TypeError(f"x must be {self.weight.dtype}, as the layer is; got {x.dtype}")
         if self.gates == "weight":
             return linear(x, self._sample(self.weight), self.bias)
         if self.gates == "input":
@@ -123,6 +133,51 @@ class L0Linear(GatedLayer):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, gates={self.gates!r}"
         )
+
+
+class L0Conv2d(Convolution, GatedLayer):
+    """`torch.nn.Conv2d` behind hard-concrete gates, as `L0Linear` is. Inputs and outputs are channels."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        gates: str = "output",
+        droprate_init: float = 0.5,
+        temperature: float = TEMPERATURE,
+    ) -> None:
+        shape = self._configure(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, padding_mode
+        )
+        super().__init__(shape, bias, gates, droprate_init, temperature, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._check_input(x)
+        if x.dim() not in (3, 4) or x.shape[-3] != self.in_channels:
+            raise ValueError(
+                f"x must have shape ([batch,] {self.in_channels}, height, width); got {tuple(x.shape)}"
+            )
+        by_weight = self.gates == "weight"
+        weight, bias = (self._sample(self.weight), self.bias) if by_weight else self._behind(self._sample())
+        x, padding = self._padded(x)
+        return conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def to_dense(self) -> nn.Conv2d:
+        """A `torch.nn.Conv2d` of the same shape, with the test-time gates folded in."""
+        return self._folded_into(partial(nn.Conv2d, **self._own_settings()))
+
+    def extra_repr(self) -> str:
+        return f"{self._describe()}, gates={self.gates!r}"
 
 
 def l0_penalty(model: nn.Module) -> Tensor:

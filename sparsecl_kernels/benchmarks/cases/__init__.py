@@ -1,9 +1,21 @@
 """The table of cases, a module a family."""
 
-from . import convolution, cuda, gates, masked, models, selection, sparse, supermask, wide, winners
+from . import convolution, cuda, gates, masked, methods, models, selection, sparse, supermask, wide, winners
 
 CASES = [
     case
-    for family in (sparse, masked, convolution, selection, gates, supermask, winners, wide, models, cuda)
+    for family in (
+        sparse,
+        masked,
+        convolution,
+        selection,
+        gates,
+        supermask,
+        winners,
+        wide,
+        models,
+        methods,
+        cuda,
+    )
     for case in family.CASES
 ]

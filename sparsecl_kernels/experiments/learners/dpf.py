@@ -1,0 +1,47 @@
+"""Dynamic pruning with feedback."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from ...baselines import pruning as plain
+from ...methods import DPF, cubic_density
+from ..pruner import Pruner, Recipe
+from ..scenarios import Task
+
+
+@dataclass(frozen=True)
+class Settings(Recipe):
+    density: float = 0.05
+    every: int = 16
+
+
+class OnKernels(Pruner):
+    Settings = Settings
+
+    @property
+    def pruning_steps(self) -> int:
+        return max(1, self.settings.steps * 3 // 4)
+
+    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+        dpf = DPF(model, self.settings.density, self.pruning_steps, every=self.settings.every)
+        self.fit(model, task, self.rates, after_step=dpf.update)
+        return dpf.finish()
+
+
+class Plain(OnKernels):
+    on_kernels = False
+
+    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+        chosen, layers = self.settings, plain.mask_layers(model, straight_through=True)
+
+        def update(step: int) -> None:
+            if step % chosen.every == 0 or step == self.pruning_steps:
+                density = cubic_density(step, self.pruning_steps, chosen.density)
+                plain.keep_largest(layers, [each.layer.weight for each in layers], density)
+
+        self.fit(model, task, self.rates, after_step=update)
+        return model
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain

@@ -1,0 +1,68 @@
+"""Iterative magnitude pruning. Every round retrains for nine tenths of the first training."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ...baselines import pruning as plain
+from ...methods import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
+from ...methods.rewind import TECHNIQUES
+from ..learner import one_of
+from ..pruner import Pruner, Recipe
+from ..scenarios import Task
+
+_FINAL_RATE = 0.01  # of the peak: fine-tuning goes on at it
+
+
+@dataclass(frozen=True)
+class Settings(Recipe):
+    steps: int = 1500
+    augment: bool = False
+    density: float = 0.05
+    rounds: int = 4
+    technique: str = one_of(*TECHNIQUES)
+
+
+class OnKernels(Pruner):
+    Settings = Settings
+
+    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+        chosen, start = self.settings, None
+        densities, early = pruning_rounds(chosen.density, chosen.rounds), chosen.steps // 10
+
+        def remember(step: int) -> None:
+            nonlocal start
+            if step == early and chosen.technique == "weights":
+                start = self._remember(model)
+
+        remember(0)
+        self.fit(model, task, self.rates, after_step=remember)
+        rates = retraining_rates([*self.rates[:-1], _FINAL_RATE], chosen.steps - early, chosen.technique)
+        for density in densities:
+            self._prune_and_rewind(model, density, start)
+            self.fit(model, task, rates)
+        return model
+
+    def _remember(self, model: nn.Sequential) -> Any:
+        return RewindPoint(model)
+
+    def _prune_and_rewind(self, model: nn.Sequential, density: float, start: Any) -> None:
+        prune_and_rewind_(model, density, start)
+
+
+class Plain(OnKernels):
+    on_kernels = False
+
+    def _remember(self, model: nn.Sequential) -> Any:
+        return deepcopy([layer.state_dict() for layer in model if isinstance(layer, nn.Linear)])
+
+    def _prune_and_rewind(self, model: nn.Sequential, density: float, start: Any) -> None:
+        layers = plain.mask_layers(model)
+        plain.keep_largest(layers, [each.masked_weight() for each in layers], density)
+        for each, state in zip(layers, start or (), strict=False):
+            each.layer.load_state_dict(state)
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain

@@ -1,0 +1,64 @@
+import pytest
+
+import sparsecl_kernels as sk
+from sparsecl_kernels.benchmarks.suite import against_dense
+from sparsecl_kernels.experiments import pruner
+from sparsecl_kernels.experiments.runner import Request, Run
+
+from .files import arrays, write_npz
+
+SMALL = {"hidden": "24", "steps": "64", "batch": "32", "augment": "false"}
+RUNS = [
+    ("l0", {"lr": "0.02", "gate_lr": "0.3", "penalty": "0.1,0.01"}),
+    ("l0", {"lr": "0.02", "gate_lr": "0.3", "penalty": "0.2", "gates": "weight"}),
+    ("k-winners", {"channels": "12", "percent_on": "0.25"}),
+    ("dpf", {"density": "0.2"}),
+    ("snip", {"density": "0.2"}),
+    ("early-bird", {"channels": "8", "every": "4"}),
+    ("rewind", {"density": "0.2", "rounds": "2", "technique": "weights"}),
+]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(pruner, "_TIMED_SECONDS", 0)
+    data = write_npz(tmp_path / "toy.npz", *arrays())
+
+    def start(method, settings, resume=False, **options):
+        request = Request(method, "split", data=data, settings=SMALL | settings, **options)
+        return Run(request, tmp_path / "out", resume)
+
+    return start
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize(("method", "settings"), RUNS)
+def test_each_method_learns_and_prunes(run, method, settings, plain):
+    current = run(method, settings, plain=plain)
+    result = current.finish()
+    left = result["against_dense"]["weights_left"]
+    assert result["accuracy"] > 0.9
+    assert left == pytest.approx(0.2, abs=0.001) if "density" in settings else left < 0.6
+    assert f"{left:.1%} of the weights" in current.learner.remarks(result)[0]
+    assert against_dense({method: {"kernels": result}})[0].row_count == 1
+
+    resumed = run(method, settings, resume=True, plain=plain)
+    assert resumed.finish().keys() == result.keys()
+    models = (each.learner.finished_model().state_dict() for each in (current, resumed))
+    assert all(ours.equal(theirs) for ours, theirs in zip(*map(dict.values, models), strict=True))
+
+
+def test_the_saved_model_is_sparse_and_loads_into_the_dense_one(run, tmp_path):
+    current = run("snip", {"density": "0.2"})
+    assert current.finish()["against_dense"]["compression"] > 1.5
+    loaded = sk.load(current.learner.dense_network([24]), tmp_path / "out" / "model.safetensors")
+    assert loaded[1].values.equal(current.learner.finished_model()[1].values)
+
+
+def test_the_dense_setting_prunes_nothing(run):
+    assert run("k-winners", {"dense": "true"}).finish()["against_dense"]["weights_left"] == 1
+
+
+def test_several_tasks_are_refused(run):
+    with pytest.raises(ValueError, match="--tasks must be 1 for dpf"):
+        run("dpf", {}, tasks=2)
