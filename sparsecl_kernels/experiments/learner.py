@@ -84,7 +84,7 @@ def one_of(*choices: str) -> Any:
 
 
 def _parsed(field: dataclasses.Field[Any], text: str) -> Any:
-    default = field.default
+    default: Any = field.default
     if isinstance(default, str | bool):
         choices = field.metadata.get("choices", (False, True))
         for choice in choices:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from ..methods import warm_then_fall
+from ..methods.pruning import checked_density
 from ..models.layers import converted, effective_weight, kept_weights
 from ..models.sparsify import is_sparse_enough
 from ..models.tree import named_layers, replace
@@ -48,6 +49,7 @@ class Pruner(Learner):
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
+        checked_density(getattr(settings, "density", 1))
         self.widths: tuple[int, ...] = (*getattr(settings, "channels", ()), *settings.hidden)
         self.rates = warm_then_fall(settings.steps, 1.0)  # as shares of the peak
         self.figures: dict[str, float] = {}

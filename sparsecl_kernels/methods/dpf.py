@@ -39,8 +39,12 @@ class DPF:
             layer.straight_through = True
 
     def update(self, step: int) -> None:
-        """Renews the masks when `step`, the number of steps taken, is a multiple of `every`."""
-        if check_integer("step", step, 0) % self.every == 0:
+        """Renews the masks when `step`, the number of steps taken, is a multiple of `every` or is `steps`.
+
+        They then stay: weights at the threshold would trade places however small the learning rate became.
+        """
+        step = check_integer("step", step, 0)
+        if step == self.steps or (step < self.steps and step % self.every == 0):
             self._mask_to(cubic_density(step, self.steps, self.density))
 
     def finish(self) -> nn.Module:

@@ -31,8 +31,8 @@ def layerwise_l0_penalty(model: nn.Module, strengths: Sequence[float]) -> Tensor
     layers = _gated_layers(model).values()
     if len(strengths) != len(layers):
         raise ValueError(f"strengths must have one number for each of {len(layers)} layers; got {strengths}")
-    counts = torch.stack([layer.expected_l0() for layer in layers])
-    return counts @ counts.new_tensor(strengths)
+    terms = [layer.expected_l0() * strength for layer, strength in zip(layers, strengths, strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 @torch.no_grad()

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.benchmarks.suite import against_dense
@@ -59,6 +60,26 @@ def test_the_dense_setting_prunes_nothing(run):
     assert run("k-winners", {"dense": "true"}).finish()["against_dense"]["weights_left"] == 1
 
 
-def test_several_tasks_are_refused(run):
-    with pytest.raises(ValueError, match="--tasks must be 1 for dpf"):
-        run("dpf", {}, tasks=2)
+@pytest.mark.parametrize(
+    ("method", "settings", "tasks", "message"),
+    [
+        ("dpf", {}, 2, "--tasks must be 1 for dpf"),
+        ("rewind", {"density": "5"}, 1, "density must be above 0 and at most 1"),
+        ("l0", {"penalty": "1,2,3"}, 1, "penalty must be one number or 2"),
+        ("k-winners", {"channels": "4,4"}, 1, "too small for 2 convolutions"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(run, tmp_path, method, settings, tasks, message):
+    with pytest.raises(ValueError, match=message):
+        run(method, settings, tasks=tasks)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_shift_moves_each_image_by_at_most_a_pixel():
+    images = torch.zeros(200, 2, 5, 7)
+    images[:, 1, 2, 3] = 1
+    places = pruner.shifted(images).nonzero()
+    assert places[:, :2].tolist() == [[image, 1] for image in range(200)]
+    assert places[:, 2:].unique(dim=0).tolist() == [
+        [row, column] for row in (1, 2, 3) for column in (2, 3, 4)
+    ]

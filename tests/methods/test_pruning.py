@@ -30,15 +30,17 @@ def test_the_cubic_schedule():
 def test_dpf_lets_a_pruned_weight_return():
     model = chain([[4.0, -3.0, 2.0, 1.0]])
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
-    dpf = methods.DPF(model, 0.5, steps=1, every=2)
-    dpf.update(2)
+    dpf = methods.DPF(model, 0.5, steps=1000, every=2)
+    dpf.update(998)
     out = model(torch.tensor([1.0, 0.0, 0.0, -5.0]))
     assert out.item() == 4
     out.backward()
     optimizer.step()
-    dpf.update(3)
+    dpf.update(999)
     assert weights_of(model) == [[[3, -3, 0, 0]]]
-    dpf.update(4)
+    dpf.update(1000)
+    model[0].weight.data[0, 2] = 9
+    dpf.update(1002)  # too late
     assert weights_of(dpf.finish()) == [[[3, 0, 0, 6]]]
     assert isinstance(model[0], sk.nn.SparseLinear)
 

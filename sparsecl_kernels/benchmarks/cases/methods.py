@@ -91,6 +91,7 @@ def _snip_step(widths: tuple[int, ...], device: torch.device) -> Race:
     for layer, mask in zip(plain.mask_layers(masked := deepcopy(zeroed)), masks, strict=True):
         layer.mask = mask
 
+    zeroed_weights: list[Any] = [layer.weight for layer in list(zeroed)[::2]]
     models = {"ours": ours, "masked weights": masked, "masked gradients": zeroed}
     optimizers = {
         name: torch.optim.SGD(each.parameters(), 1e-3, 0.9, fused=True) for name, each in models.items()
@@ -100,7 +101,7 @@ def _snip_step(widths: tuple[int, ...], device: torch.device) -> Race:
         optimizers[name].zero_grad()
         cross_entropy(out := models[name](x), labels).backward()
         if name == "masked gradients":
-            torch._foreach_mul_([layer.get_parameter("weight").grad for layer in list(zeroed)[::2]], masks)  # type: ignore[arg-type]
+            torch._foreach_mul_([weight.grad for weight in zeroed_weights], masks)
         optimizers[name].step()
         return out
 

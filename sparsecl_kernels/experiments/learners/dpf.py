@@ -12,8 +12,9 @@ from ..scenarios import Task
 
 @dataclass(frozen=True)
 class Settings(Recipe):
+    lr: float = 0.05
     density: float = 0.05
-    every: int = 16
+    every: int = 2
 
 
 class OnKernels(Pruner):
@@ -36,7 +37,7 @@ class Plain(OnKernels):
         chosen, layers = self.settings, plain.mask_layers(model, straight_through=True)
 
         def update(step: int) -> None:
-            if step % chosen.every == 0 or step == self.pruning_steps:
+            if step == self.pruning_steps or (step < self.pruning_steps and step % chosen.every == 0):
                 density = cubic_density(step, self.pruning_steps, chosen.density)
                 plain.keep_largest(layers, [each.layer.weight for each in layers], density)
 

@@ -14,7 +14,7 @@ from ...methods.narrowing import remove_dead_units_
 from ...nn.l0 import L0Linear
 from ..learner import one_of
 from ..pruner import Pruner, Recipe, densified
-from ..scenarios import Task
+from ..scenarios import Scenario, Task
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Settings(Recipe):
     weight_decay: float = 0.01
     gates: str = one_of("input", "weight")
     gate_lr: float = 0.05
-    penalty: tuple[float, ...] = (0.05,)
+    penalty: tuple[float, ...] = (0.2,)
 
 
 class OnKernels(Pruner):
@@ -31,6 +31,11 @@ class OnKernels(Pruner):
     gated: ClassVar[Any] = L0Linear
     penalty: ClassVar[Callable[..., Any]] = staticmethod(layerwise_l0_penalty)
     clamp: ClassVar[Callable[..., Any]] = staticmethod(clamp_gates_)
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        if len(settings.penalty) not in (1, layers := len(self.widths) + 1):
+            raise ValueError(f"penalty must be one number or {layers}; got {len(settings.penalty)}")
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         chosen, named = self.settings, dict(model.named_parameters())
@@ -41,8 +46,6 @@ class OnKernels(Pruner):
     def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
         chosen = self.settings
         layers = {place: layer for place, layer in enumerate(model) if isinstance(layer, nn.Linear)}
-        if len(chosen.penalty) not in (1, len(layers)):
-            raise ValueError(f"penalty must be one number or {len(layers)}; got {len(chosen.penalty)}")
         for place, layer in layers.items():
             options = {"gates": chosen.gates, "droprate_init": 0.2 if place == min(layers) else 0.5}
             model[place] = self.gated(layer.in_features, layer.out_features, **options).to(

@@ -19,9 +19,8 @@ _FINAL_RATE = 0.01  # of the peak: fine-tuning goes on at it
 @dataclass(frozen=True)
 class Settings(Recipe):
     steps: int = 1500
-    augment: bool = False
     density: float = 0.05
-    rounds: int = 4
+    rounds: int = 8
     technique: str = one_of(*TECHNIQUES)
 
 
