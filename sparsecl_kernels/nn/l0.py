@@ -17,6 +17,8 @@ from .structured import new_parameter
 
 Dense = TypeVar("Dense", bound=nn.Module)
 
+_MANY_ROWS = 128
+
 
 class GatedLayer(nn.Module):
     """A weight `(out, in, ...)` with a gate on each input, each output or each weight."""
@@ -120,7 +122,11 @@ class L0Linear(GatedLayer):
         if self.gates == "weight":
             return linear(x, self._sample(self.weight), self.bias)
         if self.gates == "input":
-            return linear(x * self._sample().to(x.dtype), self.weight, self.bias)
+            gate = self._sample()
+            if gate.requires_grad and not x.requires_grad and x.numel() >= _MANY_ROWS * self.in_features:
+                # Gated inputs would need their gradient, a whole product that nothing else wants.
+                return linear(x, self.weight * gate, self.bias)
+            return linear(x * gate.to(x.dtype), self.weight, self.bias)
         out = linear(x, self.weight, self.bias)
         return out * self._sample().to(out.dtype)
 

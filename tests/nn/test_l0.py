@@ -123,3 +123,13 @@ def test_an_input_of_width_one_does_not_broadcast(gates):
 def test_mixed_dtypes_raise_outside_autocast(gates):
     with pytest.raises(TypeError, match="bfloat16"):
         spread_layer(gates)(torch.ones(5, 9, dtype=torch.bfloat16))
+
+
+def test_a_large_batch_gets_the_same_gradients_whether_or_not_it_needs_its_own():
+    layer, x = spread_layer("input", dtype=torch.float64), torch.randn(200, 9, dtype=torch.float64)
+
+    def gradients(x):
+        torch.manual_seed(1)
+        return torch.autograd.grad(layer(x).square().sum(), list(layer.parameters()))
+
+    torch.testing.assert_close(gradients(x), gradients(x.clone().requires_grad_()))
