@@ -91,6 +91,8 @@ def sparse_autoencoder(
     matmul: Matmul,
 ) -> Tensor:
     values, indices = _TopKEncoder.apply(x, encoding, encoding_bias, k, matmul)
+    if values.is_cuda and values.dtype is torch.bfloat16:  # `embedding_bag` has no such backward there
+        return decode(values.float(), indices, decoding.float()).to(values.dtype) + decoding_bias
     return decode(values, indices, decoding) + decoding_bias
 
 

@@ -2,7 +2,6 @@ import shutil
 import tarfile
 
 import numpy as np
-import pooch
 import pytest
 import torch
 from PIL import Image
@@ -73,6 +72,7 @@ def test_downloads_are_checked_and_a_failure_points_to_data(tmp_path, monkeypatc
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(origin / name, folder)
 
+    pooch = pytest.importorskip("pooch")
     monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / name)
     monkeypatch.setattr(pooch, "retrieve", retrieve)
     assert_is_the_toy(load_public("mnist", None))

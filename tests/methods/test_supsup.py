@@ -66,7 +66,8 @@ def test_a_mixed_batch_gets_a_task_a_sample(supsup):
 
 @pytest.mark.parametrize("objective", ["G", "H"])
 def test_searches_follow_the_float_formulas(device, objective):
-    model = nn.Sequential(SupermaskLinear(20, 9), nn.ReLU(), SupermaskLinear(9, 6)).to(device)
+    with device:
+        model = nn.Sequential(SupermaskLinear(20, 9), nn.ReLU(), SupermaskLinear(9, 6))
     x = torch.randn(2, 20, device=device)
     supsup, masks = SupSup(model, CLASSES), []
     search = Search(model, supsup._layers, CLASSES, objective)
