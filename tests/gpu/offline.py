@@ -25,6 +25,8 @@ from .sweep import call_every_op
 
 # Cards of capability 8.6 and 8.9 run what is built for 8.0, with less shared memory than it has.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# The tiles that fill the registers were fitted to one release's assembler. Others may differ by a few words.
+SPILLED_BYTES = 0 if triton.__version__.startswith("3.9.") else 256
 
 
 class AbsentDriver(NamedTuple):
@@ -129,7 +131,7 @@ def main():
     faults = 0
     for launch in launches:
         spilled, shared = resources(launch.compile())
-        if spilled or shared > SHARED_BYTES[options.capability]:
+        if spilled > SPILLED_BYTES or shared > SHARED_BYTES[options.capability]:
             faults += 1
             print(f"{spilled} bytes spilled, {shared} shared: {launch}", flush=True)
     print(f"{len(launches)} kernels compiled, {faults} faulty")

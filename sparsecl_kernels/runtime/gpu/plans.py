@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..plans import Plan, plan_for
 
@@ -16,6 +17,10 @@ from ..plans import Plan, plan_for
 class _Pending:
     plan: Any = None
     built: torch.cuda.Event | None = None  # until it is known to have passed
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(each, "nbytes", 0) for each in tree_leaves(self.plan))
 
 
 def _pending(*_: object) -> _Pending:
