@@ -11,6 +11,7 @@ from torch.func import functional_call
 
 from ..nn.supermask import SupermaskLayer, SupermaskLinear
 from ..ops.supermask import masked_sums
+from ..runtime.precision import working_dtype
 from .task_bank import TaskBank, Tensors
 
 MODES = ("auto", "exact", "one-shot", "binary", "gamma")
@@ -96,7 +97,7 @@ class Search:
 
     def _doubt(self, outputs: Tensor) -> Tensor:
         """From `(samples, ..., outputs, tasks)` to `(samples, tasks)`. G here is the superfluous log-odds."""
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        outputs = outputs.to(working_dtype(outputs))
         if self._uses_superfluous(outputs.shape[-2]):
             real, superfluous = outputs.tensor_split([self.num_classes], dim=-2)
             doubt = superfluous.logsumexp(-2) - real.logsumexp(-2)
@@ -124,7 +125,7 @@ class Search:
         return sum(terms[1:], terms[0])
 
     def _objective(self, outputs: Tensor) -> Tensor:
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        outputs = outputs.to(working_dtype(outputs))
         if not self._uses_superfluous(outputs.shape[-1]):
             return _entropy(outputs, -1).mean()
         real, superfluous = outputs.tensor_split([self.num_classes], dim=-1)

@@ -11,6 +11,7 @@ from ..formats.bit_mask import BitMask
 from ..formats.winners import Winners, check_winners
 from ..ops.wide.wiring import Wiring
 from ..ops.winners.encoder import merged
+from ..runtime.precision import working_dtype
 from .wide import WideLinear
 
 
@@ -128,9 +129,7 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranks: _Ranks) -> Tensor:
         ctx.ranks = ranks
-        total = x.to(
-            torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True
-        )
+        total = x.to(working_dtype(x), memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total, group=ranks.group)
         return total.to(x.dtype)
 

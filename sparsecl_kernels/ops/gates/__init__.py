@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.checks import check_device, check_floating, check_integer, check_real
 from ...runtime.op import Op, new_like
 from ...runtime.philox import draw_seed
+from ...runtime.precision import widened
 from . import reference
 
 TEMPERATURE = 2 / 3
@@ -98,7 +99,7 @@ def _gates_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     log_alpha, weight, seed = ctx.saved_tensors
     for_weight = weight is not None and ctx.needs_input_grad[1]
     if torch.is_grad_enabled():  # this gradient may be differentiated in turn
-        gate = _hard_concrete(reference.widened(log_alpha), None, seed, *ctx.distribution)
+        gate = _hard_concrete(widened(log_alpha), None, seed, *ctx.distribution)
         grads = reference.gradients_from_gate(grad, gate, weight, *ctx.distribution)
     else:
         grads = _hard_concrete_backward(grad, log_alpha, weight, seed, *ctx.distribution, for_weight)
@@ -131,7 +132,7 @@ _hard_concrete_backward = Op(
 _expected_l0 = Op(
     __name__,
     "expected_l0(Tensor log_alpha, float shift) -> Tensor",
-    lambda log_alpha, shift: reference.widened(log_alpha.new_empty(())),
+    lambda log_alpha, shift: widened(log_alpha.new_empty(())),
     _save_l0,
     _l0_backward,
 )

@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.philox import uniform
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+from ...runtime.precision import widened
 
 
 def _gate(log_alpha: Tensor, seed: Tensor | None, temperature: float, low: float, high: float) -> Tensor:

@@ -11,7 +11,8 @@ from ...formats.winners import Winners
 from ...runtime.bits import word_count
 from ...runtime.checks import check_device, check_floating, check_integer, check_tensor
 from ...runtime.op import Op, new_like
-from .reference import contest_shape, ranking_dtype
+from ...runtime.precision import working_dtype
+from .reference import contest_shape
 
 
 def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -96,7 +97,7 @@ def _factors(boost: Tensor | None, x: Tensor, dim: int) -> Tensor | None:
     sizes = (1,) * (x.dim() - boost.dim()) + tuple(boost.shape)
     if len(sizes) > x.dim() or any(size != 1 and size != x.shape[at] for at, size in enumerate(sizes)):
         raise ValueError(f"boost must broadcast to x's shape {tuple(x.shape)}; got {tuple(boost.shape)}")
-    boost = boost.detach().to(ranking_dtype(x))
+    boost = boost.detach().to(working_dtype(x))
     if any(size != 1 for size in sizes[:dim] + sizes[dim + 1 :]):
         return boost.expand(x.shape).contiguous()
     return (boost if boost.shape == (x.shape[dim],) else boost.reshape(-1).expand(x.shape[dim])).contiguous()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.bits import pack_bits, unpack_bits
+from ...runtime.precision import working_dtype
 
 
 def contest_shape(x: Tensor, start: int, stop: int) -> tuple[int, int, int]:
@@ -19,12 +20,8 @@ def contest_shape(x: Tensor, start: int, stop: int) -> tuple[int, int, int]:
     return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
 
 
-def ranking_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype is torch.float64 else torch.float32
-
-
 def _ranks(x: Tensor, boost: Tensor | None, start: int) -> Tensor:
-    ranks = x.to(ranking_dtype(x))
+    ranks = x.to(working_dtype(x))
     if boost is None:
         return ranks
     return ranks * (boost.view(-1, *[1] * (x.dim() - start - 1)) if boost.dim() == 1 else boost)
@@ -75,6 +72,6 @@ def select_winners(x: Tensor, boost: Tensor | None, k: int, relu: bool) -> tuple
 
 def topk_mask(scores: list[Tensor], k: int, magnitude: bool) -> list[Tensor]:
     """A `BitMask`'s words for each tensor. The tensors rank as if joined, and may differ in dtype."""
-    ranks = torch.cat([each.flatten().to(ranking_dtype(each)) for each in scores])
+    ranks = torch.cat([each.flatten().to(working_dtype(each)) for each in scores])
     kept = _winning(ranks.abs() if magnitude else ranks, k)
     return [pack_bits(part) for part in kept.split([each.numel() for each in scores])]

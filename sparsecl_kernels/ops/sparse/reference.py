@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from ...formats.pattern import entry_rows
+from ...runtime.precision import working_dtype
 from ..products import as_matrix, new_output
 
 _TERMS_AT_ONCE = 1 << 20
@@ -13,7 +13,7 @@ _TERMS_AT_ONCE = 1 << 20
 
 def _by_feature(x: Tensor) -> Tensor:
     """`(width, batch)`, in the dtype of the sums."""
-    return as_matrix(x).T.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+    return as_matrix(x).T.to(working_dtype(x)).contiguous()
 
 
 def _runs(nnz: int, batch: int) -> Iterator[slice]:

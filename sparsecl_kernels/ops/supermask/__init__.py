@@ -10,9 +10,9 @@ from ...formats.bit_mask import BitMask
 from ...formats.mask_stack import MaskStack
 from ...runtime.checks import check_device, check_floating, check_fraction, check_real
 from ...runtime.op import Op, new_like
+from ...runtime.precision import working_dtype
 from ..products import autocast, check_linear_shapes, operands
 from ..selection import topk_mask
-from .reference import sum_dtype
 
 
 def supermask(
@@ -38,7 +38,7 @@ def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
     check_device("alpha", alpha, "weight", weight)
     if alpha.shape != (len(masks),):
         raise ValueError(f"alpha must have shape ({len(masks)},), a value a mask; got {tuple(alpha.shape)}")
-    return _superpose(weight, masks.words, alpha.to(sum_dtype(weight)))
+    return _superpose(weight, masks.words, alpha.to(working_dtype(weight)))
 
 
 def masked_sums(weight: Tensor, grad: Tensor, masks: MaskStack) -> Tensor:
@@ -181,7 +181,7 @@ _superpose = Op(
 _masked_sums = Op(
     __name__,
     "masked_sums(Tensor weight, Tensor grad, Tensor stack) -> Tensor",
-    lambda weight, grad, stack: weight.new_empty(stack.shape[0], dtype=sum_dtype(weight)),
+    lambda weight, grad, stack: weight.new_empty(stack.shape[0], dtype=working_dtype(weight)),
     _save_inputs,
     _masked_sums_backward,
 )

@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from ...runtime.bits import unpack_bits
+from ...runtime.precision import working_dtype
 
 _UNPACKED_AT_ONCE = 1 << 22
-
-
-def sum_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _unpacked(stack: Tensor, count: int) -> Iterator[tuple[slice, Tensor]]:
@@ -39,7 +36,7 @@ def supermask(weight: Tensor, scores: Tensor, words: Tensor | None, threshold: f
 
 
 def superpose(weight: Tensor, stack: Tensor, alpha: Tensor) -> Tensor:
-    """`weight * sum(alpha[t] * mask[t])`, and 0 where that sum is. `alpha` has `sum_dtype(weight)`."""
+    """`weight * sum(alpha[t] * mask[t])`, and 0 where that sum is. `alpha` has `working_dtype(weight)`."""
     mixed = alpha.new_zeros(weight.numel())
     for tasks, masks in _unpacked(stack, weight.numel()):
         mixed += torch.where(masks, alpha[tasks, None], 0).sum(0)
@@ -48,8 +45,8 @@ def superpose(weight: Tensor, stack: Tensor, alpha: Tensor) -> Tensor:
 
 
 def masked_sums(weight: Tensor, grad: Tensor, stack: Tensor) -> Tensor:
-    """The sum of `weight * grad` under each mask: `(tasks,)` in `sum_dtype`. The two are of one kind."""
-    terms = (weight.to(sum_dtype(weight)) * grad).flatten()
+    """The sum of `weight * grad` under each mask: `(tasks,)` in `working_dtype`. The two are of one kind."""
+    terms = (weight.to(working_dtype(weight)) * grad).flatten()
     sums = terms.new_empty(len(stack))
     for tasks, masks in _unpacked(stack, len(terms)):
         sums[tasks] = torch.where(masks, terms, 0).sum(1)
@@ -66,7 +63,7 @@ def signed_weight(like: Tensor, words: Tensor, negative: Tensor, count: int, sca
 def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scale: float) -> Tensor:
     """`x` `(..., inputs)` times the `signed_weight` `(outputs, inputs)`, made in x's dtype."""
     weight = signed_weight(x, words, negative, outputs * x.shape[-1], scale).view(outputs, x.shape[-1])
-    return _product(x.to(sum_dtype(x)), weight.to(sum_dtype(x)).t()).to(x.dtype).contiguous()
+    return _product(x.to(working_dtype(x)), weight.to(working_dtype(x)).t()).to(x.dtype).contiguous()
 
 
 def stacked_linear(x: Tensor, weight: Tensor, stack: Tensor) -> Tensor:
@@ -75,7 +72,7 @@ def stacked_linear(x: Tensor, weight: Tensor, stack: Tensor) -> Tensor:
     `x` has `weight`'s dtype and is `(batch, inputs)` for all tasks, or `(batch, inputs, tasks)`. Tasks come
     last because they are the long axis: the batch is a few samples.
     """
-    wide = sum_dtype(x)
+    wide = working_dtype(x)
     out = x.new_empty(len(x), len(weight), len(stack))
     for tasks, masks in _unpacked(stack, weight.numel()):
         weights = torch.where(masks.view(len(masks), *weight.shape), weight.to(wide), 0)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...formats.winners import bounded_indices, spoiled
 from ...runtime.bits import WORD_BITS
+from ...runtime.precision import widened
 from ..products import as_matrix
-from ..winners.reference import widened
 from . import chunked, new_outer
 from .chunked import wide_select as wide_select
 from .wiring import Wiring, synapses

@@ -1,15 +1,11 @@
 """Products with sparse activations in plain PyTorch. Sums are float32 or wider, and rounded once."""
 
-import torch
 from torch import Tensor
 
 from ...formats.winners import bounded_indices, spoiled
+from ...runtime.precision import widened
 from ..products import as_matrix
 from .encoder import topk_product as topk_product
-
-
-def widened(x: Tensor) -> Tensor:
-    return x if x.dtype is torch.float64 else x.float()
 
 
 def winners_product(

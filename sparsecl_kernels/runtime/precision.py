@@ -1,0 +1,12 @@
+"""The precision in which ops sum and rank: float32, or float64 for float64 input."""
+
+import torch
+from torch import Tensor
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(working_dtype(tensor))
