@@ -40,6 +40,11 @@ class Learner(ABC):
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         self.scenario, self.settings = scenario, settings
 
+    @property
+    def task_given(self) -> bool:
+        """Whether `predict` relies on being told the task."""
+        return False
+
     @abstractmethod
     def learn(self, task: Task) -> Tensors:
         """Trains on `task.train`, and returns what the task adds for good."""

@@ -153,6 +153,7 @@ class Run:
         summary = self.history.summary()
         summary["peak_bytes"] = max(summary["peak_bytes"], _peak_bytes(self.device))
         circumstances = {
+            "task_given": self.learner.task_given,
             "settings": self.settings,
             "threads": torch.get_num_threads(),
             "ranks": self.ranks.count,

@@ -1,5 +1,6 @@
 """Methods over the layers, for your own model and training loop."""
 
+from .continual import Continual
 from .conversion import edge_popup_, piggyback_
 from .corruptions import pgd, with_pixel_noise
 from .dpf import DPF, cubic_density
@@ -15,6 +16,7 @@ from .task_stream import TaskStream
 __all__ = [
     "DPF",
     "KWTA",
+    "Continual",
     "EarlyBird",
     "RewindPoint",
     "ScoreTrainer",

@@ -5,7 +5,18 @@ from typing import Any
 
 from ..learner import Learner
 
-METHODS = ("supsup", "edge-popup", "piggyback", "l0", "k-winners", "dpf", "snip", "early-bird", "rewind")
+METHODS = (
+    "supsup",
+    "edge-popup",
+    "piggyback",
+    "l0",
+    "k-winners",
+    "dpf",
+    "snip",
+    "early-bird",
+    "rewind",
+    "finetune",
+)
 
 
 def learner_class(method: str, plain: bool = False) -> type[Learner]:

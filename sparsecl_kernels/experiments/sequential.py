@@ -1,0 +1,88 @@
+"""What the learners share that run a `Continual` method."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..methods.continual import Continual
+from .learner import Learner, Tensors, one_of, perceptron
+from .scenarios import Batch, Scenario, Task, View
+
+
+@dataclass(frozen=True)
+class Recipe:
+    hidden: tuple[int, ...] = (400, 400)
+    heads: str = one_of("usual", "one", "each")  # usually one a task on split scenarios, else one in all
+    epochs: float = 4.0
+    batch: int = 128
+    lr: float = 1e-3
+    anneal: bool = True
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The batches of a view, in a new order each time."""
+
+    view: View
+    size: int
+
+    def __len__(self) -> int:
+        return -(-len(self.view) // self.size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return replace(self.view, rows=self.view.rows[torch.randperm(len(self.view))]).in_order(self.size)
+
+
+class SequentialLearner(Learner):
+    """A subclass has `Settings` that extend `Recipe`, and `wrap`."""
+
+    default_scenario = "split-mnist"
+    # The share of each task's training images that the method gets as validation data instead.
+    held_out: ClassVar[float] = 0.0
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        model = self.network()
+        each = settings.heads == "each" or (settings.heads == "usual" and scenario.kind == "split")
+        head = model.pop(-1) if each else None
+        self.method = self.wrap(model, head).to(scenario.device).eval()
+
+    @property
+    def task_given(self) -> bool:
+        return self.method.needs_task
+
+    def network(self) -> nn.Sequential:
+        """Its last module is the head."""
+        return perceptron((self.scenario.features, *self.settings.hidden, self.scenario.num_classes))
+
+    @abstractmethod
+    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
+        """The method around the network."""
+
+    def learn(self, task: Task) -> Tensors:
+        chosen, train, validation = self.settings, task.train, None
+        if self.held_out:
+            count = max(round(self.held_out * len(train)), 1)
+            rows = train.sample(len(train), task.number).rows
+            validation = Passes(replace(train, rows=rows[:count]), chosen.batch)
+            train = replace(train, rows=rows[count:])
+        self.method.learn(
+            Passes(train, chosen.batch), validation, epochs=chosen.epochs, lr=chosen.lr, anneal=chosen.anneal
+        )
+        return {}
+
+    def state(self) -> Tensors:
+        return {name: each.contiguous() for name, each in self.method.state_dict().items()}
+
+    def load_state(self, state: Tensors) -> None:
+        self.method.load_state_dict(state)
+
+    def predict(self, x: Tensor, task: int) -> Tensor:
+        return self.method(x, task if self.task_given else None).argmax(1)
+
+    def finished_model(self) -> nn.Module:
+        return self.method

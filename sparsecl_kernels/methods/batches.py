@@ -1,0 +1,58 @@
+"""A task's data as batches that can be gone through again and again."""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from ..runtime.checks import check_integer
+
+Batch = tuple[Tensor, Tensor]
+Data = Dataset[Any] | Iterable[Sequence[Tensor]]
+
+
+class Batches:
+    """`(inputs, targets)` on `device`. A `Dataset` is shuffled and cut to `size`; other data come batched."""
+
+    def __init__(self, data: Data, size: int, device: torch.device) -> None:
+        self.size, self.device = check_integer("batch_size", size, 1), device
+        if isinstance(data, Iterator | Tensor) or not isinstance(data, Dataset | Iterable):
+            raise TypeError(
+                "data must be a Dataset, a DataLoader or a list of batches, which can be read more than "
+                f"once; got {type(data).__name__}"
+            )
+        if isinstance(data, Sized) and isinstance(data, Dataset) and not len(data):
+            raise ValueError("data must hold at least one example; got an empty Dataset")
+        if isinstance(data, Dataset) and type(data) is not TensorDataset:
+            data = DataLoader(data, size, shuffle=not isinstance(data, IterableDataset))
+        self._data: Any = data
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches, empty = self._data, True
+        if isinstance(batches, TensorDataset):  # a DataLoader would fetch each example by itself
+            batches = map(batches.__getitem__, torch.randperm(len(batches)).split(self.size))
+        for batch in batches:
+            if not (isinstance(batch, Sequence) and len(batch) == 2 and all(map(torch.is_tensor, batch))):
+                raise TypeError(f"data must give pairs of tensors, (inputs, targets); got {batch!r:.80}")
+            empty = False
+            yield batch[0].to(self.device), batch[1].to(self.device)
+        if empty:
+            raise ValueError("data must hold at least one batch; got none")
+
+    def __len__(self) -> int:
+        return self._length
+
+    @cached_property
+    def _length(self) -> int:
+        if isinstance(self._data, TensorDataset):
+            return -(-len(self._data) // self.size)
+        source = getattr(self._data, "dataset", self._data)
+        return len(self._data) if isinstance(source, Sized) else sum(1 for _ in self)
+
+    def repeated(self, steps: int) -> Iterator[Batch]:
+        """So many batches, from as many passes as that takes."""
+        return islice((batch for _ in range(steps) for batch in self), steps)

@@ -1,0 +1,206 @@
+"""What the methods that learn tasks one after another share: a few hooks, and one training loop."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.optim import Optimizer
+
+from ..runtime.checks import check_integer, check_real
+from .batches import Batches, Data
+from .memory import Memory
+from .task_inference import evaluating
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+
+_BATCH_SIZE = 128
+
+
+class Continual(nn.Module):
+    """Learns tasks one after another in `model`. By itself it is fine-tuning, which forgets.
+
+    With `head`, `model` gives features, and each task reads them through a head of its own: the first
+    through that one, and the later ones through copies that are drawn afresh.
+
+    Call `learn` for each task. Or, in your own loop: `begin_task`, a new optimiser on `task_parameters()`,
+    `loss(x, y).backward()` and `step(optimizer)` for each batch, then `end_task`.
+
+    A method overrides what it needs of `prepare`, `outputs`, `loss`, `step` and `consolidate`, and puts what
+    it learns beside the weights in `memory`.
+    """
+
+    def __init__(
+        self, model: nn.Module, head: nn.Module | None = None, *, criterion: Criterion = cross_entropy
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+        if not isinstance(head, nn.Module | None):
+            raise TypeError(f"head must be a torch.nn.Module or None; got {type(head).__name__}")
+        self.model, self.criterion = model, criterion
+        self.heads = nn.ModuleList([] if head is None else [head])
+        if next(self.parameters(), None) is None:
+            raise ValueError("model must have parameters to learn; got none")
+        self.memory = Memory(self.device)
+        self.num_tasks, self.task_is_open = 0, False  # an open task's number is `num_tasks`
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def needs_task(self) -> bool:
+        """Whether `forward` must be told the task."""
+        return bool(self.heads)
+
+    def learn(
+        self,
+        data: Data,
+        validation: Data | None = None,
+        *,
+        epochs: float = 1,
+        batch_size: int = _BATCH_SIZE,
+        lr: float = 1e-3,
+        optimizer: MakeOptimizer | None = None,
+        anneal: bool = True,
+    ) -> int:
+        """Learns one task, and returns its number, from 0. The model is left in evaluation mode.
+
+        `data` is a `Dataset` of `(input, target)`, or a `DataLoader` or list of such batches. `optimizer`
+        makes one from the parameters; by default it is the method's own, at the rate `lr`. With `anneal`
+        the rates fall to 0 along a cosine.
+        """
+        for name, value in ("epochs", epochs), ("lr", lr):
+            if not 0 < check_real(name, value) < math.inf:
+                raise ValueError(f"{name} must be positive; got {value}")
+        if optimizer is not None and not callable(optimizer):
+            raise TypeError(
+                "optimizer must make one from the parameters, as partial(torch.optim.SGD, lr=0.1) does; "
+                f"got {type(optimizer).__name__}"
+            )
+        batches = Batches(data, batch_size, self.device)
+        held_out = self._batches(validation, batch_size)
+        self.begin_task(batches)
+        chosen = self.optimizer(lr) if optimizer is None else optimizer(self.task_parameters())
+        self.fit(batches, chosen, math.ceil(epochs * len(batches)), anneal)
+        return self.end_task(batches, held_out)
+
+    def fit(self, batches: Batches, optimizer: Optimizer, steps: int, anneal: bool) -> None:
+        """The training loop."""
+        peaks = [group["lr"] for group in optimizer.param_groups]
+        self.train()
+        for step, (x, y) in enumerate(batches.repeated(steps)):
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * (1 + math.cos(math.pi * step / steps)) / 2 if anneal else peak
+            optimizer.zero_grad()
+            self.loss(x, y).backward()
+            self.step(optimizer)
+        self.eval()
+
+    def begin_task(self, data: Data | None = None) -> None:
+        """Opens the next task. Make the optimiser afterwards. `data` is for the methods that ask for it."""
+        if self.task_is_open:
+            raise ValueError("a task is still open; call end_task before the next")
+        batches = self._batches(data)
+        self._resize_heads(self.num_tasks + 1)
+        self.zero_grad()
+        self.prepare(batches)
+        self.task_is_open = True
+
+    def end_task(self, data: Data | None = None, validation: Data | None = None) -> int:
+        """Secures what the open task learned from `data`, and returns its number."""
+        if not self.task_is_open:
+            raise ValueError("no task is open; call begin_task before end_task")
+        self.zero_grad()
+        with evaluating(self):
+            self.consolidate(self._batches(data), self._batches(validation))
+        self.num_tasks, self.task_is_open = self.num_tasks + 1, False
+        return self.num_tasks - 1
+
+    def forward(self, x: Tensor, task: int | None = None) -> Tensor:
+        """The outputs for the given task, else the open one. Only a method that `needs_task` insists."""
+        count = max(self.num_tasks + self.task_is_open, 1)
+        if task is not None:
+            if (task := check_integer("task", task, 0)) >= count:
+                raise IndexError(f"task must be below {count}, the number of tasks; got {task}")
+        elif self.task_is_open or count == 1:
+            task = count - 1
+        elif self.needs_task:
+            raise ValueError(f"task must be given, from 0 to {count - 1}, since each has outputs of its own")
+        return self.outputs(x, task)
+
+    @torch.no_grad()
+    def accuracy(self, data: Data, task: int | None = None) -> float:
+        batches = Batches(data, _BATCH_SIZE, self.device)
+        with evaluating(self):
+            hits = torch.cat([(self(x, task).argmax(1) == y).flatten() for x, y in batches])
+        return int(hits.sum()) / len(hits)
+
+    def task_parameters(self) -> list[nn.Parameter]:
+        """What the open task trains."""
+        trained = nn.ModuleList([self.model, *self.heads[-1:]])
+        return [each for each in trained.parameters() if each.requires_grad]
+
+    def optimizer(self, lr: float) -> Optimizer:
+        """The one that `learn` takes by default."""
+        return torch.optim.Adam(self.task_parameters(), lr, fused=True)
+
+    def prepare(self, data: Batches | None) -> None:
+        """Called as a task opens, once it has its head."""
+
+    def outputs(self, x: Tensor, task: int | None) -> Tensor:
+        """`forward` after its checks. `task` is None only where the method has no need of it."""
+        features = self.model(x)
+        return self.heads[task or 0](features) if self.heads else features
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Of a batch of the open task."""
+        return self.criterion(self(x), y)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Takes the place of `optimizer.step()`."""
+        optimizer.step()
+
+    def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
+        """Called in evaluation mode as a task ends, while it is still open."""
+
+    def _batches(self, data: Data | None, size: int = _BATCH_SIZE) -> Batches | None:
+        return data if data is None or isinstance(data, Batches) else Batches(data, size, self.device)
+
+    def _resize_heads(self, count: int) -> None:
+        del self.heads[max(count, 1) :]
+        while 0 < len(self.heads) < count:
+            self.heads.append(copy.deepcopy(self.heads[-1]))
+            for module in self.heads[-1].modules():
+                if hasattr(module, "reset_parameters"):
+                    module.reset_parameters()  # type: ignore[operator]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "num_tasks"] = torch.tensor(self.num_tasks)
+        destination[prefix + "task_is_open"] = torch.tensor(self.task_is_open)
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        *rest: Any,
+    ) -> None:
+        keys = prefix + "num_tasks", prefix + "task_is_open"
+        missing += (absent := [key for key in keys if key not in state])
+        if not absent:
+            self.num_tasks, self.task_is_open = int(state.pop(keys[0])), bool(state.pop(keys[1]))
+            with torch.random.fork_rng(devices=[]):  # the new heads are about to be overwritten
+                self._resize_heads(self.num_tasks + self.task_is_open)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+
+    def extra_repr(self) -> str:
+        return f"num_tasks={self.num_tasks}"
