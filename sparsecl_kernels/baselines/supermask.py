@@ -26,8 +26,10 @@ def supermask(weight: Tensor, scores: Tensor, density: float | None = None) -> T
     if density is None:
         return _StraightThrough.apply(weight, scores, 0.0)
     ranked = scores.abs()
-    dropped = ranked.numel() - round(density * ranked.numel())
-    return _StraightThrough.apply(weight, ranked, ranked.detach().flatten().kthvalue(dropped + 1).values)
+    flat, kept = ranked.detach().flatten(), round(density * ranked.numel())
+    if flat.is_cuda:  # where `kthvalue` runs on one block
+        return _StraightThrough.apply(weight, ranked, flat.topk(kept, sorted=False).values.min())
+    return _StraightThrough.apply(weight, ranked, flat.kthvalue(len(flat) - kept + 1).values)
 
 
 def superpose(weight: Tensor, masks: Tensor, alpha: Tensor) -> Tensor:

@@ -87,6 +87,16 @@ def measure(case: Case, device: torch.device, budget: float = 1.0) -> Result:
     torch.manual_seed(0)
     race = case.build(device)
     race.verify()
+    return time_race(case, race, device, budget)
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, AssertionError):
+        return f"WRONG ANSWER: {error}"
+    return f"did not run: {type(error).__name__}: {error}"
+
+
+def time_race(case: Case, race: Race, device: torch.device, budget: float) -> Result:
     clock = torch.device("cpu") if race.on_host else device
     rounds = time_contenders({"ours": race.ours, **race.rivals}, clock, budget)
     speedups = {}

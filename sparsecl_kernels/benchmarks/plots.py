@@ -1,5 +1,6 @@
 """Plots of benchmark results."""
 
+import statistics
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from .case import Result, Speedup
 from .densities import Workload, break_even, savings, speedups
 from .environment import summarise_hardware
 from .report import Report
+from .sweep.report import SweepReport
+from .sweep.table import LARGE, SMALL, SMALL_CALL
 
 _FASTER, _SLOWER, _MISSED = "#2a7ab0", "#8c8c8c", "#d1603d"
 _LABEL_WIDTH = 60
@@ -85,6 +88,47 @@ def plot_densities(
     figure.savefig(path, dpi=130)
 
 
+@rc_context(STYLE)
+def plot_sweep(report: SweepReport, path: Path) -> None:
+    """A panel a family: each case's speed-up over its best rival, against that rival's time."""
+    families = sorted({outcome.family for outcome in report.results})
+    columns = min(len(families), 3 if len(families) in (5, 6, 9) else 4)
+    rows = -(-len(families) // columns)
+    figure = Figure(figsize=(max(2.7 * columns, 7), 2.5 * rows + 0.9), layout="constrained")
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
+    for axes in panels[len(families) :]:
+        axes.remove()
+    for axes, family in zip(panels, families, strict=False):
+        members = [outcome for outcome in report.results if outcome.family == family]
+        for outcome in members:
+            missed = any(each.margin < 1 for each in outcome.verdicts if each.row in (LARGE, SMALL))
+            colour = _MISSED if missed else _FASTER if outcome.speedup >= 1 else _SLOWER
+            marker = "^" if "backward" in outcome.label else "o"
+            axes.loglog(
+                outcome.seconds[outcome.best] * 1e6,
+                outcome.speedup,
+                marker,
+                color=colour,
+                markersize=4,
+                alpha=0.8,
+                markeredgewidth=0,
+            )
+        mean = statistics.geometric_mean(outcome.speedup for outcome in members)
+        axes.set_title(f"{family}: geometric mean {format_number(mean)}x", fontsize=9)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.axvline(SMALL_CALL * 1e6, color=_SLOWER, linestyle=":", linewidth=0.8)
+        _plain_logarithmic(axes.xaxis, subs=(1,))
+        _plain_logarithmic(axes.yaxis, "x", subs=(1, 3))
+    figure.supxlabel(
+        "the best rival's time in microseconds\n"
+        "(triangle: with backward; grey: slower, but within its allowance; orange: beyond it)",
+        fontsize=9,
+    )
+    figure.supylabel("speed-up over the best rival", fontsize=9)
+    figure.suptitle(f"Sweep {report.seed}: {summarise_hardware(report.device)}", fontsize=9)
+    figure.savefig(path, dpi=130)
+
+
 def _draw_bar(axes: Axes, row: float, rival: str, speedup: Speedup, target: float) -> None:
     colour = _MISSED if speedup.median < target else _FASTER if speedup.median >= 1 else _SLOWER
     axes.barh(row, speedup.median - 1, left=1, height=0.8, color=colour)
@@ -95,8 +139,8 @@ def _draw_bar(axes: Axes, row: float, rival: str, speedup: Speedup, target: floa
     axes.text(end, row, f"{format_number(speedup.median)}x {rival}", va="center", fontsize=8)
 
 
-def _plain_logarithmic(axis: Axis, unit: str = "") -> None:
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+def _plain_logarithmic(axis: Axis, unit: str = "", subs: tuple[int, ...] = (1, 2, 5)) -> None:
+    axis.set_major_locator(LogLocator(subs=subs))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{unit}"))
     axis.set_minor_formatter(NullFormatter())
     axis.grid(color="#e4e4e4")

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..runtime.units import format_bytes, format_number, format_seconds
-from .case import Case, Result, measure
+from .case import Case, Result, describe_failure, measure
 from .environment import describe_environment, summarise_hardware
 from .smtx import FAMILY as PATTERNS
 from .smtx import MEAN_TARGETS
@@ -32,10 +32,8 @@ class Report:
         """Adds a case. One that is wrong or cannot run is noted, so that the others are not lost."""
         try:
             self.results.append(measure(case, self.device, budget))
-        except AssertionError as error:
-            self.failures.append((case, f"WRONG ANSWER: {error}"))
-        except (RuntimeError, OSError, ImportError, MemoryError) as error:
-            self.failures.append((case, f"did not run: {type(error).__name__}: {error}"))
+        except (AssertionError, RuntimeError, OSError, ImportError, MemoryError) as error:
+            self.failures.append((case, describe_failure(error)))
         gc.collect()
 
     def pattern_means(self) -> dict[str, float]:

@@ -22,7 +22,7 @@ def select_cases(
         if query in families:
             named = [case for case in available if case.family == query]
         else:
-            named = [case for case in available if _words(query) <= _words(f"{case.family} {case.label}")]
+            named = [case for case in available if words_of(query) <= words_of(f"{case.family} {case.label}")]
         if not named:
             raise ValueError(
                 f"no {device_type} case matches {query!r}: name a family ({', '.join(families)}), "
@@ -32,5 +32,5 @@ def select_cases(
     return [case for case in available if case in chosen]
 
 
-def _words(text: str) -> set[str]:
+def words_of(text: str) -> set[str]:
     return set(re.findall(r"[^\s,:;()]+", text.lower()))

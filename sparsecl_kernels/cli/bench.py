@@ -1,13 +1,17 @@
 """`sparsecl bench`."""
 
 import json
+import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from .options import prepare_output, prepare_plot, usable_device
+
+if TYPE_CHECKING:
+    from ..benchmarks.sweep.trial import Trial
 
 
 def bench(
@@ -21,7 +25,16 @@ def bench(
     ] = None,
     everything: Annotated[bool, Option("--all", help="Add the slow and memory-hungry cases.")] = False,
     list_only: Annotated[bool, Option("--list", help="Name the cases and run nothing.")] = False,
-    seconds: Annotated[float, Option(min=0, help="How long to time each case.")] = 0.5,
+    seconds: Annotated[
+        float | None, Option(min=0, help="How long to time each case: 0.5, or 0.03 in a sweep.")
+    ] = None,
+    sweep: Annotated[int | None, Option(metavar="SEED", help="Draw cases afresh for every op.")] = None,
+    count: Annotated[int, Option(min=1, help="How many cases a sweep draws.")] = 100,
+    without: Annotated[
+        list[str] | None,
+        Option(metavar="WORD", help="Leave out drawn cases with this word, such as compiled or avx2."),
+    ] = None,
+    scale: Annotated[float, Option(min=0.2, help="Multiplies the bound on a drawn case's size.")] = 1,
     json_file: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the speed-ups here (.png, .svg or .pdf).")] = None,
 ) -> None:
@@ -33,6 +46,19 @@ def bench(
     from .terminal import console, with_progress
 
     where = usable_device(device)
+    if sweep is not None:
+        from ..benchmarks.sweep.trial import choose_trials
+
+        if smtx is not None or everything:
+            raise ValueError("--sweep draws its own cases, so it takes neither --smtx nor --all")
+        trials = choose_trials(sweep, where, queries or [], without or [], count, scale)
+        if list_only:
+            print("\n".join(f"{trial.family}: {trial.draw()[2]}" for trial in trials))
+        else:
+            _sweep(trials, 0.03 if seconds is None else seconds, not queries, json_file, plot)
+        return
+    if without or (count, scale) != (100, 1):
+        raise ValueError("--count, --without and --scale need --sweep")
     cases = (
         select_cases(CASES, queries or [], where.type, everything)
         if queries or everything or not smtx
@@ -50,14 +76,45 @@ def bench(
     report = Report(where)
     try:
         for case in with_progress(cases, lambda case: f"{case.family}: {case.label}"):
-            report.measure(case, seconds)
+            report.measure(case, 0.5 if seconds is None else seconds)
     finally:  # Ctrl-C still shows what was finished
         console().print(report)
-    if json_file is not None:
-        json_file.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
+    _write_json(json_file, report.to_json())
     if plot is not None and report.results:
         from ..benchmarks.plots import plot_speedups
 
         plot_speedups(report, plot)
     if report.failures:
         raise typer.Exit(1)
+
+
+def _sweep(
+    trials: "list[Trial]", seconds: float, time_import: bool, json_file: Path | None, plot: Path | None
+) -> None:
+    from ..benchmarks.sweep.processes import import_verdict
+    from ..benchmarks.sweep.report import SweepReport
+    from .terminal import console, with_progress
+
+    prepare_output("--json", json_file)
+    prepare_plot(plot)
+    report = SweepReport(trials[0].seed, trials[0].device)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report.measure(with_progress(trials, lambda trial: trial.draw()[2]), seconds)
+        if time_import:
+            report.others.append(import_verdict())
+    finally:  # Ctrl-C, or a time limit, still gives what was finished
+        signal.signal(signal.SIGTERM, previous)
+        console(widest=190).print(report)
+        _write_json(json_file, report.to_json())
+    if plot is not None and report.results:
+        from ..benchmarks.plots import plot_sweep
+
+        plot_sweep(report, plot)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _write_json(path: Path | None, contents: object) -> None:
+    if path is not None:
+        path.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")

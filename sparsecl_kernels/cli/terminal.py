@@ -8,12 +8,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 Item = TypeVar("Item")
 
-_WIDEST = 110
 
-
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False, widest: int = 110) -> Console:
     made = Console(markup=False, emoji=False, highlight=False, stderr=stderr)
-    made.width = min(made.width, _WIDEST) if made.is_terminal else _WIDEST
+    made.width = min(made.width, widest) if made.is_terminal else widest
     return made
 
 

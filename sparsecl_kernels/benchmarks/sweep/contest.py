@@ -1,0 +1,102 @@
+"""Turns forward calls into a `Race`: with backward or compiled as drawn, and checked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...formats.bit_mask import BitMask
+from ...formats.winners import Winners
+from ...runtime.backend import use_backend
+from ...runtime.timer import Contender
+from ..case import Race, assert_matches
+
+
+@dataclass(frozen=True)
+class Call:
+    """`forward(*inputs)`, and the tensors whose gradients a backward pass takes."""
+
+    forward: Callable[..., Any]
+    inputs: Sequence[Any]
+    leaves: Sequence[Tensor] = ()
+
+    @classmethod
+    def of(cls, forward: Callable[..., Any], x: Any, layer: nn.Module | None = None) -> "Call":
+        """For one input, with the gradients of it and of the layer that `forward` is or stands for."""
+        layer = forward if isinstance(forward, nn.Module) else layer
+        return cls(forward, [x], [_values(x), *(layer.parameters() if layer is not None else ())])
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Our call and its rivals, the usual one first. Our answer must equal the reference back end's.
+
+    `yardsticks` are timed too, but do another job. `reset` undoes what a call changes. `scores` gives the
+    rows that our `Winners` are chosen from, where rounding may decide a near tie either way.
+    """
+
+    ours: Call
+    rivals: Mapping[str, Call]
+    yardsticks: Mapping[str, Call] = field(default_factory=dict)
+    reset: Callable[[], object] | None = None
+    scores: Callable[[], Tensor] | None = None
+
+    def race(self, backward: bool, compiled: bool) -> Race:
+        """Compiled, we meet only the usual rival, compiled too."""
+        ours, rivals = self.ours, {**self.rivals, **self.yardsticks}
+        if compiled:
+            torch.compiler.reset()
+            name, usual = next(iter(rivals.items()))
+            ours, rivals = _compiled(ours), {name: _compiled(usual)}
+        steps = {name: _step(call, backward) for name, call in rivals.items()}
+        return Race(_step(ours, backward), steps, partial(self._check, ours, backward))
+
+    def _check(self, ours: Call, backward: bool) -> None:
+        got = self._from_the_start(ours)
+        with use_backend("reference"):
+            want = (
+                self._from_the_start(self.ours) if self.scores is None else _same_winners(got, self.scores())
+            )
+        if isinstance(got, BitMask):
+            return assert_matches(got.words, want.words)
+        if isinstance(got, Winners):
+            assert_matches(got.indices, want.indices)
+        got, want = _values(got), _values(want)
+        assert_matches(got, want)
+        if backward:
+            grad = torch.randn_like(got)
+            ours_back = torch.autograd.grad(got, ours.leaves, grad)
+            with use_backend("reference"):
+                theirs_back = torch.autograd.grad(want, ours.leaves, grad)
+            assert_matches(*([each.to_dense() for each in grads] for grads in (ours_back, theirs_back)))
+
+    def _from_the_start(self, call: Call) -> Any:
+        if self.reset is not None:
+            self.reset()
+        torch.manual_seed(0)
+        return call.forward(*call.inputs)
+
+
+def _same_winners(winners: Winners, scores: Tensor) -> Winners:
+    values = scores.gather(-1, winners.indices)
+    assert_matches(values.sort(descending=True).values, scores.topk(values.shape[-1]).values)
+    return Winners(values, winners.indices, winners.width)
+
+
+def _values(out: Any) -> Any:
+    return out.values if isinstance(out, Winners) else out
+
+
+def _compiled(call: Call) -> Call:
+    return replace(call, forward=torch.compile(call.forward, dynamic=False))
+
+
+def _step(call: Call, backward: bool) -> Contender:
+    forward = partial(call.forward, *call.inputs)
+    if not backward:
+        return forward
+    grad = torch.empty_like(_values(forward())).uniform_(-1, 1)
+    return lambda: torch.autograd.grad(_values(forward()), call.leaves, grad)

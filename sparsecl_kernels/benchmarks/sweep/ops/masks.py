@@ -1,0 +1,92 @@
+"""Gates and supermasks."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import linear
+
+from .... import functional
+from ....baselines import supermask as baseline
+from ....baselines.gates import hard_concrete
+from ....nn import L0Linear, SupermaskLinear
+from ...cases.supermask import random_masks
+from ..contest import Call, Contest
+from ..draw import Draw, Drawn
+from .products import dense_rivals
+
+
+def _small_product(draw: Draw) -> tuple[int, int, int]:
+    """For rivals that make many passes over the weight."""
+    while True:
+        batch, inputs, outputs = draw.product()
+        if draw.fits(0, 4 * inputs * outputs):
+            return batch, inputs, outputs
+
+
+def gates(draw: Draw) -> Drawn:
+    batch, inputs, outputs = _small_product(draw)
+
+    def build() -> Contest:
+        if draw.way == "layer":
+            layer, x = L0Linear(inputs, outputs, gates="weight", **draw.like), draw.normal(batch, inputs)
+            log_alpha, weight, bias = layer.log_alpha, layer.weight, layer.bias
+            rival = Call.of(lambda x: linear(x, hard_concrete(log_alpha, weight), bias), x, layer)
+            return Contest(Call.of(layer, x), {"eager": rival})
+        both = draw.normal(outputs, inputs), draw.normal(outputs, inputs)
+        # Compiled code draws other seeds than the reference would.
+        ours = partial(functional.hard_concrete, seed=1 if draw.way == "compiled" else None)
+        return Contest(Call(ours, both, both), {"eager": Call(hard_concrete, both, both)})
+
+    return Drawn(f"{inputs}->{outputs}" + f", batch {batch}" * (draw.way == "layer"), build)
+
+
+def supermask(draw: Draw) -> Drawn:
+    batch, inputs, outputs = _small_product(draw)
+    density = draw.density() if draw.chance(0.4) else None
+    if density is not None and round(density * inputs * outputs) < 1:
+        density = None
+
+    def build() -> Contest:
+        ours = SupermaskLinear(inputs, outputs, density=density, **draw.like)
+        if draw.way == "function":
+            both = ours.weight, ours.scores
+            mine, plain = (
+                Call(partial(way, density=density), both, both[1:])
+                for way in (functional.supermask, baseline.supermask)
+            )
+            return Contest(mine, {"eager": plain})
+        theirs, x = baseline.SupermaskLinear(ours.weight, density=density), draw.normal(batch, inputs)
+        theirs.scores = ours.scores
+        return Contest(Call.of(ours, x), {"eager": Call.of(theirs, x)})
+
+    sizes = f"{inputs}->{outputs}" + f", batch {batch}" * (draw.way != "function")
+    return Drawn(f"{sizes}, " + ("threshold" if density is None else f"density {density}"), build)
+
+
+def frozen_supermask(draw: Draw) -> Drawn:
+    batch, inputs, outputs = draw.product()
+
+    def build() -> Contest:
+        layer, x = SupermaskLinear(inputs, outputs, **draw.like).freeze(), draw.normal(batch, inputs)
+        arguments = layer.mask, layer._negative(), layer._scale
+        ours = Call.of(draw.call(layer, lambda x: functional.supermask_linear(x, *arguments)), x)
+        rivals = dense_rivals(draw, layer.to_dense().requires_grad_(False), x)
+        return Contest(ours, {name: Call(rival.forward, [x], [x]) for name, rival in rivals.items()})
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch}", build)
+
+
+def superpose(draw: Draw) -> Drawn:
+    draw.way = draw.way.replace("layer", "function")
+    while True:
+        tasks, shape = draw.count(1, 2500), (draw.width(), draw.width())
+        if draw.fits(0, (tasks + 2) * shape[0] * shape[1]):
+            break
+
+    def build() -> Contest:
+        stack, floats = random_masks(tasks, shape, draw.device)
+        weight, alpha = torch.randn(shape, **draw.like), draw.normal(tasks)
+        rival = Call(baseline.superpose, (weight, floats.to(draw.dtype), alpha), [alpha])
+        return Contest(Call(functional.superpose, (weight, stack, alpha), [alpha]), {"float matrix": rival})
+
+    return Drawn(f"{tasks} x {shape[0]}x{shape[1]}", build)

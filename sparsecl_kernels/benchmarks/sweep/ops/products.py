@@ -1,0 +1,153 @@
+"""Sparse and masked products and convolutions."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from .... import functional
+from ....baselines import sparse as baseline
+from ....baselines.convolution import masked_conv2d
+from ....baselines.models import PackedLinear
+from ....nn import MaskedConv2d, MaskedLinear, SparseConv2d, SparseLinear
+from ..contest import Call, Contest
+from ..draw import Draw, Drawn
+from ..table import AT_A_TENTH, AT_BATCH_256, TRAINING
+
+_OVER_DENSE_AT_BATCH_256 = {0.5: 1.1, 0.3: 1.9, 0.1: 4.5, 0.02: 13}
+
+
+def sparse(draw: Draw) -> Drawn:
+    return _sparse(draw, *draw.product(), draw.density(), draw.chance(0.3), {})
+
+
+def sparse_at_a_tenth(draw: Draw) -> Drawn:
+    draw.dtype, draw.backward = torch.float32, False
+    return _sparse(draw, *_from_512(draw, None), 0.1, False, {AT_A_TENTH: 2})
+
+
+def sparse_at_batch_256(draw: Draw) -> Drawn:
+    draw.dtype, draw.backward = torch.float32, draw.chance(0.2)
+    density = 0.1 if draw.backward else draw.pick(list(_OVER_DENSE_AT_BATCH_256))
+    targets = {TRAINING: 3.8} if draw.backward else {AT_BATCH_256: _OVER_DENSE_AT_BATCH_256[density]}
+    return _sparse(draw, *_from_512(draw, 256), density, False, targets)
+
+
+def _from_512(draw: Draw, rows: int | None) -> tuple[int, int, int]:
+    while True:
+        batch, inputs, outputs = rows or draw.count(2, 8192), draw.width(512), draw.width(512)
+        if draw.fits(batch * inputs * outputs, inputs * outputs):
+            return batch, inputs, outputs
+
+
+def _sparse(
+    draw: Draw,
+    batch: int,
+    inputs: int,
+    outputs: int,
+    density: float,
+    skewed: bool,
+    targets: Mapping[str, float],
+) -> Drawn:
+    def build() -> Contest:
+        dense, x = nn.Linear(inputs, outputs, **draw.like), draw.normal(batch, inputs)
+        mask = draw.mask(dense.weight.shape, density, skewed)
+        dense.weight.data *= mask
+        layer = SparseLinear.from_dense(dense, mask)
+        arguments = layer.values, layer.pattern, layer.bias
+        ours = draw.call(layer, lambda x: functional.sparse_linear(x, *arguments))
+        rivals = dense_rivals(draw, dense, x)
+        if not draw.backward:
+            rivals |= _csr_rivals(dense, x)
+        yardsticks = {}
+        if TRAINING in targets and x.is_cpu and find_spec("sparseprop"):
+            theirs = import_module("sparseprop.modules").SparseLinear(dense.weight.data, dense.bias)
+            yardsticks["SparseProp"] = Call.of(theirs, x)
+        return Contest(Call.of(ours, x, layer), rivals, yardsticks)
+
+    return Drawn(
+        f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build, targets
+    )
+
+
+def dense_rivals(draw: Draw, dense: nn.Linear, x: Tensor) -> dict[str, Call]:
+    """torch's layer or function and, for inference, oneDNN on a packed weight."""
+    weight, bias = dense.weight, dense.bias
+    rivals = {"dense": Call.of(draw.call(dense, lambda x: nn.functional.linear(x, weight, bias)), x, dense)}
+    packs = x.is_cpu and x.dtype is torch.float32 and torch.backends.mkldnn.is_available()
+    if packs and not draw.backward and len(x) > 1:
+        rivals["oneDNN"] = Call.of(PackedLinear(dense, len(x)), x)
+    return rivals
+
+
+def _csr_rivals(dense: nn.Linear, x: Tensor) -> dict[str, Call]:
+    if x.dtype is not torch.float32:
+        return {}
+    inputs = x, baseline.to_csr(dense.weight), dense.bias
+    rivals = {"CSR": Call(baseline.csr_linear, inputs)}
+    if x.is_cpu and len(x) > baseline.CSR_CHUNK:
+        rivals["CSR in chunks"] = Call(baseline.chunked_csr_linear, inputs)
+    return rivals
+
+
+def masked(draw: Draw) -> Drawn:
+    (batch, inputs, outputs), density, skewed = draw.product(), draw.density(), draw.chance(0.3)
+
+    def build() -> Contest:
+        layer, x = MaskedLinear(inputs, outputs, **draw.like), draw.normal(batch, inputs)
+        layer.set_mask(mask := draw.mask(layer.weight.shape, density, skewed))
+        weight, bits, bias = layer.weight, layer.mask, layer.bias
+        ours = Call.of(draw.call(layer, lambda x: functional.masked_linear(x, weight, bits, bias)), x, layer)
+        rival = Call(baseline.masked_linear, (x, weight, mask.to(draw.dtype), bias), ours.leaves)
+        return Contest(ours, {"weight * mask": rival})
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build)
+
+
+def convolution(draw: Draw) -> Drawn:
+    is_masked, density, skewed = draw.chance(0.25), draw.density(), draw.chance(0.3)
+    kernel, stride, depthwise = draw.pick([1, 3, 5, 7], [4, 8, 1, 1]), draw.pick([1, 1, 2]), draw.chance(0.12)
+    layout = draw.pick([torch.contiguous_format, torch.channels_last])
+    while True:
+        batch, inputs, side = draw.count(1, 256), draw.count(3, 2048), draw.count(4, 224)
+        outputs, groups = (inputs, inputs) if depthwise else (draw.count(10, 2048), 1)
+        weights, pixels = outputs * inputs // groups * kernel**2, batch * side**2
+        # A depthwise product is far from the peak rate.
+        if draw.fits(
+            weights * pixels / stride**2 * (20 if depthwise else 2), weights, pixels * (inputs + outputs)
+        ):
+            break
+
+    def build() -> Contest:
+        dense = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, **draw.like)
+        mask, sizes = draw.mask(dense.weight.shape, density, skewed), (stride, kernel // 2, 1, groups)
+        dense.weight.data = (dense.weight.data * mask).contiguous(memory_format=layout)
+        x = draw.normal(batch, inputs, side, side).detach().contiguous(memory_format=layout)
+        x.requires_grad_(draw.backward)
+        if is_masked:
+            layer = MaskedConv2d.from_dense(dense, mask)
+            arguments, factors = (
+                (layer.weight, layer.mask, layer.bias, *sizes),
+                torch.empty_like(dense.weight),
+            )
+            factors.copy_(mask)
+            ours = Call.of(draw.call(layer, lambda x: functional.masked_conv2d(x, *arguments)), x, layer)
+            return Contest(
+                ours, {"weight * mask": Call.of(lambda x: masked_conv2d(x, dense, factors), x, dense)}
+            )
+        pruned = SparseConv2d.from_dense(dense, mask)
+        stored, plain = (
+            (pruned.values, pruned.pattern, kernel, pruned.bias, *sizes),
+            (dense.weight, dense.bias, *sizes),
+        )
+        ours = Call.of(draw.call(pruned, lambda x: functional.sparse_conv2d(x, *stored)), x, pruned)
+        return Contest(
+            ours, {"dense": Call.of(draw.call(dense, lambda x: torch.conv2d(x, *plain)), x, dense)}
+        )
+
+    words = [f"{inputs}->{outputs} {kernel}x{kernel}", f"{batch}x{side}x{side}", f"density {density}"]
+    words += ["stride 2"] * (stride == 2) + ["depthwise"] * depthwise + ["skewed"] * skewed
+    words += ["channels-last"] * (layout is torch.channels_last) + ["with-mask"] * is_masked
+    return Drawn(", ".join(words), build)

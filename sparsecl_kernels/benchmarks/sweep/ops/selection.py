@@ -1,0 +1,184 @@
+"""Selections, and the products that make or read `Winners`."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from .... import functional
+from ....baselines import selection as baseline
+from ....baselines.winners import decode, stored_wide, stored_wide_in_chunks
+from ....formats.winners import Winners
+from ....nn import KWinners, TopKLinear, WideLinear, WinnersLinear
+from ...cases.wide import random_winners, stored_synapses
+from ..contest import Call, Contest
+from ..draw import Draw, Drawn
+from ..table import K_WINNERS
+
+_INPUTS = {
+    "random": lambda x: x,
+    "sorted": lambda x: x.sort().values,
+    "constant": torch.ones_like,
+    "relu-like": lambda x: (x - 0.5).relu(),
+}
+# In multiply-adds: what `topk` spends on an element, and `embedding_bag` on a term.
+_TOPK_COST, _BAG_COST = 500, 12
+
+
+def _k(draw: Draw, width: int) -> int:
+    return draw.count(1, width) if draw.chance(0.6) else max(round(width * draw.between(0.01, 0.6)), 1)
+
+
+def _rows(draw: Draw) -> tuple[int, int, str]:
+    while True:
+        batch, width = draw.batch(), draw.width()
+        if draw.fits(0, batch * width * 4):
+            return batch, width, draw.pick(list(_INPUTS), [3, 1, 1, 1])
+
+
+def _scores(draw: Draw, kind: str, *shape: int) -> Tensor:
+    return _INPUTS[kind](draw.normal(*shape).detach()).requires_grad_(draw.backward)
+
+
+def _top(scores: Tensor, k: int) -> Tensor:
+    return scores.topk(k, sorted=False).values
+
+
+def k_winners(draw: Draw) -> Drawn:
+    batch, width, kind = _rows(draw)
+    k = _k(draw, width)
+
+    def build() -> Contest:
+        x = _scores(draw, kind, batch, width)
+        if draw.way == "function":
+            ours, rival = (
+                Call.of(partial(way, k=k), x) for way in (functional.k_winners, baseline.k_winners)
+            )
+            return Contest(ours, {"topk": rival}, {"ReLU": Call.of(torch.relu, x)})
+        layer = KWinners(width, k / width, 1, device=draw.device).train(draw.backward)
+        theirs = baseline.KWinners(width, k / width).to(draw.device).train(draw.backward)
+        rivals, yardsticks = {"topk": Call.of(theirs, x)}, {"ReLU": Call.of(torch.nn.ReLU(), x)}
+        return Contest(Call.of(layer, x), rivals, yardsticks, layer.reset_parameters)
+
+    targets = {K_WINNERS: 10} if width >= 64 and not draw.backward else {}
+    return Drawn(f"{batch}x{width}, k={k}, {kind}", build, targets)
+
+
+def select_winners(draw: Draw) -> Drawn:
+    draw.way = draw.way.replace("layer", "function")
+    batch, width, kind = _rows(draw)
+    k = _k(draw, width)
+
+    def build() -> Contest:
+        x = _scores(draw, kind, batch, width)
+        return Contest(
+            Call.of(partial(functional.select_winners, k=k), x), {"topk": Call.of(partial(_top, k=k), x)}
+        )
+
+    return Drawn(f"{batch}x{width}, k={k}, {kind}", build)
+
+
+def topk_mask(draw: Draw) -> Drawn:
+    draw.way, draw.backward = draw.way.replace("layer", "function"), False
+    rows, width, kind = _rows(draw)
+    k = max(round(rows * width * draw.density()), 1)
+
+    def build() -> Contest:
+        inputs = _scores(draw, kind, rows, width), k
+        rivals = {"topk": Call(lambda scores, k: scores >= _top(scores.flatten(), k).min(), inputs)}
+        if draw.device.type == "cpu" and kind == "random":  # it takes seconds on a GPU, or among many ties
+            rivals["kthvalue"] = Call(baseline.topk_mask, inputs)
+        return Contest(Call(functional.topk_mask, inputs), rivals)
+
+    return Drawn(f"{rows}x{width}, k={k}, {kind}", build)
+
+
+def topk_linear(draw: Draw) -> Drawn:
+    while True:
+        batch, inputs, outputs = draw.product()
+        if draw.fits(batch * outputs * (inputs + _TOPK_COST), 0):
+            break
+    k = _k(draw, outputs)
+
+    def build() -> Contest:
+        layer, x = TopKLinear(inputs, outputs, k=k, **draw.like), draw.normal(batch, inputs)
+        weight, bias = layer.weight, layer.bias
+        ours = Call.of(draw.call(layer, lambda x: functional.topk_linear(x, weight, k, bias)), x, layer)
+        rival = Call.of(lambda x: _top(linear(x, weight, bias), k), x, layer)
+        return Contest(ours, {"dense and topk": rival}, scores=lambda: linear(x, weight, bias))
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
+
+
+def _winners(draw: Draw, batch: int, k: int, width: int) -> Winners:
+    winners = random_winners(batch, k, width, draw.device)
+    return Winners(winners.values.to(draw.dtype).requires_grad_(draw.backward), winners.indices, width)
+
+
+def winners_linear(draw: Draw) -> Drawn:
+    while True:
+        batch, inputs, outputs = draw.product()
+        k = _k(draw, inputs)
+        if draw.fits(batch * k * outputs * _BAG_COST, 0):
+            break
+
+    def build() -> Contest:
+        layer, winners = WinnersLinear(inputs, outputs, **draw.like), _winners(draw, batch, k, inputs)
+        weight, bias, indices = layer.weight, layer.bias, winners.indices
+        assert bias is not None
+        ours = Call.of(draw.call(layer, lambda x: functional.winners_linear(x, weight, bias)), winners, layer)
+
+        def dense(values: Tensor) -> Tensor:
+            return torch.addmm(bias, values.new_zeros(batch, inputs).scatter_(1, indices, values), weight)
+
+        rivals = {"dense": Call.of(dense, winners.values, layer)}
+        if not (draw.backward and weight.is_cuda and draw.dtype is torch.bfloat16):  # which it lacks
+            rivals["embedding_bag"] = Call.of(
+                lambda x: decode(x, indices, weight) + bias, winners.values, layer
+            )
+        return Contest(ours, rivals)
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
+
+
+def wide_linear(draw: Draw) -> Drawn:
+    trainable, selects = draw.chance(0.7 if draw.backward else 0.3), draw.chance(0.3)
+    while True:
+        batch, inputs, outputs = draw.batch(), draw.width(), draw.width()
+        fan_out, active = draw.count(1, min(outputs, 2048)), _k(draw, inputs)
+        if draw.fits(0, 6 * inputs * fan_out, 8 * batch * active * fan_out, 4 * batch * outputs):
+            break
+    k = _k(draw, outputs) if selects else None
+
+    def build() -> Contest:
+        layer = WideLinear(
+            inputs, outputs, fan_out=fan_out, k=k, trainable=trainable, sparse_grad=trainable, **draw.like
+        )
+        winners, (targets, weights) = _winners(draw, batch, active, inputs), stored_synapses(layer)
+        weights = weights.to(draw.dtype).requires_grad_(trainable)
+        function = partial(
+            functional.wide_linear,
+            out_features=outputs,
+            fan_out=fan_out,
+            seed=layer.seed,
+            weight=layer.values,
+            sparse_grad=trainable,
+        )
+        ways = {"stored": stored_wide}
+        if weights.is_cpu and not draw.backward:
+            ways["stored, in chunks"] = stored_wide_in_chunks
+        stored = winners.values, winners.indices, targets, weights, outputs
+        rivals = {
+            name: Call(
+                way if k is None else lambda *inputs, way=way: _top(way(*inputs), k),
+                stored,
+                [winners.values] + [weights] * trainable,
+            )
+            for name, way in ways.items()
+        }
+        ours = Call.of(draw.call(layer, partial(function, k=k)), winners, layer)
+        return Contest(ours, rivals, scores=None if k is None else partial(function, winners))
+
+    words = [f"{inputs}->{outputs}", f"fan-out {fan_out}", f"{active} active", f"batch {batch}"]
+    return Drawn(", ".join(words + [f"k={k}"] * selects + ["trainable"] * trainable), build)

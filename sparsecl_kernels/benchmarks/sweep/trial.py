@@ -1,0 +1,138 @@
+"""One drawn case: how it is named, chosen, run and judged."""
+
+import gc
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import torch
+
+from ...runtime.extension import instruction_set
+from ...runtime.timer import Contender, time_contenders
+from ...runtime.units import format_number
+from ..case import Case, describe_failure, time_race
+from ..select import words_of
+from . import table
+from .draw import Draw, Drawn
+from .ops import OPS
+from .table import Verdict
+
+_DRAWS_AN_OP = 1000
+_WORTH_TWO_THREADS = 500e-6
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`speedup` is over the `best` rival. A case with a `failure` has no figures."""
+
+    family: str
+    label: str
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    best: str = ""
+    speedup: float = 0
+    verdicts: Sequence[Verdict] = ()
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The `number`th case of an op under a seed. It is the same whatever else the sweep holds."""
+
+    seed: int
+    op: str
+    number: int
+    device: torch.device
+    scale: float = 1
+
+    @property
+    def family(self) -> str:
+        return OPS[self.op][0]
+
+    def draw(self) -> tuple[Draw, Drawn, str]:
+        """With the label."""
+        draw = Draw(f"{self.seed} {self.op} {self.number}", self.device, self.scale)
+        drawn = OPS[self.op][1](draw)
+        return draw, drawn, f"{self.op} #{self.number}: {drawn.sizes}, {draw}"
+
+    def run(self, budget: float) -> Outcome:
+        draw, drawn, label = self.draw()
+        threads = 1 if draw.one_thread else torch.get_num_threads()
+        try:
+            with _threads(threads), torch.set_grad_enabled(draw.backward):
+                return self._measure(draw, drawn, label, budget)
+        except Exception as error:  # of any kind: a drawn case is here to find them
+            return Outcome(self.family, label, failure=describe_failure(error))
+        finally:
+            gc.collect(0)
+
+    def _measure(self, draw: Draw, drawn: Drawn, label: str, budget: float) -> Outcome:
+        torch.manual_seed(self.number)
+        contest, on_cpu = drawn.build(), self.device.type == "cpu"
+        race = contest.race(draw.backward, draw.way == "compiled")
+        # The rows for sparse layers and k-winners are about eager calls on a CPU.
+        targets = drawn.targets if on_cpu and draw.way != "compiled" else {}
+        first_call = _once(race.ours) if table.AT_BATCH_256 in targets else None
+        race.verify()
+        result = time_race(Case(self.family, label, lambda _: race), race, self.device, budget)
+        best = min(contest.rivals.keys() & result.speedups.keys(), key=result.seconds.__getitem__)
+        share = table.AVX2_SHARE if on_cpu and instruction_set() != "avx512" else 1
+        verdicts = list(table.judge(result, best, targets, draw.backward, share))
+
+        if first_call is not None:
+            forwards = first_call / result.seconds["dense"]
+            verdicts.append(
+                Verdict(table.FIRST_CALL, 20 / forwards, f"first call {format_number(forwards)} dense")
+            )
+        if on_cpu and torch.get_num_threads() > 1 and result.seconds["ours"] > _WORTH_TWO_THREADS:
+            gain = _seconds_on(1, race.ours) / _seconds_on(2, race.ours)
+            verdicts.append(table.ratio_verdict(table.TWO_THREADS, gain, 1.7, "one thread"))
+        if not on_cpu and result.seconds[best] <= table.SMALL_CALL:
+            host = time_race(result.case, replace(race, on_host=True), self.device, budget).seconds
+            verdicts.append(
+                table.overhead_verdict(table.ON_HOST, host["ours"], host[best], "on the host", draw.backward)
+            )
+        return Outcome(self.family, label, result.seconds, best, result.speedups[best].median, verdicts)
+
+
+def choose_trials(
+    seed: int, device: torch.device, queries: Sequence[str], without: Sequence[str], count: int, scale: float
+) -> list[Trial]:
+    """The first `count` cases, an op at a time, that any query names and whose labels lack `without`."""
+    wanted, unwanted = [words_of(query) for query in queries or [""]], words_of(" ".join(without))
+    names = OPS.keys() | {family for family, _ in OPS.values()}
+    ops = [op for op, (family, _) in OPS.items() if any(words & names <= {op, family} for words in wanted)]
+
+    def is_chosen(trial: Trial) -> bool:
+        words = words_of(f"{trial.family} {trial.draw()[2]}")
+        return not words & unwanted and any(each <= words for each in wanted)
+
+    trials = (Trial(seed, op, number, device, scale) for number in range(_DRAWS_AN_OP) for op in ops)
+    if chosen := list(islice(filter(is_chosen, trials), count)):
+        return chosen
+    raise ValueError(
+        f"no drawn case matches: name a family or an op ({', '.join(sorted(names))}), or words from --list"
+    )
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def _seconds_on(threads: int, run: Contender) -> float:
+    with _threads(threads):
+        return statistics.median(time_contenders({"ours": run}, torch.device("cpu"), 0)["ours"])
+
+
+def _once(run: Contender) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
