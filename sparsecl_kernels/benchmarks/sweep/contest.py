@@ -34,15 +34,16 @@ class Call:
 class Contest:
     """Our call and its rivals, the usual one first. Our answer must equal the reference back end's.
 
-    `yardsticks` are timed too, but do another job. `reset` undoes what a call changes. `scores` gives the
-    rows that our `Winners` are chosen from, where rounding may decide a near tie either way.
+    Or it must equal `answer()`, which for `Winners` gives the rows that they are chosen from: rounding may
+    decide a near tie either way. `yardsticks` are timed too, but are no plain PyTorch for this job. `reset`
+    undoes what a call changes.
     """
 
     ours: Call
     rivals: Mapping[str, Call]
     yardsticks: Mapping[str, Call] = field(default_factory=dict)
     reset: Callable[[], object] | None = None
-    scores: Callable[[], Tensor] | None = None
+    answer: Callable[[], Tensor] | None = None
 
     def race(self, backward: bool, compiled: bool) -> Race:
         """Compiled, we meet only the usual rival, compiled too."""
@@ -57,9 +58,9 @@ class Contest:
     def _check(self, ours: Call, backward: bool) -> None:
         got = self._from_the_start(ours)
         with use_backend("reference"):
-            want = (
-                self._from_the_start(self.ours) if self.scores is None else _same_winners(got, self.scores())
-            )
+            want = self._from_the_start(self.ours) if self.answer is None else self.answer()
+        if isinstance(got, Winners) and isinstance(want, Tensor):
+            want = _same_winners(got, want)
         if isinstance(got, BitMask):
             return assert_matches(got.words, want.words)
         if isinstance(got, Winners):

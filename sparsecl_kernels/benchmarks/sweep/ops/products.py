@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from .... import functional
 from ....baselines import sparse as baseline
@@ -65,7 +66,9 @@ def _sparse(
         if TRAINING in targets and x.is_cpu and find_spec("sparseprop"):
             theirs = import_module("sparseprop.modules").SparseLinear(dense.weight.data, dense.bias)
             yardsticks["SparseProp"] = Call.of(theirs, x)
-        return Contest(Call.of(ours, x, layer), rivals, yardsticks)
+        return Contest(
+            Call.of(ours, x, layer), rivals, yardsticks, answer=lambda: linear(x, layer.weight, layer.bias)
+        )
 
     return Drawn(
         f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build, targets
@@ -75,7 +78,7 @@ def _sparse(
 def dense_rivals(draw: Draw, dense: nn.Linear, x: Tensor) -> dict[str, Call]:
     """torch's layer or function and, for inference, oneDNN on a packed weight."""
     weight, bias = dense.weight, dense.bias
-    rivals = {"dense": Call.of(draw.call(dense, lambda x: nn.functional.linear(x, weight, bias)), x, dense)}
+    rivals = {"dense": Call.of(draw.call(dense, lambda x: linear(x, weight, bias)), x, dense)}
     packs = x.is_cpu and x.dtype is torch.float32 and torch.backends.mkldnn.is_available()
     if packs and not draw.backward and len(x) > 1:
         rivals["oneDNN"] = Call.of(PackedLinear(dense, len(x)), x)

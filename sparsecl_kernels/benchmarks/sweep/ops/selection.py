@@ -51,7 +51,7 @@ def k_winners(draw: Draw) -> Drawn:
 
     def build() -> Contest:
         x = _scores(draw, kind, batch, width)
-        if draw.way == "function":
+        if draw.way != "layer":
             ours, rival = (
                 Call.of(partial(way, k=k), x) for way in (functional.k_winners, baseline.k_winners)
             )
@@ -106,7 +106,7 @@ def topk_linear(draw: Draw) -> Drawn:
         weight, bias = layer.weight, layer.bias
         ours = Call.of(draw.call(layer, lambda x: functional.topk_linear(x, weight, k, bias)), x, layer)
         rival = Call.of(lambda x: _top(linear(x, weight, bias), k), x, layer)
-        return Contest(ours, {"dense and topk": rival}, scores=lambda: linear(x, weight, bias))
+        return Contest(ours, {"dense and topk": rival}, answer=lambda: linear(x, weight, bias))
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
@@ -137,7 +137,7 @@ def winners_linear(draw: Draw) -> Drawn:
             rivals["embedding_bag"] = Call.of(
                 lambda x: decode(x, indices, weight) + bias, winners.values, layer
             )
-        return Contest(ours, rivals)
+        return Contest(ours, rivals, answer=partial(dense, winners.values))
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
@@ -178,7 +178,7 @@ def wide_linear(draw: Draw) -> Drawn:
             for name, way in ways.items()
         }
         ours = Call.of(draw.call(layer, partial(function, k=k)), winners, layer)
-        return Contest(ours, rivals, scores=None if k is None else partial(function, winners))
+        return Contest(ours, rivals, answer=None if k is None else partial(function, winners))
 
     words = [f"{inputs}->{outputs}", f"fan-out {fan_out}", f"{active} active", f"batch {batch}"]
     return Drawn(", ".join(words + [f"k={k}"] * selects + ["trainable"] * trainable), build)
