@@ -10,7 +10,7 @@ from ..formats.mask_stack import MaskStack
 from ..nn.supermask import SupermaskLayer, share_state
 from ..runtime.checks import check_integer, check_tensor
 from .task_bank import TaskBank, Tensors
-from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating
+from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating, turn_at
 
 
 class SupSup(nn.Module):
@@ -121,7 +121,8 @@ class SupSup(nn.Module):
         if task is None and not self.task_is_open:
             task = self.infer_task(x)
         if (number := self._finished(task)) is None:
-            return self.model(x)
+            with turn_at(self.model):
+                return self.model(x)
         with evaluating(self.model):
             return call_with(self.model, self._bank.task(number), x)
 

@@ -1,9 +1,13 @@
 """Finding which of a model's tasks some input belongs to."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from threading import RLock
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -23,18 +27,27 @@ _ENOUGH_FOR_ENTROPY = 8
 _PASSES_A_HEAT, _CUT = 4096, 8  # one task in so many goes on from a heat
 _PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations that are held
 
+_turns: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the model, which must pickle
+os.register_at_fork(after_in_child=_turns.clear)
+
+
+def turn_at(model: nn.Module) -> AbstractContextManager[Any]:
+    """Threads take turns at a model, since a call puts its task's tensors in it."""
+    return nullcontext() if torch.compiler.is_compiling() else _turns.setdefault(model, RLock())
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, in which no statistic moves. Each module then gets its own mode back."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
+    with turn_at(model):
+        training = [module for module in model.modules() if module.training]
         for module in training:
-            module.training = True
+            module.training = False
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
 
 
 def call_with(model: nn.Module, tensors: Tensors, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The layers."""
 
+from . import averaging  # noqa: F401  It registers a hook.
 from .convolution import MaskedConv2d, SparseConv2d
 from .k_winners import KWinners, KWinners2d, update_boost_strength
 from .l0 import L0Conv2d, L0Linear

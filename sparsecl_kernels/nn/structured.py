@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..runtime.checks import check_floating, check_integer
+from .loans import lend
 
 
 class StructuredLayer(nn.Module):
@@ -75,6 +76,12 @@ class StructuredLayer(nn.Module):
         """Shards of a parameter mean something together only if every rank has the same structure."""
         for group in () if self._mesh is None else self._mesh.get_all_groups():
             self._broadcast_structure(group)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._STRUCTURE:
+            if (entry := destination.get(prefix + name)) is not None and not entry.is_floating_point():
+                lend(prefix + name, getattr(self, name), entry)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `Module.type` would round the indices to floats.

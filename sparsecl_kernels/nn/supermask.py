@@ -34,7 +34,7 @@ class SupermaskLayer(StructuredLayer):
     Saved layers depend on that: it is a file format.
     """
 
-    _STRUCTURE = ("seed", "weight", "bias", "mask_words", "_negative_words")
+    _STRUCTURE = ("seed", "weight", "bias", "mask_words", "sizes", "_negative_words")
 
     # Each of these is None in some state of the layer.
     scores: Any
@@ -42,6 +42,7 @@ class SupermaskLayer(StructuredLayer):
     weight: Any
     bias: Any
     mask_words: Any
+    sizes: Any  # of the weight as a matrix, once frozen: the words alone would fit other layers too
     _negative_words: Any
 
     _like: Tensor  # empty; it follows `to` even when no other float is left
@@ -67,7 +68,7 @@ class SupermaskLayer(StructuredLayer):
         check_floating("dtype", self._like)
         self.scores = nn.Parameter(self._like.new_empty(self.weight_shape))
         self.register_buffer("seed", self._like.new_empty((), dtype=torch.int64))
-        for name in "weight", "bias", "mask_words", "_negative_words":
+        for name in "weight", "bias", "mask_words", "sizes", "_negative_words":
             self.register_buffer(name, None, persistent=name != "_negative_words")
         self.reset_parameters()
 
@@ -75,7 +76,8 @@ class SupermaskLayer(StructuredLayer):
         """Draws the scores and, unless one was chosen, the seed. Given weights stay."""
         if self.seed is not None:
             seed = self._chosen_seed
-            self.seed.fill_(int(draw_seed("cpu")) if seed is None and not self.seed.is_meta else seed or 0)
+            seed = int(draw_seed("cpu")) if seed is None and not self.seed.is_meta else seed or 0
+            self.seed = torch.full_like(self.seed, seed)
             self._grow_from_seed()
         if not self.frozen:
             self.reset_scores()
@@ -112,6 +114,7 @@ class SupermaskLayer(StructuredLayer):
     def freeze(self: Layer) -> Layer:
         """Fixes the mask and drops the scores, in place. Seeded weights shrink to their signs."""
         self.mask_words, self.scores = self.mask.words, None
+        self.sizes = torch.tensor(self.matrix_shape, device=self.mask_words.device)
         if self.seed is not None:
             self._grow_from_seed()
         return self
@@ -154,7 +157,7 @@ class SupermaskLayer(StructuredLayer):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """The layer becomes whichever kind was saved: seeded or given, frozen or not."""
         saved = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
-        for name, dtype in ("seed", torch.int64), ("mask_words", torch.int32):
+        for name, dtype in ("seed", torch.int64), ("sizes", torch.int64), ("mask_words", torch.int32):
             if name in saved and saved[name].dtype is not dtype:
                 raise ValueError(
                     f"cannot load {prefix + name!r}: it must be {dtype}; got {saved[name].dtype}"
@@ -167,6 +170,11 @@ class SupermaskLayer(StructuredLayer):
                     f"cannot load {prefix + name!r}: it must have shape {shape}; "
                     f"got {tuple(saved[name].shape)}"
                 )
+        sizes = saved.get("sizes")
+        if sizes is not None and not sizes.is_meta and sizes.tolist() != list(self.matrix_shape):
+            raise ValueError(
+                f"cannot load {prefix + 'sizes'!r}: it must be {self.matrix_shape}; got {sizes.tolist()}"
+            )
 
         fresh = self._like.new_empty
         if "seed" in saved:
@@ -178,8 +186,9 @@ class SupermaskLayer(StructuredLayer):
             self.bias = fresh(expected["bias"]) if "bias" in saved else None
         if "mask_words" in saved:  # new memory, since a BitMask may share the old words
             self.mask_words, self.scores = fresh(expected["mask_words"], dtype=torch.int32), None
+            self.sizes = fresh(2, dtype=torch.int64)
         elif "scores" in saved and self.frozen:
-            self.mask_words, self.scores = None, nn.Parameter(fresh(self.weight_shape))
+            self.mask_words, self.sizes, self.scores = None, None, nn.Parameter(fresh(self.weight_shape))
 
         super()._load_from_state_dict(state, prefix, *rest)
         # With `assign`, the loaded tensors bring their own device and dtype.

@@ -145,8 +145,9 @@ class WideLinear(StructuredLayer):
                 self._check_structure(name, state.get(prefix + name, getattr(self, name)))
             except ValueError as error:
                 raise ValueError(f"cannot load {prefix + name!r}: {error}") from error
-        if prefix + "mask_words" in state:
-            self.mask_words = torch.empty_like(self.mask_words)  # a BitMask may share the old words
+        for name in self._STRUCTURE:
+            if prefix + name in state:  # a BitMask or a state dict may share the old one
+                setattr(self, name, torch.empty_like(getattr(self, name)))
         super()._load_from_state_dict(state, prefix, *rest)
         if self._like.is_meta:
             self._like = torch.empty_like(self._like, device=self.seed.device)

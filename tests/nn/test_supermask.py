@@ -76,8 +76,8 @@ def test_freezing_keeps_the_function_and_drops_the_scores(device, kind, dtype):
 
 def test_a_frozen_layer_holds_two_bits_a_weight_and_saves_one():
     layer = SupermaskLinear(256, 128).freeze()
-    assert sum(each.nbytes for each in layer.buffers()) == 256 * 128 // 4 + 8
-    assert sum(each.nbytes for each in layer.state_dict().values()) == 256 * 128 // 8 + 8
+    assert sum(each.nbytes for each in layer.buffers()) == 256 * 128 // 4 + 24
+    assert sum(each.nbytes for each in layer.state_dict().values()) == 256 * 128 // 8 + 24
 
 
 def test_given_weights_start_as_the_dense_layer_or_its_largest():
