@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..methods.continual import Continual
+from ..runtime.backend import use_backend
 from .learner import Learner, Tensors, one_of, perceptron
 from .scenarios import Batch, Scenario, Task, View
 
@@ -86,3 +87,11 @@ class SequentialLearner(Learner):
 
     def finished_model(self) -> nn.Module:
         return self.method
+
+
+class InPlainTorch(SequentialLearner):
+    """Comes first among a twin's bases. It is for a method whose reference route is as a user would write it."""
+
+    def learn(self, task: Task) -> Tensors:
+        with use_backend("reference"):
+            return super().learn(task)

@@ -1,5 +1,9 @@
 """Methods over the layers, for your own model and training loop."""
 
+from .clnp import CLNP, CapacityError
+from .importance import EWC, MAS, SI
+from .joint import Joint
+from .selfless import Selfless
 from .continual import Continual
 from .conversion import edge_popup_, piggyback_
 from .corruptions import pgd, with_pixel_noise
@@ -14,6 +18,13 @@ from .supsup import SupSup
 from .task_stream import TaskStream
 
 __all__ = [
+    "CLNP",
+    "CapacityError",
+    "EWC",
+    "MAS",
+    "SI",
+    "Joint",
+    "Selfless",
     "DPF",
     "KWTA",
     "Continual",

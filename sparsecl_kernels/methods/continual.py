@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,15 +76,13 @@ class Continual(nn.Module):
         makes one from the parameters; by default it is the method's own, at the rate `lr`. With `anneal`
         the rates fall to 0 along a cosine.
         """
-        for name, value in ("epochs", epochs), ("lr", lr):
-            if not 0 < check_real(name, value) < math.inf:
-                raise ValueError(f"{name} must be positive; got {value}")
+        epochs, lr = checked_positive("epochs", epochs), checked_positive("lr", lr)
         if optimizer is not None and not callable(optimizer):
             raise TypeError(
                 "optimizer must make one from the parameters, as partial(torch.optim.SGD, lr=0.1) does; "
                 f"got {type(optimizer).__name__}"
             )
-        batches = Batches(data, batch_size, self.device)
+        batches = self.batches(data, batch_size)
         held_out = self._batches(validation, batch_size)
         self.begin_task(batches)
         chosen = self.optimizer(lr) if optimizer is None else optimizer(self.task_parameters())
@@ -134,12 +133,13 @@ class Continual(nn.Module):
             raise ValueError(f"task must be given, from 0 to {count - 1}, since each has outputs of its own")
         return self.outputs(x, task)
 
-    @torch.no_grad()
     def accuracy(self, data: Data, task: int | None = None) -> float:
-        batches = Batches(data, _BATCH_SIZE, self.device)
         with evaluating(self):
-            hits = torch.cat([(self(x, task).argmax(1) == y).flatten() for x, y in batches])
-        return int(hits.sum()) / len(hits)
+            return accuracy(partial(self, task=task), self.batches(data))
+
+    def batches(self, data: Data, size: int = _BATCH_SIZE) -> Batches:
+        """The data on the model's device."""
+        return Batches(data, size, self.device)
 
     def task_parameters(self) -> list[nn.Parameter]:
         """What the open task trains."""
@@ -170,7 +170,7 @@ class Continual(nn.Module):
         """Called in evaluation mode as a task ends, while it is still open."""
 
     def _batches(self, data: Data | None, size: int = _BATCH_SIZE) -> Batches | None:
-        return data if data is None or isinstance(data, Batches) else Batches(data, size, self.device)
+        return data if data is None or isinstance(data, Batches) else self.batches(data, size)
 
     def _resize_heads(self, count: int) -> None:
         del self.heads[max(count, 1) :]
@@ -204,3 +204,29 @@ class Continual(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_tasks={self.num_tasks}"
+
+
+@torch.no_grad()
+def accuracy(classifier: Callable[[Tensor], Tensor], batches: Batches) -> float:
+    hits = []
+    for x, labels in batches:
+        predicted = classifier(x).argmax(1)
+        if labels.is_floating_point() or labels.shape != predicted.shape:
+            raise ValueError(
+                f"accuracy needs class numbers of shape {tuple(predicted.shape)} as targets; "
+                f"got {labels.dtype} of shape {tuple(labels.shape)}"
+            )
+        hits.append((predicted == labels).flatten())
+    return float(torch.cat(hits).cpu().double().mean())
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def checked_positive(name: str, value: float, or_zero: bool = False) -> float:
+    value = check_real(name, value)
+    if not (0 < value < math.inf or (or_zero and value == 0)):
+        raise ValueError(f"{name} must be {'0 or ' * or_zero}positive, and finite; got {value}")
+    return value

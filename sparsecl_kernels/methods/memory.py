@@ -1,6 +1,6 @@
 """Saved tensors that a freshly built module does not have yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,17 @@ class Memory(nn.Module):
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    def group(self, name: str) -> dict[str, Tensor]:
+        """The tensors called `name.KEY`, by key."""
+        prefix = name + "."
+        return {key[len(prefix) :]: each for key, each in self.tensors.items() if key.startswith(prefix)}
+
+    def set_group(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        for key in self.group(name):
+            del self.tensors[f"{name}.{key}"]
+        for key, tensor in tensors.items():
+            self[f"{name}.{key}"] = tensor
+
     def append(self, name: str, row: Tensor) -> None:
         """Makes `self[name]` a row longer, as for something of which each task has one."""
         self[name] = torch.cat([self[name], row[None]]) if name in self else row[None].clone()
@@ -40,5 +51,6 @@ class Memory(nn.Module):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         saved = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        device = None if metadata.get("assign_to_params_buffers") else self._place.device
+        assigned = metadata.get("assign_to_params_buffers") or self._place.is_meta
+        device = None if assigned else self._place.device
         self.tensors = {name: tensor.to(device, copy=True) for name, tensor in saved.items()}

@@ -92,16 +92,16 @@ def links(model: nn.Module) -> Iterator[Link]:
 
 
 def _chains(module: nn.Module) -> Iterator[list[nn.Module]]:
-    chain = _in_order(module)
+    chain = in_order(module)
     yield chain
     for step in chain:
         for child in step.children():
             yield from _chains(child)
 
 
-def _in_order(module: nn.Module) -> list[nn.Module]:
+def in_order(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
-        return [step for child in module for step in _in_order(child)]
+        return [step for child in module for step in in_order(child)]
     return [module]
 
 

@@ -16,6 +16,12 @@ METHODS = (
     "early-bird",
     "rewind",
     "finetune",
+    "joint",
+    "ewc",
+    "si",
+    "mas",
+    "selfless",
+    "clnp",
 )
 
 

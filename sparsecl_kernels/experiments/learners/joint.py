@@ -1,0 +1,23 @@
+"""All tasks so far together: the upper bound. It has no use for the kernels."""
+
+from torch import nn
+
+from ...methods import Joint
+from ..learner import Tensors
+from ..sequential import Passes, Recipe, SequentialLearner
+
+
+class Together(SequentialLearner):
+    Settings = Recipe
+    method: Joint
+
+    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Joint:
+        return Joint(model, head)
+
+    def load_state(self, state: Tensors) -> None:
+        super().load_state(state)
+        for number in range(self.method.num_tasks):
+            self.method.remember(Passes(self.scenario.task(number).train, self.settings.batch))
+
+
+ON_KERNELS = PLAIN = Together
