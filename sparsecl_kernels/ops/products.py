@@ -59,7 +59,8 @@ def as_matrix(x: Tensor) -> Tensor:
 
 def new_output(x: Tensor, width: int) -> Tensor:
     """Uninitialised, with the leading dimensions of `x`."""
-    return x.new_empty((*x.shape[:-1], width))
+    *leading, _ = x.shape
+    return x.new_empty(*leading, width)  # sooner than from a slice of the shape, or from one tuple
 
 
 def bias_gradient(grad: Tensor) -> Tensor:

@@ -1,12 +1,22 @@
 """Declares an op once, for eager calls, `torch.compile`, `torch.export` and `torch.func`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import Function, _profiler_enabled, forward_ad
+from torch.compiler import is_compiling
 
 from .backend import backend_module
 
@@ -41,45 +51,51 @@ class Op:
         _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, _on_one_device(self.name, fake), lib=_LIBRARY)
 
+        kinds = [str(argument.type) for argument in self.overload._schema.arguments]
+        self._is_tensor = [kind in ("Tensor", "Optional[Tensor]") for kind in kinds]
+        self._takes_list = kinds[0] == "List[Tensor]"
+
         self._differentiable = save is not None and backward is not None
         if save is not None and backward is not None:
             torch.library.register_autograd(self.overload, backward, setup_context=save, lib=_LIBRARY)
             self._record, self._transform = self._autograd_functions(save, backward)
+            for device_key in "CPU", "CUDA":
+                self._shorten_dispatch(device_key)
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self.overload(*args)
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
             # `register_autograd` refuses `torch.func`, and would drop a tangent where this raises.
             return self._transform(*args) if self._differentiable else self.overload(*args)
-        if (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._is_tracing()
-            or torch.autograd._profiler_enabled()
-        ):
+        if _len_torch_dispatch_stack() or _is_tracing() or _profiler_enabled():
             return self.overload(*args)
 
         # The dispatcher costs more than a small kernel, so ordinary tensors go round it.
-        needs_grad = False
-        for arg in args[0] if isinstance(args[0], list) else args:
-            if isinstance(arg, Tensor):
-                if (
-                    type(arg) not in _ORDINARY
-                    or arg.is_meta
-                    or arg.is_neg()
-                    or not torch._C._has_storage(arg)
-                ):
-                    return self.overload(*args)
-                needs_grad = needs_grad or arg.requires_grad
-        if not (needs_grad and torch.is_grad_enabled()):
+        if not _are_ordinary(args[0] if self._takes_list else compress(args, self._is_tensor)):
+            return self.overload(*args)
+        if not (is_grad_enabled() and _any_requires_grad(*args)):
             return self._run(*args)
         if self._differentiable:
             return self._record(*args)
         with torch.no_grad():
             return self._run(*args)
 
+    def _shorten_dispatch(self, device_key: str) -> None:
+        """Compiled graphs call the op with no gradient to record, and need not be dispatched again."""
+        key = f"Autograd{device_key}"
+        general = torch.library.get_kernel(self.overload, key)
+        nothing_else = DispatchKeySet(getattr(DispatchKey, device_key)).add(getattr(DispatchKey, key))
+
+        def kernel(keys: DispatchKeySet, *args: Any) -> Any:
+            if keys == nothing_else and not is_grad_enabled():
+                return self._run(*args)
+            return general.call_boxed(keys, *args)
+
+        _LIBRARY.impl(self.name, kernel, key, with_keyset=True)
+
     def _run(self, *args: Any) -> Any:
-        module = backend_module(args[0][0] if isinstance(args[0], list) else args[0])
+        module = backend_module(args[0][0] if self._takes_list else args[0])
         implementation = self._implementations.get(module)
         if implementation is None:
             implementation = getattr(import_module(f"{self.package}.{module}"), self.name)
@@ -102,13 +118,25 @@ class Op:
         def refuse_tangents(ctx: Any, *tangents: Any) -> None:
             raise NotImplementedError(f"{self.name} has no forward-mode derivative; use reverse mode")
 
-        def function(**methods: Callable[..., Any]) -> Callable[..., Any]:
+        def function(**methods: Callable[..., Any]) -> Any:
             methods |= {"backward": backward, "jvp": refuse_tangents}
             members = {name: staticmethod(method) for name, method in methods.items()}
-            made: Any = type(self.name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
-            return made.apply
+            return type(self.name, (Function,), {**members, "generate_vmap_rule": True})
 
-        return function(forward=run_and_save), function(forward=dispatch, setup_context=save)
+        # `Function.apply` adds only what `torch.func` needs to its base's.
+        record = super(Function, function(forward=run_and_save)).apply  # type: ignore[misc]
+        return record, function(forward=dispatch, setup_context=save).apply
+
+
+def _are_ordinary(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether their memory holds their values. Meta tensors have no address, and batched ones raise."""
+    try:
+        for each in tensors:
+            if each is not None and (type(each) not in _ORDINARY or not each.data_ptr() or each.is_neg()):
+                return False
+    except RuntimeError:
+        return False
+    return True
 
 
 def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:

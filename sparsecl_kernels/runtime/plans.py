@@ -12,26 +12,23 @@ Plan = TypeVar("Plan")
 _plans: dict[int, tuple[Hashable, dict[Hashable, Any]]] = {}
 
 
-def _fingerprint(index: Tensor) -> Hashable:
-    return index.data_ptr(), index.numel(), 0 if index.is_inference() else index._version
-
-
 def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings: Hashable) -> Plan:
     """`build(*indices, *settings)`, remembered until an index tensor is freed or written to.
 
     A plan must hold no view of `indices[0]`, or neither would ever be freed.
     """
-    address = indices[0].data_ptr()
+    fingerprint: tuple[int, ...] = ()
+    for index in indices:
+        fingerprint += index.data_ptr(), index.numel(), 0 if index.is_inference() else index._version
+    address = fingerprint[0]
     if not address:
         return build(*indices, *settings)
-    fingerprint = tuple(map(_fingerprint, indices))
-    known, plans = _plans.get(address, (None, {}))
-    if known != fingerprint:
+    kept = _plans.get(address)
+    if kept is None or kept[0] != fingerprint:
         for index in indices:
             weakref.finalize(index.untyped_storage(), _plans.pop, address, None).atexit = False
-        plans = {}
-        _plans[address] = fingerprint, plans
-    key = build, settings
+        kept = _plans[address] = fingerprint, {}
+    key, plans = (build, settings), kept[1]
     if key not in plans:
         plans[key] = build(*indices, *settings)
     return plans[key]
