@@ -17,7 +17,8 @@ Scenario = Annotated[
     str | None,
     Option(
         help="mnist, fashion-mnist or cifar100, alone or after permuted-, split- or rotated-; or permuted, "
-        "split or rotated over your own --data. Each method has a default."
+        "split or rotated over your own --data; or omniglot, omniglot-84 or sequences. "
+        "Each method has a default."
     ),
 ]
 Tasks = Annotated[int | None, Option(min=1, help="How many tasks; each scenario has a default.")]
@@ -58,6 +59,7 @@ def run(
     out = out or default_folder(method, resume)
     with joined() as ranks:
         current = Run(request, out, resume, ranks)
+        _pretrain(current)
         with _progress(current) as after_task:
             result = current.finish(after_task)
     if ranks.leads:
@@ -84,6 +86,17 @@ def default_folder(name: str, resume: bool = False) -> Path:
     """The first of runs/NAME-1, runs/NAME-2 ... that is free or, to resume, the last that is not."""
     free = next(number for number in count(1) if not Path("runs", f"{name}-{number}").exists())
     return Path("runs", f"{name}-{max(free - resume, 1)}")
+
+
+def _pretrain(current: "Run") -> None:
+    from datetime import timedelta
+
+    from .terminal import console
+
+    for _ in current.pretraining():
+        done, total = len(current.stage_seconds), current.learner.stages
+        left = timedelta(seconds=round(sum(current.stage_seconds) / done * (total - done)))
+        console(stderr=True).print(f"pre-training {done}/{total}: {left} left")
 
 
 @contextmanager

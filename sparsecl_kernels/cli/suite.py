@@ -30,9 +30,7 @@ def suite(
     from .terminal import console, with_progress
 
     hardware, settings = summarise_hardware(usable_device(device)), assigned(assignments)
-    methods = methods or [
-        name for name in METHODS if tasks in (None, 1) or not learner_class(name).single_task
-    ]
+    methods = methods or [name for name in METHODS if learner_class(name).suits(scenario, tasks)]
     out, runs = out or default_folder("suite"), list(product(dict.fromkeys(methods), SIDES))
     if (out / "suite.json").exists():
         raise ValueError(f"{out} already holds a suite's results; pass another --out")

@@ -17,7 +17,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._settings = path / "run.json"
+        self._settings, self._pretraining = path / "run.json", path / "pretraining.safetensors"
 
     def check_free(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -58,6 +58,13 @@ class RunFolder:
             _write(state, self._state(number))
         _write(record, self._record(number))
         self._state(number - 1).unlink(missing_ok=True)
+
+    def commit_pretraining(self, state: Tensors) -> None:
+        _write(state, self._pretraining)
+
+    def pretraining(self) -> Tensors:
+        """The state after the latest stage of pre-training, if there was one."""
+        return read(self._pretraining).tensors if self._pretraining.exists() else {}
 
     def records(self) -> Iterator[Tensors]:
         number = 0

@@ -36,14 +36,31 @@ class Learner(ABC):
     independent = False
     # Whether it makes one network for one task, so that any scenario is taken whole.
     single_task: ClassVar[bool] = False
+    # The scenarios that it can learn, if not all.
+    only_scenarios: ClassVar[tuple[str, ...]] = ()
+    # How often `pretrain` is called before the first task.
+    stages = 0
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         self.scenario, self.settings = scenario, settings
+
+    @classmethod
+    def suits(cls, scenario: str | None, tasks: int | None) -> bool:
+        """Whether a suite with these options takes it in."""
+        allowed = scenario is None or not cls.only_scenarios or scenario in cls.only_scenarios
+        return allowed and (tasks in (None, 1) or not cls.single_task)
 
     @property
     def task_given(self) -> bool:
         """Whether `predict` relies on being told the task."""
         return False
+
+    def pretrain(self, stage: int) -> Tensors:
+        """Takes one stage, and returns all that `load_pretrained` needs to go on from there."""
+        raise NotImplementedError
+
+    def load_pretrained(self, state: Tensors) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def learn(self, task: Task) -> Tensors:

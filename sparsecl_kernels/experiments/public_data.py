@@ -1,4 +1,4 @@
-"""MNIST, Fashion-MNIST and CIFAR-100: finding, downloading and reading their files."""
+"""Finding and downloading the public data sets, and reading MNIST, Fashion-MNIST and CIFAR-100."""
 
 import gzip
 import math
@@ -9,10 +9,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from .dataset import Dataset
+from .omniglot import find_parts
+
+Found = TypeVar("Found")
 
 _IDX_FILES = [
     f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
@@ -22,22 +26,30 @@ _CIFAR_RECORD = 3074  # a coarse label, a fine one, and the pixels
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Generic[Found]):
     """`read(folder)` gives None if the files are not there. `checksums` are the MD5s of those at `url`."""
 
-    read: Callable[[Path], Dataset | None]
+    read: Callable[[Path], Found | None]
     url: str
     checksums: dict[str, str]
 
 
 def load_public(name: str, path: Path | None) -> Dataset:
+    return _find(name, SOURCES[name], path)
+
+
+def find_omniglot(path: Path | None) -> list[Path]:
+    return _find("omniglot", OMNIGLOT, path)
+
+
+def _find(name: str, source: Source[Found], path: Path | None) -> Found:
     """From the folder that holds the files, or one above it; without `path`, from a download that is kept."""
-    source, root = SOURCES[name], _download(name) if path is None else path
+    root = _download(name, source) if path is None else path
     if not root.is_dir():
         raise ValueError(f"--data must be a folder with the files of {name}; {root} is not a folder")
     for folder in _candidates(root, name):
-        if (dataset := source.read(folder)) is not None:
-            return dataset
+        if (found := source.read(folder)) is not None:
+            return found
     raise ValueError(
         f"found no {name} in {root} or its {name} folder: looked for {next(iter(source.checksums))}"
     )
@@ -49,18 +61,19 @@ def _plain(name: str) -> str:
 
 def _candidates(folder: Path, name: str, depth: int = 2) -> Iterator[Path]:
     """Only folders named for the data set: MNIST and Fashion-MNIST have the same file names."""
+    names = [_plain(name) + suffix for suffix in ("", "binary", "py", "master")] + ["raw", "python"]
     for child in sorted(folder.iterdir()) if depth else ():
-        if child.is_dir() and _plain(child.name) in (_plain(name), _plain(name) + "binary", "raw"):
+        if child.is_dir() and _plain(child.name) in names:
             yield from _candidates(child, name, depth - 1)
     named_for = _plain((folder.resolve().parent if folder.name == "raw" else folder.resolve()).name)
     if named_for == _plain(name) or named_for not in map(_plain, SOURCES):
         yield folder
 
 
-def _download(name: str) -> Path:
+def _download(name: str, source: Source[Any]) -> Path:
     import pooch
 
-    source, folder = SOURCES[name], Path(pooch.os_cache("sparsecl_kernels"), name)
+    folder = Path(pooch.os_cache("sparsecl_kernels"), name)
     for file, checksum in source.checksums.items():
         try:
             pooch.retrieve(source.url + file, f"md5:{checksum}", file, folder)
@@ -122,7 +135,7 @@ def _read_cifar_folder(folder: Path) -> Dataset | None:
     return Dataset.from_arrays(folder, *arrays)
 
 
-def _idx_source(url: str, *checksums: str) -> Source:
+def _idx_source(url: str, *checksums: str) -> Source[Dataset]:
     return Source(_read_idx_folder, url, dict(zip(_IDX_FILES, checksums, strict=True)))
 
 
@@ -147,3 +160,11 @@ SOURCES = {
         {_CIFAR_ARCHIVE: "03b5dce01913d631647c71ecec9e9cb8"},
     ),
 }
+OMNIGLOT = Source(
+    find_parts,
+    "https://raw.githubusercontent.com/brendenlake/omniglot/master/python/",
+    {
+        "images_background.zip": "68d2efa1b9178cc56df9314c21c6e718",
+        "images_evaluation.zip": "6b91aef0f799c5bb55b94e3f2daec811",
+    },
+)

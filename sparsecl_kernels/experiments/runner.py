@@ -5,7 +5,7 @@ import resource
 import sys
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..models.checkpoint import save
-from .dataset import Dataset
 from .folder import RunFolder
 from .learner import WRONG_TASK, Tensors, parse_settings
 from .learners import learner_class
@@ -25,7 +24,7 @@ from .scenarios import Scenario, derived_seed
 TEST_BATCH = 128
 _TEST_IMAGES = 100_000  # over all tasks, by default
 _FEWEST_TEST_IMAGES = 512
-_BUILDING, _LEARNING, _TESTING = range(3)  # what a seed is for
+_BUILDING, _LEARNING, _TESTING, _PRETRAINING = range(4)  # what a seed is for
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,9 @@ class Run:
         if ranks.leads:
             self.folder.check_free(resume)
         name = request.scenario or kind.default_scenario
+        if kind.only_scenarios and name not in kind.only_scenarios:
+            allowed = " or ".join(kind.only_scenarios)
+            raise ValueError(f"--scenario must be {allowed} for {request.method}; got {name!r}")
         self.device = ranks.device(torch.device(request.device))
         if kind.single_task and request.tasks not in (None, 1):
             raise ValueError(f"--tasks must be 1 for {request.method}, which learns one; got {request.tasks}")
@@ -77,10 +79,11 @@ class Run:
             "tested_on": "validation" if request.validate else "test",
             "test_images": self.test_images,
             "plain": request.plain,
-            "data_checksum": _checksum(self.scenario.dataset),
+            "data_checksum": _checksum(self.scenario),
         }
         self.settings = dataclasses.asdict(settings)
         self.history = History()
+        self.stage_seconds: list[float] = []
         if ranks.leads:
             self.folder.open(self.description | self.settings)
         self._catch_up()
@@ -89,8 +92,20 @@ class Run:
     def learned(self) -> int:
         return len(self.history.rows)
 
+    def pretraining(self) -> Iterator[None]:
+        """Takes the stages that are left, and yields as each is saved."""
+        for stage in range(len(self.stage_seconds), self.learner.stages):
+            clock = time.perf_counter()
+            self._seed(_PRETRAINING, stage)
+            state = {name: tensor.cpu() for name, tensor in self.learner.pretrain(stage).items()}
+            self.stage_seconds.append(time.perf_counter() - clock)
+            seconds = torch.tensor(self.stage_seconds, dtype=torch.float64)
+            self.folder.commit_pretraining(state | {"stage_seconds": seconds})
+            yield
+
     def finish(self, after_task: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Learns the tasks that are left, writes the model and result.json, and returns the result."""
+        list(self.pretraining())
         while self.learned < self.scenario.tasks:
             clock = time.perf_counter()
             numbers = range(self.learned, self.scenario.tasks)[: self.ranks.count]
@@ -140,6 +155,9 @@ class Run:
             self.folder.commit(number, record | {"scores": scores, "costs": costs}, self.learner.state())
 
     def _catch_up(self) -> None:
+        if self.learner.stages and (state := self.folder.pretraining()):
+            self.stage_seconds = state.pop("stage_seconds").tolist()
+            self.learner.load_pretrained(state)
         records = self.folder.records() if self.ranks.leads else iter(())
         while record := self.ranks.from_leader(next(records, None)):
             self.history.add(record.pop("scores"), record.pop("costs"))
@@ -152,6 +170,9 @@ class Run:
         save(self.learner.finished_model(), model)
         summary = self.history.summary()
         summary["peak_bytes"] = max(summary["peak_bytes"], _peak_bytes(self.device))
+        if self.stage_seconds:
+            summary["pretraining_seconds"] = spent = sum(self.stage_seconds)
+            summary |= {name: summary[name] + spent for name in ("seconds", "train_seconds")}
         circumstances = {
             "task_given": self.learner.task_given,
             "settings": self.settings,
@@ -164,10 +185,10 @@ class Run:
         return result
 
 
-def _checksum(dataset: Dataset) -> int:
+def _checksum(scenario: Scenario) -> int:
     """So that a run can resume from the same data in another place, and not from other data in the same."""
     checksum = 0
-    for examples in dataset.train, dataset.test:
+    for examples in filter(None, (scenario.dataset.train, scenario.dataset.test, scenario.earlier)):
         for tensor in examples.images, examples.labels:
             checksum = zlib.crc32(tensor.numpy().data, checksum)
     return checksum

@@ -10,13 +10,22 @@ import torch
 from torch import Tensor
 
 from .dataset import Dataset, Examples
+from .omniglot import load_omniglot
 from .own_data import load_own
-from .public_data import SOURCES, load_public
+from .public_data import SOURCES, find_omniglot, load_public
+from .sequences import make_sequences
 
 Batch = tuple[Tensor, Tensor]
 
 _KINDS = "permuted", "split", "rotated"
-SCENARIOS = (*SOURCES, *(f"{kind}-{name}" for kind in _KINDS for name in SOURCES), *_KINDS)
+OMNIGLOT_SIDES = {"omniglot": 28, "omniglot-84": 84}
+SCENARIOS = (
+    *SOURCES,
+    *(f"{kind}-{name}" for kind in _KINDS for name in SOURCES),
+    *_KINDS,
+    *OMNIGLOT_SIDES,
+    "sequences",
+)
 _DEGREES = 10  # from one rotated task to the next
 
 
@@ -83,11 +92,21 @@ class Task:
 
 
 class Scenario:
-    """`kind` is "permuted", "split", "rotated", or "" for the whole data set as one task."""
+    """`kind` is "permuted", "split", "rotated", "incremental", or "" for the whole data set as one task.
+
+    Incremental tasks are split ones that keep the data set's labels. `earlier` holds other classes.
+    """
 
     def __init__(
-        self, kind: str, dataset: Dataset, tasks: int | None, seed: int, device: torch.device
+        self,
+        kind: str,
+        dataset: Dataset,
+        tasks: int | None,
+        seed: int,
+        device: torch.device,
+        earlier: Examples | None = None,
     ) -> None:
+        self.earlier = earlier
         self.kind, self.dataset, self.seed, self.device = kind, dataset, seed, device
         self.image_shape = dataset.train.images.shape[1:]
         self.features = math.prod(self.image_shape)
@@ -96,6 +115,7 @@ class Scenario:
             "": (1, 1),
             "permuted": (10, math.inf),
             "split": (classes // 5 if classes > 20 else classes // 2, classes // 2),
+            "incremental": (classes, classes),
             "rotated": (360 // _DEGREES, 360 // _DEGREES),
         }[kind]
         self.tasks = usual if tasks is None else tasks
@@ -116,6 +136,12 @@ class Scenario:
     ) -> "Scenario":
         if name not in SCENARIOS:
             raise ValueError(f"--scenario must be one of {', '.join(SCENARIOS)}; got {name!r}")
+        if name in OMNIGLOT_SIDES:
+            dataset, earlier = load_omniglot(find_omniglot(data), OMNIGLOT_SIDES[name], tasks, seed, validate)
+            return cls("incremental", dataset, tasks, seed, device, earlier)
+        if name == "sequences":
+            dataset, tasks = make_sequences(tasks, derived_seed(seed, validate))
+            return cls("incremental", dataset, tasks, seed, device)
         kind, _, source = ("", "", name) if name in SOURCES else name.partition("-")
         dataset = load_public(source, data) if source else load_own(data)
         return cls(kind, dataset.for_validation() if validate else dataset, tasks, seed, device)
@@ -123,15 +149,20 @@ class Scenario:
     def task(self, number: int) -> Task:
         count = len(self.dataset.classes)
         classes = range(count)
-        if self.kind == "split":
+        if self.kind in ("split", "incremental"):
             classes = range(count * number // self.tasks, count * (number + 1) // self.tasks)
+        labels = range(count) if self.kind == "incremental" else classes
         pixels = self._pixels(number)
 
         def view(examples: Examples) -> View:
             rows = ((examples.labels >= classes.start) & (examples.labels < classes.stop)).nonzero()[:, 0]
-            return View(self.dataset, examples, rows, classes.start, pixels, self.device)
+            return View(self.dataset, examples, rows, labels.start, pixels, self.device)
 
-        return Task(number, classes, view(self.dataset.train), view(self.dataset.test))
+        return Task(number, labels, view(self.dataset.train), view(self.dataset.test))
+
+    def whole(self, examples: Examples) -> View:
+        """All of them, in their order and with their own labels."""
+        return View(self.dataset, examples, torch.arange(len(examples)), 0, None, self.device)
 
     def _pixels(self, number: int) -> Tensor | None:
         _, height, width = self.image_shape

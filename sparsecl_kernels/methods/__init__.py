@@ -1,36 +1,45 @@
 """Methods over the layers, for your own model and training loop."""
 
+from .anml import ANML
 from .clnp import CLNP, CapacityError
-from .importance import EWC, MAS, SI
-from .joint import Joint
-from .selfless import Selfless
 from .continual import Continual
 from .conversion import edge_popup_, piggyback_
 from .corruptions import pgd, with_pixel_noise
 from .dpf import DPF, cubic_density
 from .early_bird import EarlyBird, mask_distance
+from .episodes import Episode, Episodes
+from .importance import EWC, MAS, SI
+from .joint import Joint
 from .k_winners import KWTA, k_wta_, sparse_cnn
 from .l0 import clamp_gates_, expected_flops, export_l0, layerwise_l0_penalty
+from .oml import OML
+from .online import OnlineClassifier
 from .rewind import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
 from .score_training import ScoreTrainer, warm_then_fall
+from .selfless import Selfless
 from .snip import orthogonal_init_, repair_isometry_, snip_
 from .supsup import SupSup
 from .task_stream import TaskStream
 
 __all__ = [
+    "ANML",
     "CLNP",
-    "CapacityError",
-    "EWC",
-    "MAS",
-    "SI",
-    "Joint",
-    "Selfless",
     "DPF",
+    "EWC",
     "KWTA",
+    "MAS",
+    "OML",
+    "SI",
+    "CapacityError",
     "Continual",
     "EarlyBird",
+    "Episode",
+    "Episodes",
+    "Joint",
+    "OnlineClassifier",
     "RewindPoint",
     "ScoreTrainer",
+    "Selfless",
     "SupSup",
     "TaskStream",
     "clamp_gates_",

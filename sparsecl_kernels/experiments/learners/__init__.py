@@ -22,6 +22,8 @@ METHODS = (
     "mas",
     "selfless",
     "clnp",
+    "oml",
+    "anml",
 )
 
 

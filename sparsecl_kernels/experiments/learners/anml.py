@@ -1,0 +1,47 @@
+"""ANML on Omniglot."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...baselines.meta_learning import unrolled_network
+from ...methods import ANML, Episode
+from ...methods.meta_learning import MetaLearner
+from ..meta_learner import MetaRecipe, PretrainedLearner, convolutions
+
+
+@dataclass(frozen=True)
+class Settings(MetaRecipe):
+    gate_channels: tuple[int, ...] = (16, 16, 32)
+    classes: int = 2
+    shots: int = 2
+    remember: int = 64
+
+
+class OnKernels(PretrainedLearner):
+    Settings = Settings
+    kind: ClassVar[type] = ANML
+
+    def build(self) -> MetaLearner:
+        prediction, features = convolutions(self.scenario.image_shape, self.settings.channels)
+        modulator, inputs = convolutions(self.scenario.image_shape, self.settings.gate_channels)
+        return self.around(features, prediction, modulator.append(nn.Linear(inputs, features)))
+
+
+class PlainANML(ANML):
+    def adapted_logits(self, episode: Episode) -> Tensor:
+        encoder, x = self.encoder, torch.cat([episode.x, episode.outer_x])
+        parts = encoder.representation, self.head, encoder.selected
+        return unrolled_network(
+            *parts, x, encoder.gates(x), episode.y, self.inner_lr, self.rule != "first-order"
+        )
+
+
+class Plain(OnKernels):
+    kind = PlainANML
+    on_kernels = False
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain

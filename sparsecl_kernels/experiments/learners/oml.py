@@ -1,0 +1,43 @@
+"""OML on Omniglot."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ...baselines.meta_learning import unrolled_head
+from ...methods import OML, Episode
+from ...methods.meta_learning import MetaLearner
+from ..meta_learner import MetaRecipe, PretrainedLearner, convolutions
+
+
+@dataclass(frozen=True)
+class Settings(MetaRecipe):
+    strides: tuple[int, ...] = ()
+
+
+class OnKernels(PretrainedLearner):
+    Settings = Settings
+    kind: ClassVar[type] = OML
+
+    def build(self) -> MetaLearner:
+        network, features = convolutions(
+            self.scenario.image_shape, self.settings.channels, self.settings.strides
+        )
+        return self.around(features, network)
+
+
+class PlainOML(OML):
+    def adapted_logits(self, episode: Episode) -> Tensor:
+        features = self.encoder(torch.cat([episode.x, episode.outer_x]))
+        learned, outer = features.split([len(episode.x), len(episode.outer_x)])
+        return unrolled_head(self.head, learned, episode.y, outer, self.inner_lr, self.rule != "first-order")
+
+
+class Plain(OnKernels):
+    kind = PlainOML
+    on_kernels = False
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain
