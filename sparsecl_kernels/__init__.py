@@ -3,6 +3,7 @@
 from . import functional, methods, nn
 from .formats import BitMask, MaskStack, Pattern, Winners
 from .models import densify_, load, profile, save, sparsify_
+from .nn.bayesian import with_divergence
 from .nn.l0 import l0_penalty
 from .runtime.backend import use_backend
 
@@ -21,4 +22,5 @@ __all__ = [
     "save",
     "sparsify_",
     "use_backend",
+    "with_divergence",
 ]

@@ -2,6 +2,7 @@
 
 from .ops.convolution import masked_conv2d, sparse_conv2d
 from .ops.gates import expected_l0, hard_concrete
+from .ops.gaussian import gaussian_sample
 from .ops.masked import masked_linear
 from .ops.selection import k_winners, select_winners, topk_mask
 from .ops.sparse import sparse_linear
@@ -11,6 +12,7 @@ from .ops.winners import topk_linear, winners_linear
 
 __all__ = [
     "expected_l0",
+    "gaussian_sample",
     "hard_concrete",
     "k_winners",
     "masked_conv2d",

@@ -1,7 +1,9 @@
 """The layers."""
 
 from . import averaging  # noqa: F401  It registers a hook.
+from .bayesian import BayesianLinear
 from .convolution import MaskedConv2d, SparseConv2d
+from .dendritic import DendriticLinear
 from .k_winners import KWinners, KWinners2d, update_boost_strength
 from .l0 import L0Conv2d, L0Linear
 from .masked import MaskedLinear
@@ -12,6 +14,8 @@ from .wide import WideLinear
 from .winners import TopKLinear, WinnersLinear
 
 __all__ = [
+    "BayesianLinear",
+    "DendriticLinear",
     "KWinners",
     "KWinners2d",
     "L0Conv2d",

@@ -5,8 +5,12 @@ four words of a vector of counters are four contiguous vectors of elements on an
 on this mapping: it is a file format.
 """
 
+import math
+
 import torch
 from torch import Tensor
+
+from .checks import check_integer
 
 RUN = 64
 GROUP = 4 * RUN
@@ -16,6 +20,13 @@ _WORD = 0xFFFFFFFF
 def draw_seed(device: torch.device | str) -> Tensor:
     """A seed from torch's generator. As a tensor, it is drawn afresh on each replay of a CUDA graph."""
     return torch.randint(2**63 - 1, (), device=device)
+
+
+def seed_for(like: Tensor, seed: int | None) -> Tensor:
+    """The caller's `seed` on the device of `like`, or a fresh one."""
+    if seed is None:
+        return draw_seed(like.device)
+    return like.new_full((), check_integer("seed", seed, 0, 2**63 - 1), dtype=torch.int64)
 
 
 def philox(counter: list[Tensor], seed: Tensor) -> list[Tensor]:
@@ -40,3 +51,10 @@ def random_words(seed: Tensor, count: int) -> Tensor:
 def uniform(seed: Tensor, count: int) -> Tensor:
     """float32 values strictly between 0 and 1."""
     return ((random_words(seed, count) >> 9).float() + 0.5) * 2**-23
+
+
+def normal(seed: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """By Box-Muller: words 0 and 2 of a counter give a radius each, and words 1 and 3 its angle."""
+    first, second = uniform(seed, -(-count // GROUP) * GROUP).to(dtype).view(-1, 2, RUN).unbind(1)
+    radius, angle = (-2 * first.log()).sqrt(), 2 * math.pi * (second - 0.5)
+    return torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1).flatten()[:count]

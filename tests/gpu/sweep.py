@@ -12,6 +12,7 @@ import torch
 
 from sparsecl_kernels.formats.pattern import index_dtypes
 from sparsecl_kernels.ops.gates import gpu as gates
+from sparsecl_kernels.ops.gaussian import gpu as gaussian
 from sparsecl_kernels.ops.masked import gpu as masked
 from sparsecl_kernels.ops.selection import gpu as selection
 from sparsecl_kernels.ops.sparse import gpu as sparse
@@ -59,6 +60,14 @@ def call_gates(dtype):
         gates.hard_concrete_backward(meta(dtype=dtype).expand(count), *arguments, False)
         gates.expected_l0(x, 1.6)
         gates.expected_l0_backward(x, meta(), 1.6)
+
+
+def call_gaussian(dtype):
+    for count, mixture in product([1001, 1024], [[-1.4, 1.0, 5.7, 1.6e5], None]):
+        x = meta(count, dtype=dtype)
+        arguments = x, x, meta(dtype=torch.int64), mixture
+        gaussian.gaussian_sample(*arguments)
+        gaussian.gaussian_sample_backward(x, mixture and meta(), *arguments)
 
 
 def call_selection(dtype):
@@ -137,7 +146,9 @@ def plan_once(plans, indices, build, *settings):
 
 @mock.patch.object(sparse.matrix, "device_plan", partial(plan_once, {}))
 def call_every_op():
-    for dtype, call in product(DTYPES, [call_gates, call_selection, call_sparse, call_masks, call_winners]):
+    for dtype, call in product(
+        DTYPES, [call_gates, call_gaussian, call_selection, call_sparse, call_masks, call_winners]
+    ):
         call(dtype)
     with float32_as("tf32"):
         call_sparse(torch.float32)

@@ -86,6 +86,32 @@ def mask_synapses(layer):
     layer.inner.set_mask(torch.rand(layer.inner.mask.shape) < 0.8)
 
 
+class Diverging(nn.Module):
+    """Lets the divergence reach the output, and so the gradients."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        out, divergence = sk.with_divergence(self.inner, x)
+        return out + (divergence / 4096).to(out.dtype)
+
+
+class InContext(nn.Module):
+    """Gives a dendritic layer each row as its own context, or one for all."""
+
+    def __init__(self, shared, **options):
+        super().__init__()
+        self.inner = sk.nn.DendriticLinear(24, 11, segments=3, context_features=24, **options)
+        self.shared = shared
+
+    def forward(self, x):
+        if self.shared:
+            return self.inner(sk.functional.select_winners(x, 5), x.new_ones(24) / 4)
+        return self.inner(x, x / 4)
+
+
 LAYERS = {
     "SparseLinear": Entry(lambda: sk.nn.SparseLinear(24, 11, density=0.3)),
     "SparseLinear-blocks": Entry(lambda: sk.nn.SparseLinear(24, 11, density=0.4, block=(2, 4))),
@@ -114,6 +140,10 @@ LAYERS = {
     "WideLinear": Entry(wide, use=mask_synapses),
     "WideLinear-trainable": Entry(lambda: wide(trainable=True), use=mask_synapses),
     "WideLinear-winners": Entry(lambda: wide(trainable=True, k=12), use=mask_synapses),
+    "BayesianLinear": Entry(lambda: sk.nn.BayesianLinear(24, 11, rho_init=-3)),
+    "BayesianLinear-divergence": Entry(lambda: Diverging(sk.nn.BayesianLinear(24, 11, prior=(0.5, 1, 0.1)))),
+    "DendriticLinear": Entry(lambda: InContext(False)),
+    "DendriticLinear-winners": Entry(lambda: InContext(True, k=8)),
     "SupSup": Entry(supsup, use=open_a_third_task),
     "SupSup-finished": Entry(
         supsup, use=lambda model: learn_two_tasks(model).requires_grad_(False), arguments=(1,)
