@@ -5,6 +5,7 @@ from .clnp import CLNP, CapacityError
 from .continual import Continual
 from .conversion import edge_popup_, piggyback_
 from .corruptions import pgd, with_pixel_noise
+from .dendrites import Dendrites
 from .dpf import DPF, cubic_density
 from .early_bird import EarlyBird, mask_distance
 from .episodes import Episode, Episodes
@@ -20,6 +21,8 @@ from .selfless import Selfless
 from .snip import orthogonal_init_, repair_isometry_, snip_
 from .supsup import SupSup
 from .task_stream import TaskStream
+from .ucb import UCB
+from .ucb_prune import UCBPrune
 
 __all__ = [
     "ANML",
@@ -30,8 +33,10 @@ __all__ = [
     "MAS",
     "OML",
     "SI",
+    "UCB",
     "CapacityError",
     "Continual",
+    "Dendrites",
     "EarlyBird",
     "Episode",
     "Episodes",
@@ -42,6 +47,7 @@ __all__ = [
     "Selfless",
     "SupSup",
     "TaskStream",
+    "UCBPrune",
     "clamp_gates_",
     "cubic_density",
     "edge_popup_",

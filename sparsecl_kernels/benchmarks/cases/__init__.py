@@ -1,6 +1,20 @@
 """The table of cases, a module a family."""
 
-from . import convolution, cuda, gates, masked, methods, models, selection, sparse, supermask, wide, winners
+from . import (
+    bayesian,
+    convolution,
+    cuda,
+    dendritic,
+    gates,
+    masked,
+    methods,
+    models,
+    selection,
+    sparse,
+    supermask,
+    wide,
+    winners,
+)
 
 CASES = [
     case
@@ -15,6 +29,8 @@ CASES = [
         wide,
         models,
         methods,
+        bayesian,
+        dendritic,
         cuda,
     )
     for case in family.CASES

@@ -22,6 +22,9 @@ METHODS = (
     "mas",
     "selfless",
     "clnp",
+    "ucb",
+    "ucb-prune",
+    "dendrites",
     "oml",
     "anml",
 )

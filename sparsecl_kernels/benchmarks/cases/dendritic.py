@@ -1,0 +1,70 @@
+"""A step of Active Dendrites against plain PyTorch, which also works out its gates once a batch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...experiments.learners.dendrites import OnKernels, Plain, Settings
+from ..case import Case, Race, assert_matches
+
+_FEATURES, _CLASSES = 784, 10
+
+
+def dendrites_race(settings: Settings, tasks: int, compiled: bool, device: torch.device) -> Race:
+    """ "eager" trains whole segments with fused Adam. "distances" borrows our one number a segment."""
+    x = torch.randn(settings.batch, _FEATURES, device=device) + torch.randn(_FEATURES, device=device) / 2
+    labels = torch.randint(_CLASSES, (settings.batch,), device=device)
+    ours = OnKernels.network_for(_FEATURES, _CLASSES, tasks, settings).to(device)
+
+    def stepper(learner: type[OnKernels], whole: bool, compile_loss: bool = False) -> Callable[[], Tensor]:
+        model = (
+            ours
+            if learner is OnKernels
+            else _plain_copy(ours, Plain.network_for(_FEATURES, _CLASSES, tasks, settings).to(device))
+        )
+        method = learner.kind(model, whole_segments=whole)
+        method.begin_task([(x, labels)])
+        optimizer = method.optimizer(1e-6)
+        criterion = torch.compile(method.loss, dynamic=False) if compile_loss else method.loss
+
+        def step() -> Tensor:
+            optimizer.zero_grad()
+            (loss := criterion(x, labels)).backward()
+            method.step(optimizer)
+            return loss
+
+        return step
+
+    rivals = {"eager": stepper(Plain, True), "distances": stepper(Plain, False)}
+    if compiled:
+        rivals["compiled"] = stepper(Plain, True, compile_loss=True)
+    step = stepper(OnKernels, False)
+
+    def check() -> None:
+        for _ in range(2):
+            assert_matches(step(), rivals["eager"]())
+
+    return Race(step, rivals, check)
+
+
+@torch.no_grad()
+def _plain_copy(ours: Any, theirs: Any) -> Any:
+    for source, target in zip(ours[1:-1], theirs[1:-1], strict=True):
+        state = {"weight": source.synapses.weight.T, "mask": source.synapses.pattern.to_mask().T}
+        target.load_state_dict(state | {"bias": source.bias, "segments": source.segments})
+    theirs[-1].load_state_dict({"weight": ours[-1].weight.T, "bias": ours[-1].bias})
+    return theirs
+
+
+CASES = [
+    Case(
+        "dendritic",
+        "dendrites step, 784-2048-2048, 10 segments",
+        partial(dendrites_race, Settings(), 10, True),
+        {"eager": 2, "distances": 2, "compiled": 2},
+        quick=False,
+    ),
+]

@@ -1,0 +1,74 @@
+"""UCB on a Bayesian perceptron with a head a task."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from ...baselines import bayesian as plain
+from ...methods.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
+from ...ops.gaussian import PRIOR
+from ..learner import one_of, perceptron
+from ..sequential import Recipe, SequentialLearner
+
+
+@dataclass(frozen=True)
+class BayesianRecipe(Recipe):
+    hidden: tuple[int, ...] = (1200,)
+    heads: str = one_of("each", "one")
+    epochs: float = 2.0
+    lr: float = 3e-3
+    samples: int = 1
+    sigma: float = 0.02  # at the start
+    divergence_weight: float = DIVERGENCE_WEIGHT
+
+
+def bayesian_perceptron(kind: type[BayesByBackprop], widths: Sequence[int], sigma: float) -> nn.Sequential:
+    rho = sigma + math.log(-math.expm1(-sigma))
+    return perceptron(widths, partial(kind.layer_kind, prior=PRIOR, rho_init=rho))
+
+
+class BayesianLearner(SequentialLearner):
+    """A subclass names its method, and the settings that are that method's arguments."""
+
+    default_scenario = "permuted-mnist"
+    kind: ClassVar[type[BayesByBackprop]]
+    arguments: ClassVar[tuple[str, ...]]
+
+    def network(self) -> nn.Sequential:
+        widths = self.scenario.features, *self.settings.hidden, self.scenario.num_classes
+        return bayesian_perceptron(self.kind, widths, self.settings.sigma)
+
+    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> BayesByBackprop:
+        names = "samples", "divergence_weight", *self.arguments
+        return self.kind(model, head, **{name: getattr(self.settings, name) for name in names})
+
+
+class PlainSampling(BayesByBackprop):
+    layer_kind = plain.BayesianLinear
+
+    def drawn(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return plain.with_divergence(self, x)
+
+
+class PlainUCB(PlainSampling, UCB):
+    pass
+
+
+class OnKernels(BayesianLearner):
+    @dataclass(frozen=True)
+    class Settings(BayesianRecipe):
+        constant_rate: bool = False
+
+    kind: ClassVar[type[BayesByBackprop]] = UCB
+    arguments = ("constant_rate",)
+
+
+class Plain(OnKernels):
+    kind = PlainUCB
+
+
+ON_KERNELS, PLAIN = OnKernels, Plain

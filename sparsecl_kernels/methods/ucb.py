@@ -1,0 +1,115 @@
+"""Uncertainty-guided continual learning (Ebrahimi et al., 2020): a weight moves as far as it is unsure."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, softplus
+from torch.optim import Optimizer
+
+from ..nn.bayesian import BayesianLinear, with_divergence
+from ..runtime.checks import check_integer, check_real
+from .batches import Batches
+from .continual import Continual, Criterion
+
+DIVERGENCE_WEIGHT = 0.01
+
+
+class BayesByBackprop(Continual):
+    """Trains the `BayesianLinear` layers of `model` and `head`, with a rate for each weight if there is one.
+
+    The loss is the criterion plus `divergence_weight` times the divergence for each training example, so
+    `begin_task` needs the data. It is the mean of `samples` draws of the weights.
+    """
+
+    layer_kind: ClassVar[type[nn.Module]] = BayesianLinear
+
+    def __init__(
+        self,
+        model: nn.Module,
+        head: nn.Module | None = None,
+        *,
+        samples: int = 1,
+        divergence_weight: float = DIVERGENCE_WEIGHT,
+        criterion: Criterion = cross_entropy,
+    ) -> None:
+        super().__init__(model, head, criterion=criterion)
+        self.samples = check_integer("samples", samples, 1)
+        self.divergence_weight = check_real("divergence_weight", divergence_weight)
+        if not 0 <= self.divergence_weight < math.inf:
+            raise ValueError(f"divergence_weight must be finite and at least 0; got {divergence_weight}")
+        self.layers: dict[str, Any] = {
+            name: each for name, each in model.named_modules() if isinstance(each, self.layer_kind)
+        }
+        if not self.layers:
+            raise ValueError("model must have a BayesianLinear layer; got none")
+
+    def posteriors(self) -> dict[str, tuple[nn.Parameter, nn.Parameter]]:
+        """`(mu, rho)` of all that the tasks share, by the name of `mu` in the model."""
+        return {
+            f"{name}.{part}_mu".lstrip("."): pair
+            for name, layer in self.layers.items()
+            for part, pair in zip(("weight", "bias"), layer.posteriors(), strict=False)
+        }
+
+    def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """Parameters, each with the share of the optimiser's step that its elements take in this task."""
+        return []
+
+    def prepare(self, data: Batches | None) -> None:
+        if data is None:
+            raise ValueError("data must be given to begin_task, since its examples share the divergence")
+        self.memory["examples"] = torch.tensor(len(data) * len(next(iter(data))[1]), device=self.device)
+
+    def drawn(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The open task's outputs under one draw of the weights, and its divergence."""
+        return with_divergence(self, x)
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        if not self.task_is_open:
+            raise ValueError("no task is open; call begin_task before loss")
+        share = self.divergence_weight / self.memory["examples"]
+        draws = [self.drawn(x) for _ in range(self.samples)]
+        return torch.stack([self.criterion(out, y) + share * divergence for out, divergence in draws]).mean()
+
+    @torch.no_grad()
+    def step(self, optimizer: Optimizer) -> None:
+        """Scales the step itself, since an optimiser such as Adam would undo a scaled gradient."""
+        before = [(parameter, parameter.clone(), rate) for parameter, rate in self.rates()]
+        optimizer.step()
+        for parameter, start, rate in before:
+            torch.lerp(start, parameter, rate, out=parameter)
+
+    def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
+        for name in self.posteriors():
+            self.memory.tensors.pop(f"rate.{name}", None)
+
+
+class UCB(BayesByBackprop):
+    """After the first task, each mean's rate is multiplied by its sigma as the task begins.
+
+    Heads, and layers that are not Bayesian, keep the full rate. `constant_rate` is the control: every mean
+    gets the average sigma, which shows what is owed to uncertainty and what to a smaller rate.
+    """
+
+    def __init__(
+        self, model: nn.Module, head: nn.Module | None = None, *, constant_rate: bool = False, **options: Any
+    ) -> None:
+        super().__init__(model, head, **options)
+        self.constant_rate = constant_rate
+
+    @torch.no_grad()
+    def prepare(self, data: Batches | None) -> None:
+        super().prepare(data)
+        if self.num_tasks:
+            sigmas = {name: softplus(rho) for name, (_, rho) in self.posteriors().items()}
+            average = torch.cat([each.flatten() for each in sigmas.values()]).mean()
+            for name, sigma in sigmas.items():
+                self.memory[f"rate.{name}"] = (
+                    average.to(sigma.dtype, copy=True) if self.constant_rate else sigma
+                )
+
+    def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
+        scaled = self.posteriors() if self.num_tasks and self.task_is_open else {}
+        return [(mu, self.memory[f"rate.{name}"]) for name, (mu, _) in scaled.items()]
