@@ -32,6 +32,7 @@ _ACTIVE_ABOVE = 0.01
 class MetaRecipe:
     route: str = one_of(*RULES, "iid", "none")
     channels: tuple[int, ...] = (32, 64, 256)
+    pool_first: bool = True  # before normalising, which halves the time of a pass
     percent_on: float = 0.0  # above 0: k-winners
     steps: int = 6000
     epochs: int = 30  # of the iid route
@@ -81,6 +82,27 @@ class PretrainedLearner(Learner):
     @abstractmethod
     def build(self) -> MetaLearner:
         """Makes the networks, and calls `around`."""
+
+    def convolutions(self, channels: Sequence[int], strides: Sequence[int] = ()) -> tuple[nn.Sequential, int]:
+        """Unpadded 3x3 convolutions, and how many features they give.
+
+        With `strides` they are OML's, with a ReLU each. Without, they are ANML's, which normalise each
+        image's channels, and pool after all but the last.
+        """
+        if strides and len(strides) != len(channels):
+            raise ValueError(f"strides must be as many as channels, {len(channels)}; got {len(strides)}")
+        model, (inputs, side, _) = nn.Sequential(), self.scenario.image_shape
+        for place, outputs in enumerate(channels):
+            stride, pooled = strides[place] if strides else 1, not strides and place < len(channels) - 1
+            side = ((side - 3) // stride + 1) // (1 + pooled)
+            if side < (1 if strides else 2):
+                raise ValueError(f"the images are too small for {len(channels)} convolutions")
+            model.append(layer := nn.Conv2d(inputs, outputs, 3, stride, bias=bool(strides)))
+            nn.init.kaiming_normal_(layer.weight)
+            between = [nn.GroupNorm(outputs, outputs)] * (not strides) + [nn.MaxPool2d(2)] * pooled
+            model.extend(between[::-1] if self.settings.pool_first else between).append(nn.ReLU())
+            inputs = outputs
+        return model.append(nn.Flatten()), inputs * side * side
 
     def around(self, features: int, *networks: nn.Module) -> MetaLearner:
         """The method on those networks, with a head for so many features."""
@@ -179,30 +201,6 @@ class PretrainedLearner(Learner):
 
 def _share(hits: Tensor) -> float:
     return int(hits.sum()) / len(hits)
-
-
-def convolutions(
-    image_shape: Sequence[int], channels: Sequence[int], strides: Sequence[int] = ()
-) -> tuple[nn.Sequential, int]:
-    """Unpadded 3x3 convolutions, and how many features they give.
-
-    With `strides` they are OML's, with a ReLU each. Without, they are ANML's, which normalise each image's
-    channels, and pool after all but the last.
-    """
-    if strides and len(strides) != len(channels):
-        raise ValueError(f"strides must be as many as channels, {len(channels)}; got {len(strides)}")
-    model, (inputs, side, _) = nn.Sequential(), image_shape
-    for place, outputs in enumerate(channels):
-        stride, pooled = strides[place] if strides else 1, not strides and place < len(channels) - 1
-        side = ((side - 3) // stride + 1) // (1 + pooled)
-        if side < (1 if strides else 2):
-            raise ValueError(f"images of {tuple(image_shape)} are too small for {len(channels)} convolutions")
-        model.append(layer := nn.Conv2d(inputs, outputs, 3, stride, bias=bool(strides)))
-        nn.init.kaiming_normal_(layer.weight)
-        model.extend([nn.GroupNorm(outputs, outputs)] * (not strides) + [nn.MaxPool2d(2)] * pooled)
-        model.append(nn.ReLU())
-        inputs = outputs
-    return model.append(nn.Flatten()), inputs * side * side
 
 
 def jittered(images: Tensor) -> Tensor:

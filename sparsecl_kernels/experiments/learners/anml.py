@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...baselines.meta_learning import unrolled_network
 from ...methods import ANML, Episode
 from ...methods.meta_learning import MetaLearner
-from ..meta_learner import MetaRecipe, PretrainedLearner, convolutions
+from ..meta_learner import MetaRecipe, PretrainedLearner
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class OnKernels(PretrainedLearner):
     kind: ClassVar[type] = ANML
 
     def build(self) -> MetaLearner:
-        prediction, features = convolutions(self.scenario.image_shape, self.settings.channels)
-        modulator, inputs = convolutions(self.scenario.image_shape, self.settings.gate_channels)
+        prediction, features = self.convolutions(self.settings.channels)
+        modulator, inputs = self.convolutions(self.settings.gate_channels)
         return self.around(features, prediction, modulator.append(nn.Linear(inputs, features)))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...baselines.meta_learning import unrolled_head
 from ...methods import OML, Episode
 from ...methods.meta_learning import MetaLearner
-from ..meta_learner import MetaRecipe, PretrainedLearner, convolutions
+from ..meta_learner import MetaRecipe, PretrainedLearner
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,7 @@ class OnKernels(PretrainedLearner):
     kind: ClassVar[type] = OML
 
     def build(self) -> MetaLearner:
-        network, features = convolutions(
-            self.scenario.image_shape, self.settings.channels, self.settings.strides
-        )
+        network, features = self.convolutions(self.settings.channels, self.settings.strides)
         return self.around(features, network)
 
 
