@@ -3,13 +3,12 @@
 A file has three lines: `rows, columns, non-zeros`; the row offsets; the column indices.
 """
 
-import gzip
 import re
-import zlib
 from pathlib import Path
 
 import torch
 
+from ..experiments.unpacking import DAMAGE, first_bytes
 from ..formats.pattern import Pattern, from_positions
 from .case import Case
 from .cases.sparse import pattern_case
@@ -21,26 +20,44 @@ _BATCH = 256
 _SUFFIXES = (".smtx", ".smtx.gz")
 # The dense rival needs the whole matrix: 4 GB at this size.
 _MOST_ELEMENTS = 1 << 30
+# Of text: no more is unpacked than the header can account for.
+_MOST_BYTES, _BYTES_A_NUMBER, _SPARE_BYTES = 1 << 28, 24, 1 << 16
+_LAYOUT = "it must have three lines: `rows, columns, non-zeros`, row offsets and column indices"
 
 
 def read_smtx(path: Path) -> Pattern:
     """Reads a file, gzipped or not. One that is damaged raises ValueError."""
-    data = path.read_bytes()
+    path.open("rb").close()  # a missing file is not a damaged one
     try:
-        text = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
-        return _parse([line.replace(",", " ").split() for line in text.splitlines() if line.strip()])
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        rows, columns, count = _header(_lines(first_bytes(path, _SPARE_BYTES)))
+        most = min(_SPARE_BYTES + _BYTES_A_NUMBER * (rows + count), _MOST_BYTES)
+        if len(data := first_bytes(path, most + 1)) > most:
+            raise ValueError(f"with this header it may hold at most {most:,} bytes")
+        return _parse(_lines(data), rows, columns, count)
+    except DAMAGE as error:
         raise ValueError(f"{path} is not a valid .smtx file: {error}") from error
 
 
-def _parse(lines: list[list[str]]) -> Pattern:
-    if len(lines) not in (2, 3) or len(lines[0]) != 3:
-        raise ValueError(
-            "it must have three lines: `rows, columns, non-zeros`, row offsets and column indices"
-        )
+def _lines(data: bytearray) -> list[list[str]]:
+    return [line.replace(",", " ").split() for line in data.decode("utf-8-sig").splitlines() if line.strip()]
+
+
+def _header(lines: list[list[str]]) -> tuple[int, int, int]:
+    if not lines or len(lines[0]) != 3:
+        raise ValueError(_LAYOUT)
     rows, columns, count = map(int, lines[0])
     if min(rows, columns) < 1 or rows * columns > _MOST_ELEMENTS:
         raise ValueError(f"its matrix must have from 1 to 2^30 elements; the header says {rows} x {columns}")
+    if not 0 <= count <= rows * columns:
+        raise ValueError(f"a {rows} x {columns} matrix cannot have {count} non-zeros")
+    if 2 * (rows + count) > _MOST_BYTES:
+        raise ValueError(f"it may hold at most 2^28 bytes, too few for {rows} rows and {count} non-zeros")
+    return rows, columns, count
+
+
+def _parse(lines: list[list[str]], rows: int, columns: int, count: int) -> Pattern:
+    if len(lines) not in (2, 3):
+        raise ValueError(_LAYOUT)
     crow, col = (torch.tensor(list(map(int, line)), dtype=torch.int64) for line in [*lines, []][1:3])
     if len(crow) != rows + 1 or len(col) != count:
         raise ValueError(

@@ -1,5 +1,6 @@
 """`sparsecl run`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -59,9 +60,13 @@ def run(
     out = out or default_folder(method, resume)
     with joined() as ranks:
         current = Run(request, out, resume, ranks)
-        _pretrain(current)
-        with _progress(current) as after_task:
-            result = current.finish(after_task)
+        try:
+            _pretrain(current)
+            with _progress(current) as after_task:
+                result = current.finish(after_task)
+        except (KeyboardInterrupt, OSError):
+            print(f"Stopped. What was finished is in {out}: --resume goes on from there.", file=sys.stderr)
+            raise
     if ranks.leads:
         plot_run(result, out / "accuracy.png")
         print(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 _VALIDATION_SHARE = 6  # one in so many: 10,000 of MNIST's 60,000
 _ROWS_AT_ONCE = 4096
+_OTHER_SCALE = 100  # as when only one part was divided by 255
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Dataset:
         if images[0].shape[1:] != images[1].shape[1:]:
             raise ValueError(
                 f"{source}: training images are {x_train.shape[1:]}, and test images {x_test.shape[1:]}"
+            )
+        reaches = [max(-float(each.min()), float(each.max())) for each in images]
+        if 0 < _OTHER_SCALE * min(reaches) < max(reaches):
+            raise ValueError(
+                f"{source}: training pixels reach {reaches[0]:g} and test pixels {reaches[1]:g}; "
+                "scale both alike"
             )
         for part, x, y in zip(("training", "test"), images, named, strict=True):
             if len(x) != len(y):

@@ -1,12 +1,15 @@
 """A run's folder: its settings, a checkpoint a task, and its results."""
 
+import fcntl
 import json
 import os
+import shutil
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..models.file_format import Checkpoint, read, write
+from ..models.file_format import DRAFTS, Checkpoint, read, write
 from .learner import Tensors
 
 _FORMAT_VERSION = 1
@@ -32,8 +35,10 @@ class RunFolder:
         if taken and not self._settings.exists():
             raise ValueError(f"{self.path} already holds {taken[0]}, and no run.json; pass another --out")
 
-    def open(self, settings: dict[str, Any]) -> None:
+    def open(self, settings: dict[str, Any], resume: bool) -> None:
         """Starts a run here, or checks that the one here has the same settings."""
+        self._claim()
+        self.check_free(resume)  # another run may have begun while the data were read
         settings = json.loads(json.dumps({"format_version": _FORMAT_VERSION, **settings}))
         if self._settings.exists():
             try:
@@ -49,9 +54,22 @@ class RunFolder:
             if changes:
                 raise ValueError(f"cannot resume {self.path} with other settings: {'; '.join(changes)}")
         else:
-            self.path.mkdir(parents=True, exist_ok=True)
             self.write_json(self._settings.name, settings)
         (self.path / "tasks").mkdir(exist_ok=True)
+        for draft in *self.path.glob(f"{DRAFTS}*"), *self.path.glob(f"tasks/{DRAFTS}*"):  # left by a kill
+            shutil.rmtree(draft)
+
+    def _claim(self) -> None:
+        """Until this object or its process ends, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self.path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+        weakref.finalize(self, os.close, lock)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ValueError(f"another run is writing to {self.path}; pass another --out") from None
+        except OSError:
+            pass  # some network file systems have no locks
 
     def commit(self, number: int, record: Tensors, state: Tensors) -> None:
         if state:

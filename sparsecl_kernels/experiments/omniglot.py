@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from .dataset import Dataset, Examples
+from .unpacking import DAMAGE, MOST_BYTES
 
 PARTS = "images_background", "images_evaluation"
 _USUAL_CLASSES = 600
@@ -106,10 +106,12 @@ def _drawing_files(source: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
         return
     try:
         with zipfile.ZipFile(source) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+                raise ValueError("it would unpack to more than 2^30 bytes")
             for member in archive.infolist():
                 if _is_drawing(path := PurePosixPath(member.filename)):
                     yield path, archive.read(member)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except DAMAGE as error:
         raise ValueError(f"{source} is damaged, or is not a zip archive: {error}") from error
 
 
@@ -117,5 +119,5 @@ def _pixels(contents: bytes, side: int, name: str) -> np.ndarray:
     try:
         with Image.open(io.BytesIO(contents), formats=["PNG"]) as image:
             return np.asarray(image.convert("L").resize((side, side), Image.Resampling.LANCZOS))
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (*DAMAGE, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{name} is not a readable image: {error}") from error

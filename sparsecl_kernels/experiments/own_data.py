@@ -1,20 +1,23 @@
 """The user's own data: an `.npz` file, or folders of images."""
 
-import zipfile
-import zlib
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..runtime.units import format_bytes
 from .dataset import Dataset
+from .unpacking import DAMAGE
 
 _ARRAYS = "x_train", "y_train", "x_test", "y_test"
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-_TEST_FOLDERS = "test", "val", "valid", "validation"
+_TRAIN_FOLDERS = "train", "training"
+_TEST_FOLDERS = "test", "testing", "val", "valid", "validation"
 _TEST_SHARE = 5  # one in so many of each class, when there is no test folder
 _LONGEST_SIDE = 64
 
@@ -36,9 +39,12 @@ def load_own(path: Path | None) -> Dataset:
 def _read_npz(path: Path) -> Dataset:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            size = sum(member.file_size for member in archive.zip.infolist())  # type: ignore[union-attr]
+            if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+                raise ValueError(f"it unpacks to {format_bytes(size)}, over half of this machine's memory")
             keys = {key.lower(): key for key in archive}
-            arrays = [archive[keys[name]] for name in _ARRAYS if name in keys]
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            arrays = [np.asarray(archive[keys[name]]) for name in _ARRAYS if name in keys]
+    except (*DAMAGE, MemoryError, OverflowError, TypeError, SyntaxError, TokenError) as error:
         raise ValueError(f"{path} is not a readable .npz file of plain arrays: {error}") from error
     if len(arrays) < len(_ARRAYS):
         raise ValueError(
@@ -53,7 +59,10 @@ def _visible(folder: Path) -> list[Path]:
 
 def _files_under(folder: Path) -> Iterator[Path]:
     for each in _visible(folder):
-        yield from _files_under(each) if each.is_dir() else [each]
+        if not each.is_dir():
+            yield each
+        elif not folder.resolve().is_relative_to(each.resolve()):  # a link may lead back up
+            yield from _files_under(each)
 
 
 def _labelled(folder: Path) -> Labelled:
@@ -66,6 +75,16 @@ def _labelled(folder: Path) -> Labelled:
     ]
     if not found:
         raise ValueError(f"{folder} must hold a folder of images for each class")
+    inner = {frozenset(each.name for each in _visible(parent) if each.is_dir()) for parent in classes}
+    if (
+        len(inner) == 1
+        and len(names := sorted(*inner)) > 1
+        and all(file.parent not in classes for file, _ in found)
+    ):
+        raise ValueError(
+            f"the classes in {folder} may be its folders or the ones that each of those holds, such as "
+            f"{names[0]}; call the outer ones train and test, or put the images directly in them"
+        )
     return found
 
 
@@ -73,8 +92,9 @@ def _train_and_test(root: Path) -> tuple[Labelled, Labelled]:
     folders = {each.name.lower(): each for each in _visible(root) if each.is_dir()}
     tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
     # A class may be called "train" too, but then it holds images and no folders.
-    if "train" in folders and any(each.is_dir() for each in _visible(folders["train"])):
-        root = folders["train"]
+    trains = [folders[name] for name in _TRAIN_FOLDERS if name in folders]
+    if trains and any(each.is_dir() for each in _visible(trains[0])):
+        root = trains[0]
         if tests:
             return _labelled(root), _labelled(tests[0])
     train: Labelled = []
@@ -93,7 +113,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(file) as image:
             yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (*DAMAGE, SyntaxError, TypeError, Image.DecompressionBombError) as error:
         raise ValueError(f"{file} is not a readable image: {error}") from error
 
 
@@ -121,9 +141,7 @@ def _pixels(file: Path, size: tuple[int, int], grey: bool) -> np.ndarray:
     with _opened(file) as image:
         image = ImageOps.exif_transpose(image)
         if image.mode == "F":
-            raise ValueError(
-                f"{file} has float pixels, whose range is unknown; save the data as an .npz file"
-            )
+            raise ValueError("the range of its float pixels is unknown; save the data as an .npz file")
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if "A" in image.getbands() or "transparency" in image.info:  # the drawing may lie in alpha alone

@@ -1,11 +1,9 @@
 """Finding and downloading the public data sets, and reading MNIST, Fashion-MNIST and CIFAR-100."""
 
-import gzip
 import math
 import re
 import struct
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +13,14 @@ import numpy as np
 
 from .dataset import Dataset
 from .omniglot import find_parts
+from .unpacking import DAMAGE, MOST_BYTES, first_bytes
 
 Found = TypeVar("Found")
 
 _IDX_FILES = [
     f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
 ]
+_LONGEST_IDX_HEADER = 20
 _CIFAR_ARCHIVE = "cifar-100-binary.tar.gz"
 _CIFAR_RECORD = 3074  # a coarse label, a fine one, and the pixels
 
@@ -96,20 +96,22 @@ def _read_idx_folder(folder: Path) -> Dataset | None:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """An IDX file of bytes. A browser may unpack a download and keep its name, so names are not trusted."""
-    contents = path.read_bytes()
+    """An IDX file of bytes, gzipped or not. No more is unpacked than its header claims."""
     try:
-        if contents.startswith(b"\x1f\x8b"):
-            contents = gzip.decompress(contents)
-        zero, kind, dimensions = struct.unpack_from(">HBB", contents)
-        shape = struct.unpack_from(f">{dimensions}I", contents, 4)
-    except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise ValueError(f"{path} is damaged, or is not an IDX file: {error}") from error
-    if (zero, kind) != (0, 8) or not 1 <= dimensions <= 4:
-        raise ValueError(f"{path} is not an IDX file of bytes")
-    values = np.frombuffer(contents, np.uint8, offset=4 + 4 * dimensions)
-    if len(values) != math.prod(shape):
-        raise ValueError(f"{path} is damaged: it claims shape {shape} and holds {len(values)} bytes")
+        header = first_bytes(path, _LONGEST_IDX_HEADER)
+        zero, kind, dimensions = struct.unpack_from(">HBB", header)
+        if (zero, kind) != (0, 8) or not 1 <= dimensions <= 4:
+            raise ValueError(f"it starts with {bytes(header[:4])!r}")
+        shape, start = struct.unpack_from(f">{dimensions}I", header, 4), 4 + 4 * dimensions
+        if not 0 < (count := math.prod(shape)) <= MOST_BYTES:
+            raise ValueError(f"it claims shape {shape}, and may hold from 1 to 2^30 bytes")
+        values = np.frombuffer(first_bytes(path, start + count + 1), np.uint8, offset=start)
+        if len(values) != count:
+            raise ValueError(
+                f"it claims shape {shape}, and holds {'more' if len(values) > count else 'less'}"
+            )
+    except DAMAGE as error:
+        raise ValueError(f"{path} is damaged, or is not an IDX file of bytes: {error}") from error
     return values.reshape(shape)
 
 
@@ -118,12 +120,7 @@ def _read_cifar_folder(folder: Path) -> Dataset | None:
     if (folder / names[0]).is_file():
         contents = {name: (folder / name).read_bytes() for name in names}
     elif (folder / _CIFAR_ARCHIVE).is_file():
-        try:
-            with tarfile.open(folder / _CIFAR_ARCHIVE) as archive:
-                files = ((Path(member.name).name, archive.extractfile(member)) for member in archive)
-                contents = {name: file.read() for name, file in files if file}
-        except (tarfile.TarError, EOFError, zlib.error) as error:
-            raise ValueError(f"{folder / _CIFAR_ARCHIVE} is damaged: {error}") from error
+        contents = _untarred(folder / _CIFAR_ARCHIVE, names)
     else:
         return None
     arrays = []
@@ -133,6 +130,20 @@ def _read_cifar_folder(folder: Path) -> Dataset | None:
         records = np.frombuffer(contents[name], np.uint8).reshape(-1, _CIFAR_RECORD)
         arrays += [records[:, 2:].reshape(-1, 3, 32, 32), records[:, 1]]
     return Dataset.from_arrays(folder, *arrays)
+
+
+def _untarred(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+    contents = {}
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if member.offset_data + member.size > MOST_BYTES:
+                    raise ValueError(f"with {member.name} it would unpack to more than 2^30 bytes")
+                if (name := Path(member.name).name) in names and (file := archive.extractfile(member)):
+                    contents[name] = file.read()
+    except DAMAGE as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    return contents
 
 
 def _idx_source(url: str, *checksums: str) -> Source[Dataset]:

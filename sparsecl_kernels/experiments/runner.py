@@ -85,7 +85,7 @@ class Run:
         self.history = History()
         self.stage_seconds: list[float] = []
         if ranks.leads:
-            self.folder.open(self.description | self.settings)
+            self.folder.open(self.description | self.settings, resume)
         self._catch_up()
 
     @property

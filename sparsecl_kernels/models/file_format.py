@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 FORMAT_VERSION = 1
+DRAFTS = ".saving-"  # how the name of a draft's folder starts
 _VERSION, _CONTENTS, _CHECKSUM = "sparsecl_format_version", "sparsecl_contents", "sparsecl_sha256"
 
 
@@ -42,7 +43,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=DRAFTS, dir=target.parent) as folder:
         draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
         try:
             save_file(checkpoint.tensors, draft, metadata)
@@ -76,7 +77,7 @@ def read(path: Path) -> Checkpoint:
         described = all({"form", "shape"} <= layer.keys() for layer in checkpoint.layers.values())
         if not described or not {*checkpoint.ties.values(), *checkpoint.unsaved} <= tensors.keys():
             raise ValueError("it is incomplete")
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} has a damaged description of its contents: {error}") from error
     return checkpoint
 

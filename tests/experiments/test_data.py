@@ -195,3 +195,19 @@ def test_validation_images_are_training_images_that_are_not_trained_on():
     together = torch.cat([dataset.train.images, dataset.test.images])[:, 0]
     assert len(dataset.test) == 40
     assert torch.equal(together.unique(dim=0), torch.from_numpy(X).unique(dim=0))
+
+
+def test_parts_on_different_scales_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="training pixels reach 255 and test pixels 1;"):
+        load_own(write_npz(tmp_path / "mine.npz", X, Y, X_TEST / 255, Y_TEST))
+
+
+def test_folders_of_parts_are_never_taken_for_classes(tmp_path):
+    write_images(tmp_path / "training", X[:8], Y[:8])
+    write_images(tmp_path / "testing", X_TEST[:4], Y_TEST[:4])
+    (tmp_path / "training" / "0" / "up").symlink_to(tmp_path)
+    dataset = load_own(tmp_path)
+    assert (dataset.classes, len(dataset.train), len(dataset.test)) == (list("0123"), 8, 4)
+    (tmp_path / "training").rename(tmp_path / "seg_train")
+    with pytest.raises(ValueError, match="call the outer ones train and test"):
+        load_own(tmp_path)
