@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.bits import count_bits, pack_bits, unpack_bits, word_count
-from ..runtime.checks import check_tensor
+from ..runtime.checks import check_tensor, moved
 
 
 class BitMask:
@@ -52,7 +52,7 @@ class BitMask:
         return self.words.nbytes
 
     def to(self, device: torch.device | str) -> "BitMask":
-        return BitMask(self.words.to(device=device), self.shape)
+        return BitMask(moved("mask", self.words, device), self.shape)
 
     def __repr__(self) -> str:
         return f"BitMask(shape={tuple(self.shape)}, device='{self.device}')"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.bits import pack_bits, unpack_bits, word_count
-from ..runtime.checks import check_integer, check_tensor
+from ..runtime.checks import check_integer, check_tensor, moved
 from .bit_mask import BitMask
 
 
@@ -33,6 +33,9 @@ class MaskStack:
     @classmethod
     def empty(cls, shape: Sequence[int], device: torch.device | str | None = None) -> "MaskStack":
         """A stack of no masks yet."""
+        if not isinstance(shape, Sequence):
+            raise TypeError(f"shape must be a sequence of integers; got {shape!r}")
+        shape = [check_integer("each side of shape", side, 0) for side in shape]
         return cls(torch.empty(0, word_count(math.prod(shape)), dtype=torch.int32, device=device), shape)
 
     @classmethod
@@ -55,13 +58,13 @@ class MaskStack:
             raise TypeError(f"mask must be a BitMask; got {type(mask).__name__}")
         if mask.shape != self.shape:
             raise ValueError(f"mask must have the stack's shape {tuple(self.shape)}; got {tuple(mask.shape)}")
-        count = len(self)
+        count, words = len(self), moved("mask", mask.words, self.device)
         with torch.inference_mode(False):  # the room outlives the caller's mode
             if count == len(self._room):
                 self._room = self.words.new_empty(count + count // 4 + 1, self.words.shape[1])
                 self._room[:count] = self.words
             # Through `data`: earlier masks are untouched, so a graph that saved them stays valid.
-            self._room.data[count] = mask.words
+            self._room.data[count] = words
             self.words = self._room[: count + 1]
 
     def __len__(self) -> int:

@@ -45,7 +45,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         for layer, names in named_layers(model).items()
         if form_of(layer) != "dense"
     }
-    write(Checkpoint(tensors, layers, ties, list(unsaved)), Path(path))
+    write(Checkpoint(tensors, layers, ties, list(unsaved)), _checked_path(path))
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -57,7 +57,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     check_model(model)
     target = _unwrapped(model)
     with mode_of(target):
-        checkpoint = read(Path(path))
+        checkpoint = read(_checked_path(path))
         try:
             # `load_state_dict` stops halfway at a fault, so it first runs on a copy that holds no values.
             _fill(_hollow_copy(target), checkpoint)
@@ -65,6 +65,12 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             raise ValueError(f"{path} does not fit the model: {error}") from error
         hand_over(_fill(target, checkpoint), with_state=False)
     return model
+
+
+def _checked_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path; got {type(path).__name__}")
+    return Path(path)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -49,7 +49,7 @@ class Convolution:
         self.kernel_size = pair("kernel_size", kernel_size, 1)
         self.stride = pair("stride", stride, 1)
         self.dilation = pair("dilation", dilation, 1)
-        before, _ = padding_sides(padding, self.kernel_size, self.stride, self.dilation)
+        before, after = padding_sides(padding, self.kernel_size, self.stride, self.dilation)
         self.padding = padding if isinstance(padding, str) else before
         self.groups = check_integer("groups", groups, 1)
         if in_channels % groups or out_channels % groups:
@@ -59,13 +59,38 @@ class Convolution:
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}; got {padding_mode!r}")
         self.padding_mode = padding_mode
+        # Reflection leaves out the edge, and wrapping goes round once.
+        self._least_pixels = tuple(
+            max(
+                dilation * (kernel - 1) + 1 - first - last,
+                {"reflect": last + 1, "circular": last}.get(padding_mode, 1),
+                1,
+            )
+            for kernel, dilation, first, last in zip(
+                self.kernel_size, self.dilation, before, after, strict=True
+            )
+        )
         return self.out_channels, self.in_channels // self.groups, *self.kernel_size
+
+    def _check_images(self, x: Tensor) -> None:
+        shape, (height, width) = x.shape, self._least_pixels
+        if (
+            len(shape) not in (3, 4)
+            or shape[-3] != self.in_channels
+            or shape[-2] < height
+            or shape[-1] < width
+        ):
+            raise ValueError(
+                f"x must have shape ([batch,] {self.in_channels}, height, width), with at least "
+                f"{height}x{width} pixels; got {tuple(shape)}"
+            )
 
     def _padded(self, x: Tensor) -> tuple[Tensor, Size | str]:
         """The input, and the padding with zeros that it still needs."""
         if self.padding_mode == "zeros":
             return x, self.padding
         check_floating("x", x)
+        self._check_images(x)
         sides = padding_sides(self.padding, self.kernel_size, self.stride, self.dilation)
         return padded(x, *sides, self.padding_mode), 0
 

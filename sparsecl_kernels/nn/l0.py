@@ -169,10 +169,7 @@ class L0Conv2d(Convolution, GatedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         self._check_input(x)
-        if x.dim() not in (3, 4) or x.shape[-3] != self.in_channels:
-            raise ValueError(
-                f"x must have shape ([batch,] {self.in_channels}, height, width); got {tuple(x.shape)}"
-            )
+        self._check_images(x)
         by_weight = self.gates == "weight"
         weight, bias = (self._sample(self.weight), self.bias) if by_weight else self._behind(self._sample())
         x, padding = self._padded(x)

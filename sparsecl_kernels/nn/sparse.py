@@ -10,7 +10,7 @@ from ..formats.bit_mask import BitMask
 from ..formats.pattern import UNSTRUCTURED, Pattern, check_csr, checked_block, from_positions
 from ..formats.random_pattern import random_pattern
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
-from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor
+from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor, moved
 from .structured import (
     StructuredLayer,
     checked_features,
@@ -88,6 +88,8 @@ class SparseLayer(StructuredLayer):
         The gradient and the state of `optimizer` follow their entries and start at zero for new ones.
         `values` stays the same parameter. If its size changes, wrap the model in DDP again.
         """
+        if optimizer is not None and not hasattr(optimizer, "state"):
+            raise TypeError(f"optimizer must be a torch optimiser or None; got {type(optimizer).__name__}")
         if self._mesh is not None:
             raise ValueError("a layer that FSDP2 has sharded cannot be rewired; use a masked layer")
         with mode_of(self), torch.no_grad():
@@ -100,10 +102,8 @@ class SparseLayer(StructuredLayer):
         positions = self.pattern.positions()
         if keep is None:
             keep = torch.ones_like(positions, dtype=torch.bool)
-        keep = _checked_keep(keep, len(positions)).to(positions.device)
-        grown = (
-            positions[:0] if grow is None else _grown_positions(grow, self.matrix_shape).to(positions.device)
-        )
+        keep = moved("keep", _checked_keep(keep, len(positions)), positions.device)
+        grown = positions[:0] if grow is None else _grown_positions(grow, self.matrix_shape, positions.device)
         positions, order = torch.cat([positions[keep], grown]).sort()
         if len(repeated := positions[1:][positions[1:] == positions[:-1]]):
             entry = divmod(int(repeated[0]), self.matrix_shape[1])
@@ -148,7 +148,7 @@ class SparseLayer(StructuredLayer):
                 raise ValueError(
                     f"mask must have the weight's shape, {self.weight_shape}; got {tuple(mask.shape)}"
                 )
-        pattern = Pattern.from_mask(mask.reshape(matrix.shape).to(matrix.device), block)
+        pattern = Pattern.from_mask(moved("mask", mask.reshape(matrix.shape), matrix.device), block)
         self.values = parameter_from(gather_values(matrix, pattern.crow, pattern.col), weight)
         self.bias = copy_of(current(dense, "bias"))
         self._bind(pattern)
@@ -290,13 +290,13 @@ def _checked_keep(keep: Tensor, nnz: int) -> Tensor:
     return keep
 
 
-def _grown_positions(grow: Tensor, shape: tuple[int, int]) -> Tensor:
+def _grown_positions(grow: Tensor, shape: tuple[int, int], device: torch.device) -> Tensor:
     check_tensor("grow", grow)
     if grow.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"grow must be int32 or int64; got {grow.dtype}")
     if grow.dim() != 2 or len(grow) != 2:
         raise ValueError(f"grow must have shape (2, n); got {tuple(grow.shape)}")
-    row, col = grow.long()
+    row, col = moved("grow", grow, device).long()
     if (outside := (row < 0) | (row >= shape[0]) | (col < 0) | (col >= shape[1])).any():
         raise IndexError(f"grow must lie inside {shape}; got {tuple(grow[:, outside][:, 0].tolist())}")
     return row * shape[1] + col

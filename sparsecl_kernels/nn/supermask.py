@@ -16,7 +16,7 @@ from ..ops.products import check_linear_shapes, operands
 from ..ops.supermask import check_rule, chosen_mask, signed_weight, supermask, supermask_linear
 from ..ops.supermask.vectorised import is_mapped, mapped_linear
 from ..runtime.bits import word_count
-from ..runtime.checks import check_floating, check_integer
+from ..runtime.checks import check_device, check_finite, check_floating, check_integer
 from ..runtime.philox import draw_seed, random_words
 from .convolution import Convolution, convolution_settings
 from .structured import StructuredLayer, checked_features, current, dense_linear, linear_weight
@@ -59,7 +59,7 @@ class SupermaskLayer(StructuredLayer):
         super().__init__(weight_shape)
         check_rule(density, threshold)
         self.density = None if density is None else float(density)
-        self.threshold = None if threshold is None else float(threshold)
+        self.threshold = None if threshold is None else check_finite("threshold", threshold)
         self._chosen_seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
         self._fan_in = max(self.matrix_shape[1], 1)
         self._scale = torch.tensor(math.sqrt(2 / self._fan_in), dtype=torch.float32, device="cpu").item()
@@ -91,6 +91,10 @@ class SupermaskLayer(StructuredLayer):
         """
         bound, threshold = self._fan_in**-0.5, self.threshold or 0
         if shares is not None:
+            check_floating("shares", shares)
+            check_device("shares", shares, "the layer", self.scores)
+            if shares.shape != self.weight_shape:
+                raise ValueError(f"shares must have shape {self.weight_shape}; got {tuple(shares.shape)}")
             self.scores.copy_(
                 shares * bound if self.density is not None else (2 * shares - 1) * bound + threshold
             )
@@ -316,10 +320,7 @@ class SupermaskConv2d(Convolution, SupermaskLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         x, weight, bias = operands(input, self._masked_weight(), self.bias, "the layer")
-        if x.dim() not in (3, 4) or x.shape[-3] != self.in_channels:
-            raise ValueError(
-                f"x must have shape ([batch,] {self.in_channels}, height, width); got {tuple(x.shape)}"
-            )
+        self._check_images(x)
         x, padding = self._padded(x)
         return conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 

@@ -10,7 +10,7 @@ from ..formats.winners import Winners, bounded_indices
 from ..ops.wide import checked_wiring, propagate
 from ..ops.wide.wiring import Wiring, synapses
 from ..runtime.bits import WORD_BITS, word_count
-from ..runtime.checks import check_floating, check_integer
+from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
 from ..runtime.philox import draw_seed
 from .structured import StructuredLayer, dense_linear
 
@@ -101,10 +101,14 @@ class WideLinear(StructuredLayer):
         mask = mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)
         if mask.shape != self.weight_shape:
             raise ValueError(f"mask must have shape {self.weight_shape}; got {tuple(mask.shape)}")
-        self.mask_words = mask.words.to(self.mask_words.device)
+        self.mask_words = mask.to(self.mask_words.device).words
 
     def targets(self, units: Tensor) -> Tensor:
         """int64 `(..., fan_out)`: the output that each synapse of the int64 `units` `(...)` reaches."""
+        check_tensor("units", units)
+        check_device("units", units, "the layer", self.seed)
+        if units.dtype is not torch.int64:
+            raise TypeError(f"units must be int64; got {units.dtype}")
         return synapses(bounded_indices(units, self.in_features)[0], self.seed, self.wiring)[0]
 
     @torch.no_grad()

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ..formats.winners import Winners
 from ..ops.winners import topk_linear, winners_linear
-from ..runtime.checks import check_floating, check_integer
-from .structured import checked_features
+from ..runtime.checks import check_integer
+from .structured import checked_features, new_parameter
 
 
 class _DenseWeights(nn.Module):
@@ -22,8 +22,7 @@ class _DenseWeights(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = sizes = checked_features(in_features, out_features)
-        self.weight = nn.Parameter(torch.empty(sizes if transposed else sizes[::-1], **like))
-        check_floating("dtype", self.weight)
+        self.weight = new_parameter(sizes if transposed else sizes[::-1], **like)
         self.bias: nn.Parameter | None
         self.register_parameter("bias", nn.Parameter(torch.empty(sizes[1], **like)) if bias else None)
         self.reset_parameters()

@@ -15,11 +15,11 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-_chosen = _checked(os.environ.get("SPARSECL_BACKEND") or "auto", "SPARSECL_BACKEND")
+_chosen = os.environ.get("SPARSECL_BACKEND") or "auto"  # checked at first use, so that the import never fails
 
 
 def chosen_backend() -> str:
-    return _chosen
+    return _checked(_chosen, "SPARSECL_BACKEND")
 
 
 @contextmanager
@@ -46,4 +46,6 @@ def backend_module(lead: torch.Tensor) -> str:
         return "cpu"
     if _chosen == "triton" and (lead.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         return "gpu"
-    raise ValueError(f'the "{_chosen}" back end cannot run a tensor on {lead.device}; "auto" runs any')
+    raise ValueError(
+        f'the "{chosen_backend()}" back end cannot run a tensor on {lead.device}; "auto" runs any'
+    )

@@ -1,5 +1,6 @@
 """Argument checks that several ops and layers share."""
 
+import math
 import operator
 from numbers import Real
 from typing import Any, cast
@@ -28,6 +29,12 @@ def check_device(name: str, value: Tensor, lead_name: str, lead: Tensor) -> None
         raise ValueError(f"{name} must be on {lead.device}, as {lead_name} is; got {value.device}")
 
 
+def moved(name: str, value: Tensor, device: torch.device | str) -> Tensor:
+    if value.is_meta and torch.device(device).type != "meta":
+        raise ValueError(f"{name} must have values, to go to {device}; got one on the meta device")
+    return value.to(device=device)
+
+
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """Returns `value` as an int, which must lie in [low, high]."""
     if type(value) is not int and not isinstance(value, torch.SymInt):
@@ -49,6 +56,12 @@ def check_real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not (isinstance(value, Real) or getattr(value, "ndim", None) == 0):
         raise TypeError(f"{name} must be a number; got {value!r}")
     return float(value)
+
+
+def check_finite(name: str, value: Any) -> float:
+    if not -math.inf < (value := check_real(name, value)) < math.inf:
+        raise ValueError(f"{name} must be finite; got {value}")
+    return value
 
 
 def check_fraction(name: str, value: float) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 Plan = TypeVar("Plan")
 
 # By address, since checkpointing and compiled code hand an op new tensors over the same memory.
-_plans: dict[int, tuple[Hashable, dict[Hashable, Any]]] = {}
+_plans: dict[int, tuple[tuple[Any, ...], dict[Hashable, Any]]] = {}
 
 
 def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings: Hashable) -> Plan:
@@ -17,15 +17,21 @@ def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings:
 
     A plan must hold no view of `indices[0]`, or neither would ever be freed.
     """
-    fingerprint: tuple[int, ...] = ()
+    fingerprint: tuple[Any, ...] = ()
     for index in indices:
-        fingerprint += index.data_ptr(), index.numel(), 0 if index.is_inference() else index._version
+        fingerprint += (
+            index.data_ptr(),
+            index.numel(),
+            index.stride(),
+            0 if index.is_inference() else index._version,
+        )
     address = fingerprint[0]
     if not address:
         return build(*indices, *settings)
     kept = _plans.get(address)
     if kept is None or kept[0] != fingerprint:
-        for index in indices:
+        watched = kept is not None and kept[0][::4] == fingerprint[::4]  # the same memory, written to
+        for index in () if watched else indices:
             weakref.finalize(index.untyped_storage(), _plans.pop, address, None).atexit = False
         kept = _plans[address] = fingerprint, {}
     key, plans = (build, settings), kept[1]

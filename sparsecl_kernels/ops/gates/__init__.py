@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.checks import check_device, check_floating, check_integer, check_real
+from ...runtime.checks import FLOAT_DTYPES, check_device, check_floating, check_integer, check_real
 from ...runtime.op import Op, new_like
 from ...runtime.philox import draw_seed
 from ...runtime.precision import widened
@@ -36,11 +36,12 @@ def hard_concrete(
     if weight is not None:
         _check_weight(weight, log_alpha)
 
+    seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
     key = None
     if training and seed is None:
         key = draw_seed(log_alpha.device)
-    elif training:
-        key = log_alpha.new_full((), check_integer("seed", seed, 0, 2**63 - 1), dtype=torch.int64)
+    elif training and seed is not None:
+        key = log_alpha.new_full((), seed, dtype=torch.int64)
     settings = key, temperature if training else 1.0, *limits
     if weight is None or (weight.shape == log_alpha.shape and weight.dtype is log_alpha.dtype):
         return _hard_concrete(log_alpha, weight, *settings)
@@ -60,6 +61,8 @@ def expected_l0(
     """
     check_floating("log_alpha", log_alpha)
     temperature, limits = checked_temperature(temperature), _checked_limits(limits)
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be a floating-point dtype or None; got {dtype}")
     total = _expected_l0(log_alpha, temperature * math.log(limits[1] / -limits[0]))
     return total.to(dtype or log_alpha.dtype)
 

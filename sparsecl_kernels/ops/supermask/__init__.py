@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...formats.bit_mask import BitMask
 from ...formats.mask_stack import MaskStack
-from ...runtime.checks import check_device, check_floating, check_fraction, check_real
+from ...runtime.checks import check_device, check_finite, check_floating, check_fraction, check_real
 from ...runtime.op import Op, new_like
 from ...runtime.precision import working_dtype
 from ..products import autocast, check_linear_shapes, operands
@@ -68,7 +68,7 @@ def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) 
     check_linear_shapes(x, None, *mask.shape)
     if torch._C._is_any_autocast_enabled():
         (x,) = autocast(x)
-    return _signed_linear(x, mask.words, negative.words, mask.shape[0], float(scale))
+    return _signed_linear(x, mask.words, negative.words, mask.shape[0], check_finite("scale", scale))
 
 
 def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
