@@ -56,5 +56,5 @@ def test_the_environment_sets_the_defaults(probe):
 
 
 def test_an_unknown_back_end_in_the_environment_is_named():
-    done = run_python("import sparsecl_kernels", SPARSECL_BACKEND="gpu")
-    assert "SPARSECL_BACKEND must be one of auto, reference, cpp, triton; got 'gpu'" in done.stderr
+    done = run_python("from sparsecl_kernels.cli import main; main(['info'])", SPARSECL_BACKEND="gpu")
+    assert done.stderr == "Error: SPARSECL_BACKEND must be one of auto, reference, cpp, triton; got 'gpu'\n"
