@@ -1,6 +1,5 @@
 """Uncertainty-guided continual learning (Ebrahimi et al., 2020): a weight moves as far as it is unsure."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
@@ -9,11 +8,12 @@ from torch.nn.functional import cross_entropy, softplus
 from torch.optim import Optimizer
 
 from ..nn.bayesian import BayesianLinear, with_divergence
-from ..runtime.checks import check_integer, check_real
+from ..runtime.checks import check_integer
 from .batches import Batches
-from .continual import Continual, Criterion
+from .continual import Continual, Criterion, checked_positive
 
-DIVERGENCE_WEIGHT = 0.01
+DIVERGENCE_WEIGHT = 0.001
+GAIN = 10.0
 
 
 class BayesByBackprop(Continual):
@@ -36,9 +36,7 @@ class BayesByBackprop(Continual):
     ) -> None:
         super().__init__(model, head, criterion=criterion)
         self.samples = check_integer("samples", samples, 1)
-        self.divergence_weight = check_real("divergence_weight", divergence_weight)
-        if not 0 <= self.divergence_weight < math.inf:
-            raise ValueError(f"divergence_weight must be finite and at least 0; got {divergence_weight}")
+        self.divergence_weight = checked_positive("divergence_weight", divergence_weight, or_zero=True)
         self.layers: dict[str, Any] = {
             name: each for name, each in model.named_modules() if isinstance(each, self.layer_kind)
         }
@@ -87,28 +85,32 @@ class BayesByBackprop(Continual):
 
 
 class UCB(BayesByBackprop):
-    """After the first task, each mean's rate is multiplied by its sigma as the task begins.
+    """After the first task, each mean's rate is multiplied by `gain` times its sigma as the task begins.
 
     Heads, and layers that are not Bayesian, keep the full rate. `constant_rate` is the control: every mean
     gets the average sigma, which shows what is owed to uncertainty and what to a smaller rate.
     """
 
     def __init__(
-        self, model: nn.Module, head: nn.Module | None = None, *, constant_rate: bool = False, **options: Any
+        self,
+        model: nn.Module,
+        head: nn.Module | None = None,
+        *,
+        gain: float = GAIN,
+        constant_rate: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(model, head, **options)
-        self.constant_rate = constant_rate
+        self.gain, self.constant_rate = checked_positive("gain", gain), constant_rate
 
     @torch.no_grad()
     def prepare(self, data: Batches | None) -> None:
         super().prepare(data)
         if self.num_tasks:
-            sigmas = {name: softplus(rho) for name, (_, rho) in self.posteriors().items()}
-            average = torch.cat([each.flatten() for each in sigmas.values()]).mean()
-            for name, sigma in sigmas.items():
-                self.memory[f"rate.{name}"] = (
-                    average.to(sigma.dtype, copy=True) if self.constant_rate else sigma
-                )
+            rates = {name: self.gain * softplus(rho) for name, (_, rho) in self.posteriors().items()}
+            average = torch.cat([each.flatten() for each in rates.values()]).mean()
+            for name, rate in rates.items():
+                self.memory[f"rate.{name}"] = average.to(rate.dtype, copy=True) if self.constant_rate else rate
 
     def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
         scaled = self.posteriors() if self.num_tasks and self.task_is_open else {}

@@ -1,5 +1,6 @@
 """UCB-P (Ebrahimi et al., 2020): a task keeps the weights of highest signal to noise, and frees the rest."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..ops.masked import apply_mask
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction, check_real
 from .batches import Batches
+from .continual import accuracy
 from .task_inference import evaluating
 from .ucb import BayesByBackprop
 
@@ -71,17 +73,16 @@ class UCBPrune(BayesByBackprop):
     def outputs(self, x: Tensor, task: int | None) -> Tensor:
         if task is None or task == self.num_tasks:
             return super().outputs(x, task)
-        return self._under({name: self.memory[f"masks.{name}"][task] for name in self.posteriors()}, x, task)
+        masks = {name: self.memory[f"masks.{name}"][task] for name in self.posteriors()}
+        return self._under(self._means(masks), task, x)
 
     @torch.no_grad()
     def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
-        batches = list(_check_validation(validation))
-        least = self.accuracy(batches) - self.tolerance
-        labels = torch.cat([y for _, y in batches])
+        batches = self.batches(list(_check_validation(validation)))  # the same examples each time
+        least = accuracy(self, batches) - self.tolerance
         for share in _KEPT_SHARES:
             masks = {name: self._strongest(name, *pair, share) for name, pair in self.posteriors().items()}
-            predicted = torch.cat([self._under(masks, x, self.num_tasks).argmax(1) for x, _ in batches])
-            if int((predicted == labels).sum()) / labels.numel() >= least:
+            if accuracy(partial(self._under, self._means(masks), self.num_tasks), batches) >= least:
                 break
         for name, (mu, _) in self.posteriors().items():
             self.memory.append(f"masks.{name}", masks[name])
@@ -99,8 +100,10 @@ class UCBPrune(BayesByBackprop):
         ratios = (mu.float().abs() / softplus(rho.float())).nan_to_num_().masked_fill_(~free, torch.inf)
         return self.largest(ratios, mu.numel() - int((1 - share) * int(free.sum())))
 
-    def _under(self, masks: dict[str, Tensor], x: Tensor, task: int) -> Tensor:
-        means = {name: self.masked(mu, masks[name]) for name, (mu, _) in self.posteriors().items()}
+    def _means(self, masks: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.masked(mu, masks[name]) for name, (mu, _) in self.posteriors().items()}
+
+    def _under(self, means: dict[str, Tensor], task: int, x: Tensor) -> Tensor:
         with evaluating(self):
             features = torch.func.functional_call(self.model, means, x)
             return self.heads[task](features) if self.heads else features

@@ -8,17 +8,16 @@ from torch.nn.functional import linear
 
 from ..formats.pattern import UNSTRUCTURED
 from ..formats.winners import Winners, check_winners
+from ..ops.fanout import fanout_product
 from ..ops.products import check_linear_shapes, operands
 from ..ops.selection import select_winners
 from ..ops.sparse import sparse_product
-from ..ops.winners import winners_linear
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
 from .sparse import SparseLayer
 from .structured import new_parameter
 
 _CONTEXT_DENSITY = 0.1  # the paper's convention for the segments' scale
 _GATHERED_COST = 2  # of a multiply-add in a gathered row, against one in the sparse product
-_TABLE_COST = 32  # of an entry of the dense table, likewise
 
 
 class Synapses(SparseLayer):
@@ -37,19 +36,13 @@ class Synapses(SparseLayer):
         inputs, outputs = self.matrix_shape
         if isinstance(x, Winners):
             check_winners(x, inputs)
-            if self._table_pays(x):
-                return winners_linear(x, self.weight, bias)
+            if _GATHERED_COST * x.values.shape[-1] < self.density * inputs:
+                active, values, bias = operands(x.values, self.values, bias, "the layer")
+                return fanout_product(active, x.indices, values, self.crow, self.col, bias, outputs)
             x = x.to_dense()
         x, values, bias = operands(x, self.values, bias, "the layer")
         check_linear_shapes(x, bias, outputs, inputs)
         return sparse_product(x, values, bias, self.crow, self.col, outputs, *UNSTRUCTURED, True)
-
-    def _table_pays(self, x: Winners) -> bool:
-        """Whether writing the weights out densely, to gather the winners' rows, beats the sparse product."""
-        saved = self.density * x.width - _GATHERED_COST * x.values.shape[-1]  # for each row and output
-        if torch.compiler.is_compiling():  # a choice by the batch would fix its size
-            return saved > 0
-        return saved * x.shape[:-1].numel() > _TABLE_COST * x.width
 
     def extra_repr(self) -> str:
         return self._describe_pattern()

@@ -9,7 +9,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from ...baselines import bayesian as plain
-from ...methods.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
+from ...methods.ucb import DIVERGENCE_WEIGHT, GAIN, UCB, BayesByBackprop
 from ...ops.gaussian import PRIOR
 from ..learner import one_of, perceptron
 from ..sequential import Recipe, SequentialLearner
@@ -19,10 +19,10 @@ from ..sequential import Recipe, SequentialLearner
 class BayesianRecipe(Recipe):
     hidden: tuple[int, ...] = (1200,)
     heads: str = one_of("each", "one")
-    epochs: float = 2.0
-    lr: float = 3e-3
+    epochs: float = 1.0
+    lr: float = 2e-3
     samples: int = 1
-    sigma: float = 0.02  # at the start
+    sigma: float = 0.01  # at the start
     divergence_weight: float = DIVERGENCE_WEIGHT
 
 
@@ -61,10 +61,11 @@ class PlainUCB(PlainSampling, UCB):
 class OnKernels(BayesianLearner):
     @dataclass(frozen=True)
     class Settings(BayesianRecipe):
+        gain: float = GAIN
         constant_rate: bool = False
 
     kind: ClassVar[type[BayesByBackprop]] = UCB
-    arguments = ("constant_rate",)
+    arguments = ("gain", "constant_rate")
 
 
 class Plain(OnKernels):
