@@ -1,8 +1,8 @@
 // Hard-concrete gates and their expected L0 norm. Noise is regenerated from the seed, never stored.
 #include <numeric>
 
-#include "binding.h"
 #include "exponentials.h"
+#include "exported.h"
 #include "parallel.h"
 #include "philox.h"
 
@@ -125,12 +125,12 @@ void expected_l0_backward(float grad, Buffer log_alpha, float shift, Buffer out)
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("hard_concrete", hard_concrete, Kernel());
-  module.def("hard_concrete_backward", hard_concrete_backward, Kernel());
-  module.def("expected_l0", expected_l0, Kernel());
-  module.def("expected_l0_backward", expected_l0_backward, Kernel());
-});
+const Exported exported[] = {
+    {"hard_concrete", hard_concrete},
+    {"hard_concrete_backward", hard_concrete_backward},
+    {"expected_l0", expected_l0},
+    {"expected_l0_backward", expected_l0_backward},
+};
 
 }  // namespace
 }  // namespace sparsecl

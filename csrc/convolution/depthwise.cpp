@@ -1,6 +1,6 @@
 // The forward pass of a convolution in which each channel has its own kernel. No input is shared among
 // outputs' channels, so panels and plans would not pay, and each memory format gets a direct loop.
-#include "binding.h"
+#include "exported.h"
 #include "plan.h"
 #include "simd.h"
 #include "sparse/csr.h"
@@ -210,9 +210,7 @@ void depthwise_convolution(Planner& planner, Buffer crow, Buffer col, Buffer in,
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("depthwise_convolution", depthwise_convolution, Kernel());
-});
+const Exported exported{"depthwise_convolution", depthwise_convolution};
 
 }  // namespace
 }  // namespace sparsecl::convolution

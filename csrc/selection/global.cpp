@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "binding.h"
+#include "exported.h"
 #include "parallel.h"
 #include "row.h"
 
@@ -150,7 +150,7 @@ void topk_mask(std::vector<Buffer> scores, i64 k, bool magnitude, std::vector<Bu
   mark_globally(all, k);
 }
 
-const Exports exports([](py::module_& module) { module.def("topk_mask", topk_mask, Kernel()); });
+const Exported exported{"topk_mask", topk_mask};
 
 }  // namespace
 

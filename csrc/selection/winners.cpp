@@ -1,7 +1,7 @@
 // k-winners over a tensor seen as (outer, n, inner). ops/selection/reference.py defines the bits.
 #include <mutex>
 
-#include "binding.h"
+#include "exported.h"
 #include "global.h"
 #include "selector.h"
 
@@ -291,11 +291,11 @@ void select_winners(Buffer x, Buffer boost, i64 k, i64 n, bool relu, Buffer valu
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("k_winners", k_winners, Kernel());
-  module.def("keep_winners", keep_winners, Kernel());
-  module.def("select_winners", select_winners, Kernel());
-});
+const Exported exported[] = {
+    {"k_winners", k_winners},
+    {"keep_winners", keep_winners},
+    {"select_winners", select_winners},
+};
 
 }  // namespace
 }  // namespace sparsecl::selection

@@ -1,6 +1,6 @@
 // Products for a few samples. Dense rows are rebuilt in registers from a bitmap, so only kept bytes are read.
-#include "binding.h"
 #include "bitmap.h"
+#include "exported.h"
 
 namespace sparsecl::sparse {
 namespace {
@@ -182,10 +182,10 @@ void bitmap_outer(const Bitmap& bitmap, i64 batch, Buffer a, Buffer b, bool pack
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("bitmap_product", bitmap_product, Kernel());
-  module.def("bitmap_outer", bitmap_outer, Kernel());
-});
+const Exported exported[] = {
+    {"bitmap_product", bitmap_product},
+    {"bitmap_outer", bitmap_outer},
+};
 
 }  // namespace
 }  // namespace sparsecl::sparse

@@ -1,8 +1,8 @@
 // Kernels that follow a pattern's own indices, checking each as they go, and so need no plan.
 #include <limits>
 
-#include "binding.h"
 #include "csr.h"
+#include "exported.h"
 #include "simd.h"
 
 namespace sparsecl::sparse {
@@ -93,11 +93,11 @@ void gather_values(Buffer crow, Buffer col, i64 columns, Buffer dense, Buffer va
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("indexed_product", indexed_product, Kernel());
-  module.def("scatter_values", scatter_values, Kernel());
-  module.def("gather_values", gather_values, Kernel());
-});
+const Exported exported[] = {
+    {"indexed_product", indexed_product},
+    {"scatter_values", scatter_values},
+    {"gather_values", gather_values},
+};
 
 }  // namespace
 }  // namespace sparsecl::sparse

@@ -1,5 +1,5 @@
 // Sparse products and sampled products over tiles: how the work is shared, and what happens around a sweep.
-#include "binding.h"
+#include "exported.h"
 #include "sweep.h"
 
 namespace sparsecl::sparse {
@@ -195,7 +195,7 @@ void tiled_product(const Tiles& tiles, i64 batch, Buffer inputs, Buffer values, 
   });
 }
 
-const Exports exports([](py::module_& module) { module.def("tiled_product", tiled_product, Kernel()); });
+const Exported exported{"tiled_product", tiled_product};
 
 }  // namespace
 }  // namespace sparsecl::sparse

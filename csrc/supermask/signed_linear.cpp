@@ -1,5 +1,5 @@
 // A product with weights of -scale, 0 or scale, read at 2 bits each. Outputs are the SIMD axis.
-#include "binding.h"
+#include "exported.h"
 #include "parallel.h"
 #include "tables.h"
 
@@ -97,7 +97,7 @@ void signed_linear(Buffer x, Buffer words, Buffer negative, i64 batch, i64 input
   });
 }
 
-const Exports exports([](py::module_& module) { module.def("signed_linear", signed_linear, Kernel()); });
+const Exported exported{"signed_linear", signed_linear};
 
 }  // namespace
 }  // namespace sparsecl

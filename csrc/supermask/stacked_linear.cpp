@@ -1,5 +1,5 @@
 // One layer under every task's mask at once, straight from the bits. Tasks are the SIMD axis.
-#include "binding.h"
+#include "exported.h"
 #include "parallel.h"
 #include "tables.h"
 
@@ -134,7 +134,7 @@ void stacked_linear(Buffer x, Buffer weight, Buffer stack, bool shared, i64 batc
   });
 }
 
-const Exports exports([](py::module_& module) { module.def("stacked_linear", stacked_linear, Kernel()); });
+const Exported exported{"stacked_linear", stacked_linear};
 
 }  // namespace
 }  // namespace sparsecl

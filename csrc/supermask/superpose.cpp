@@ -1,5 +1,5 @@
 // A weighted sum of packed masks, and its transpose: the sum of some values under each mask.
-#include "binding.h"
+#include "exported.h"
 #include "parallel.h"
 #include "tables.h"
 
@@ -176,10 +176,10 @@ void masked_sums(Buffer weight, Buffer grad, Buffer stack, Buffer out) {
   }
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("superpose", superpose, Kernel());
-  module.def("masked_sums", masked_sums, Kernel());
-});
+const Exported exported[] = {
+    {"superpose", superpose},
+    {"masked_sums", masked_sums},
+};
 
 }  // namespace
 }  // namespace sparsecl

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "binding.h"
 #include "exponentials.h"
+#include "exported.h"
 #include "parallel.h"
 
 namespace sparsecl {
@@ -324,7 +324,7 @@ float train_scores(Buffer x, Buffer labels, std::vector<i64> widths, std::vector
   return loss;
 }
 
-const Exports exports([](py::module_& module) { module.def("train_scores", train_scores, Kernel()); });
+const Exported exported{"train_scores", train_scores};
 
 }  // namespace
 }  // namespace sparsecl

@@ -1,5 +1,5 @@
 // Dense weights under one supermask.
-#include "binding.h"
+#include "exported.h"
 #include "parallel.h"
 #include "tables.h"
 
@@ -44,10 +44,10 @@ void signed_weight(Buffer words, Buffer negative, float scale, Buffer out) {
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("supermask", supermask, Kernel());
-  module.def("signed_weight", signed_weight, Kernel());
-});
+const Exported exported[] = {
+    {"supermask", supermask},
+    {"signed_weight", signed_weight},
+};
 
 }  // namespace
 }  // namespace sparsecl

@@ -1,5 +1,5 @@
 // The wide product and its gradients over whole rows of outputs, in float32.
-#include "binding.h"
+#include "exported.h"
 #include "spread.h"
 
 namespace sparsecl::wide {
@@ -119,11 +119,11 @@ void wide_outer(Buffer values, Buffer indices, Buffer a, Buffer mask, Buffer see
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("wide_product", wide_product, Kernel());
-  module.def("wide_dots", wide_dots, Kernel());
-  module.def("wide_outer", wide_outer, Kernel());
-});
+const Exported exported[] = {
+    {"wide_product", wide_product},
+    {"wide_dots", wide_dots},
+    {"wide_outer", wide_outer},
+};
 
 }  // namespace
 }  // namespace sparsecl::wide

@@ -1,6 +1,6 @@
 // The wide product and its gradients at a few outputs of each sample, in float32: the backward of a layer
 // that selects. Each input is hashed against those outputs alone, so the cost does not depend on the width.
-#include "binding.h"
+#include "exported.h"
 #include "layer.h"
 
 namespace sparsecl::wide {
@@ -107,10 +107,10 @@ void wide_sampled_outer(Buffer values, Buffer indices, Buffer at, Buffer a, Buff
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("wide_sampled", wide_sampled, Kernel());
-  module.def("wide_sampled_outer", wide_sampled_outer, Kernel());
-});
+const Exported exported[] = {
+    {"wide_sampled", wide_sampled},
+    {"wide_sampled_outer", wide_sampled_outer},
+};
 
 }  // namespace
 }  // namespace sparsecl::wide

@@ -2,7 +2,7 @@
 // and where synapses are few, outputs that none reaches cost almost nothing.
 #include <mutex>
 
-#include "binding.h"
+#include "exported.h"
 #include "selection/row.h"
 #include "spread.h"
 
@@ -161,7 +161,7 @@ std::vector<i64> wide_select(Buffer values, Buffer indices, Buffer weight, Buffe
   return short_rows;
 }
 
-const Exports exports([](py::module_& module) { module.def("wide_select", wide_select, Kernel()); });
+const Exported exported{"wide_select", wide_select};
 
 }  // namespace
 }  // namespace sparsecl::wide

@@ -4,7 +4,7 @@
 // |x - X| |w| + |X| |w - W|. Those norms, and the bias, ride along as three more columns.
 #include <cmath>
 
-#include "binding.h"
+#include "exported.h"
 #include "table.h"
 
 namespace sparsecl::winners {
@@ -44,9 +44,7 @@ void round_with_bounds(Buffer matrix, Buffer bias, i64 rows, i64 features, i64 p
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("round_with_bounds", round_with_bounds, Kernel());
-});
+const Exported exported{"round_with_bounds", round_with_bounds};
 
 }  // namespace
 }  // namespace sparsecl::winners

@@ -1,5 +1,5 @@
 // Each sample's dot products with the weight rows of its winners.
-#include "binding.h"
+#include "exported.h"
 #include "indices.h"
 #include "sparse/panel.h"
 #include "table.h"
@@ -107,7 +107,7 @@ void winners_dots(Buffer a, Buffer indices, Buffer weight, i64 batch, i64 k, i64
   });
 }
 
-const Exports exports([](py::module_& module) { module.def("winners_dots", winners_dots, Kernel()); });
+const Exported exported{"winners_dots", winners_dots};
 
 }  // namespace
 }  // namespace sparsecl::winners

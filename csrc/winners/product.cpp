@@ -1,7 +1,7 @@
 // The gathering product and its outer product.
 #include <numeric>
 
-#include "binding.h"
+#include "exported.h"
 #include "indices.h"
 #include "tiled.h"
 
@@ -100,10 +100,10 @@ void winners_outer(Buffer values, Buffer indices, Buffer a, i64 batch, i64 k, i6
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("winners_product", winners_product, Kernel());
-  module.def("winners_outer", winners_outer, Kernel());
-});
+const Exported exported[] = {
+    {"winners_product", winners_product},
+    {"winners_outer", winners_outer},
+};
 
 }  // namespace
 }  // namespace sparsecl::winners

@@ -1,0 +1,80 @@
+// Binds every `Exported` kernel, so that pybind11 is compiled once for all of them.
+#include "exported.h"
+
+#include "binding.h"
+
+namespace sparsecl {
+namespace {
+
+std::vector<const Exported*>& all_exported() {
+  static std::vector<const Exported*> all;
+  return all;
+}
+
+template <class T>
+bool load(py::handle source, T& value) {
+  py::detail::make_caster<T> caster;
+  if (!caster.load(source, true)) return false;
+  value = py::detail::cast_op<T>(std::move(caster));
+  return true;
+}
+
+bool load(py::handle source, Exported::Instance& instance) {
+  py::detail::type_caster_generic caster(*instance.type);
+  return caster.load(source, false) && (instance.address = caster.value);
+}
+
+py::object call(const Exported& exported, const py::args& given) {
+  const size_t count = exported.blank_arguments.size();
+  if (given.size() != count)
+    throw py::type_error(std::string(exported.name) + " takes " + std::to_string(count) + " arguments");
+  std::vector<Exported::Argument> arguments;
+  arguments.reserve(count);
+  for (size_t i = 0; i < count; i++) {
+    arguments.push_back(exported.blank_arguments[i]());
+    if (!std::visit([&](auto& argument) { return load(given[i], argument); }, arguments[i]))
+      throw py::type_error(std::string(exported.name) + " cannot take " + std::string(py::repr(given[i])));
+  }
+  return py::cast([&] {
+    [[maybe_unused]] const Kernel::type guard{};
+    return exported.run(arguments.data());
+  }());
+}
+
+std::string annotation(std::monostate) { return "None"; }
+std::string annotation(bool) { return "bool"; }
+std::string annotation(int) { return "int"; }
+std::string annotation(i64) { return "int"; }
+std::string annotation(double) { return "float"; }
+std::string annotation(Buffer) { return "torch.Tensor | None"; }
+std::string annotation(Exported::Instance instance) {
+  return py::detail::clean_type_id(instance.type->name());
+}
+template <class Sequence, class Element = typename Sequence::value_type>
+std::string annotation(const Sequence&) {
+  return "collections.abc.Sequence[" + annotation(Element()) + "]";
+}
+
+// As pybind11 would write it. The stub is made from it.
+std::string signature(const Exported& exported) {
+  const auto annotate = [](const auto& blank) { return annotation(blank); };
+  std::string text = std::string(exported.name) + "(";
+  for (size_t i = 0; i < exported.blank_arguments.size(); i++)
+    text += (i ? ", arg" : "arg") + std::to_string(i) + ": " +
+            std::visit(annotate, exported.blank_arguments[i]());
+  return text + ") -> " + std::visit(annotate, exported.blank_result());
+}
+
+const Exports exports([](py::module_& module) {
+  py::options options;
+  options.disable_function_signatures();
+  for (const Exported* each : all_exported())
+    module.def(
+        each->name, [each](const py::args& given) { return call(*each, given); }, signature(*each).c_str());
+});
+
+}  // namespace
+
+void Exported::enlist() const { all_exported().push_back(this); }
+
+}  // namespace sparsecl
