@@ -21,6 +21,7 @@ from .selfless import Selfless
 from .snip import orthogonal_init_, repair_isometry_, snip_
 from .supsup import SupSup
 from .task_stream import TaskStream
+from .temporal_memory import TemporalMemory
 from .ucb import UCB
 from .ucb_prune import UCBPrune
 
@@ -47,6 +48,7 @@ __all__ = [
     "Selfless",
     "SupSup",
     "TaskStream",
+    "TemporalMemory",
     "UCBPrune",
     "clamp_gates_",
     "cubic_density",

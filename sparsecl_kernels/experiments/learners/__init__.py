@@ -27,6 +27,7 @@ METHODS = (
     "dendrites",
     "oml",
     "anml",
+    "temporal-memory",
 )
 
 
