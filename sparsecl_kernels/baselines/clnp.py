@@ -14,7 +14,9 @@ class MaskedPerceptron(nn.Module):
     With `own` units it trains, and `trainable` has a float mask for each of its parameters.
     """
 
-    def __init__(self, layers: Sequence[Any], units: Sequence[Tensor], own: Sequence[Tensor] | None = None) -> None:
+    def __init__(
+        self, layers: Sequence[Any], units: Sequence[Tensor], own: Sequence[Tensor] | None = None
+    ) -> None:
         super().__init__()
         self.layers: Any = nn.ModuleList(layers if own is None else copy.deepcopy(layers))
         self.units = [each.to(layers[0].weight) for each in units]

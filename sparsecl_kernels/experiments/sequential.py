@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..methods.continual import Continual
+from ..methods.continual import Continual, MakeOptimizer
 from ..runtime.backend import use_backend
 from .learner import Learner, Tensors, one_of, perceptron
 from .scenarios import Batch, Scenario, Task, View
@@ -64,6 +64,10 @@ class SequentialLearner(Learner):
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
         """The method around the network."""
 
+    def optimizer(self) -> MakeOptimizer | None:
+        """In place of the method's own."""
+        return None
+
     def learn(self, task: Task) -> Tensors:
         chosen, train, validation = self.settings, task.train, None
         if self.held_out:
@@ -72,7 +76,7 @@ class SequentialLearner(Learner):
             validation = Passes(replace(train, rows=rows[:count]), chosen.batch)
             train = replace(train, rows=rows[count:])
         self.method.learn(
-            Passes(train, chosen.batch), validation, epochs=chosen.epochs, lr=chosen.lr, anneal=chosen.anneal
+            Passes(train, chosen.batch), validation, epochs=chosen.epochs, lr=chosen.lr, anneal=chosen.anneal, optimizer=self.optimizer()
         )
         return {}
 
@@ -90,7 +94,7 @@ class SequentialLearner(Learner):
 
 
 class InPlainTorch(SequentialLearner):
-    """Comes first among a twin's bases. It is for a method whose reference route is as a user would write it."""
+    """A twin's first base, for a method whose reference route is just what a careful user would write."""
 
     def learn(self, task: Task) -> Tensors:
         with use_backend("reference"):

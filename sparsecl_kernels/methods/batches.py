@@ -14,6 +14,8 @@ from ..runtime.checks import check_integer
 Batch = tuple[Tensor, Tensor]
 Data = Dataset[Any] | Iterable[Sequence[Tensor]]
 
+_EMPTY = "data must hold at least one example; got none"
+
 
 class Batches:
     """`(inputs, targets)` on `device`. A `Dataset` is shuffled and cut to `size`; other data come batched."""
@@ -25,8 +27,8 @@ class Batches:
                 "data must be a Dataset, a DataLoader or a list of batches, which can be read more than "
                 f"once; got {type(data).__name__}"
             )
-        if isinstance(data, Sized) and isinstance(data, Dataset) and not len(data):
-            raise ValueError("data must hold at least one example; got an empty Dataset")
+        if _has_length(data) and not len(data):  # type: ignore[arg-type]
+            raise ValueError(_EMPTY)
         if isinstance(data, Dataset) and type(data) is not TensorDataset:
             data = DataLoader(data, size, shuffle=not isinstance(data, IterableDataset))
         self._data: Any = data
@@ -41,7 +43,7 @@ class Batches:
             empty = False
             yield batch[0].to(self.device), batch[1].to(self.device)
         if empty:
-            raise ValueError("data must hold at least one batch; got none")
+            raise ValueError(_EMPTY)
 
     def __len__(self) -> int:
         return self._length
@@ -50,9 +52,13 @@ class Batches:
     def _length(self) -> int:
         if isinstance(self._data, TensorDataset):
             return -(-len(self._data) // self.size)
-        source = getattr(self._data, "dataset", self._data)
-        return len(self._data) if isinstance(source, Sized) else sum(1 for _ in self)
+        return len(self._data) if _has_length(self._data) else sum(1 for _ in self)
 
     def repeated(self, steps: int) -> Iterator[Batch]:
         """So many batches, from as many passes as that takes."""
         return islice((batch for _ in range(steps) for batch in self), steps)
+
+
+def _has_length(data: Data) -> bool:
+    """A `DataLoader` claims one even over a stream."""
+    return isinstance(data, Sized) and (not isinstance(data, DataLoader) or isinstance(data.dataset, Sized))

@@ -105,8 +105,8 @@ class CLNP(Continual):
         for depth, left in enumerate(self.capacity_left()):
             if not left:
                 raise CapacityError(
-                    f"hidden layer {depth + 1} has no free unit for task {self.num_tasks}: earlier tasks hold all "
-                    f"{self.widths[depth]}. Use a wider model, a larger l1 or margin, or fewer recruits"
+                    f"hidden layer {depth + 1} has no free unit for task {self.num_tasks}: earlier tasks "
+                    f"hold all {self.widths[depth]}. Use a wider model, or a larger l1 or margin"
                 )
         self.draft = self._draft(self._candidates()).train(self.training)
 
@@ -129,7 +129,9 @@ class CLNP(Continual):
 
     def step(self, optimizer: Optimizer) -> None:
         weights = self.draft.weights()
-        if not any(each is weights[max(weights)] for group in optimizer.param_groups for each in group["params"]):
+        if not any(
+            each is weights[max(weights)] for group in optimizer.param_groups for each in group["params"]
+        ):
             raise ValueError("the optimiser must be made from task_parameters(), after begin_task")
         penalised_step(optimizer, {weight: Penalty(l1=self.l1[depth]) for depth, weight in weights.items()})
 
@@ -146,7 +148,9 @@ class CLNP(Continual):
         self.draft, self.l1 = self._draft(units, stages), [0.0] * len(l1)
         try:
             with torch.enable_grad():
-                self.fit(data, self.optimizer(self.retraining_lr), math.ceil(self.retraining * len(data)), True)
+                self.fit(
+                    data, self.optimizer(self.retraining_lr), math.ceil(self.retraining * len(data)), True
+                )
             final = self.draft
         finally:
             self.draft, self.l1 = trained, l1
@@ -171,17 +175,25 @@ class CLNP(Continual):
         for done, depth in enumerate(reversed(range(len(units))), 1):
             weights = stages.weight(depth + 1)
             weights = weights[units[depth + 1] & ~active[depth + 1]] if done > 1 else weights
-            scores = activities[depth] * torch.linalg.vector_norm(weights, dim=(0, 2), dtype=torch.float32)
-            ranked = scores.cpu().masked_fill(~units[depth], -1).argsort(descending=True, stable=True)
-
-            def keeping(count: int, depth: int = depth, ranked: Tensor = ranked) -> list[Tensor]:
-                chosen = torch.zeros_like(units[depth]).index_fill_(0, ranked[:count], True)
-                return self._with_sources([*units[:depth], chosen, *units[depth + 1 :]])
-
+            scores = activities[depth] * torch.linalg.vector_norm(weights.float(), dim=(0, 2))
             least = best - self.margin * done / len(units)
-            count = _first(lambda count: accuracy(self._network(stages, keeping(count)), validation) >= least, int(units[depth].sum()))
-            units = keeping(count)
+            units = self._thinned(stages, units, depth, scores.cpu(), validation, least)
         return units
+
+    def _thinned(
+        self, stages: Stages, units: Units, depth: int, scores: Tensor, validation: Batches, least: float
+    ) -> list[Tensor]:
+        """By bisection, with so few of one layer's best units that the accuracy is only just `least`."""
+        ranked = scores.masked_fill(~units[depth], -1).argsort(descending=True, stable=True)
+
+        def keeping(count: int) -> list[Tensor]:
+            chosen = torch.zeros_like(units[depth]).index_fill_(0, ranked[:count], True)
+            return self._with_sources([*units[:depth], chosen, *units[depth + 1 :]])
+
+        def suffices(count: int) -> bool:
+            return accuracy(self._network(stages, keeping(count)), validation) >= least
+
+        return keeping(1 + bisect_left(range(1, int(units[depth].sum())), True, key=suffices))
 
     def _with_sources(self, units: list[Tensor]) -> list[Tensor]:
         """An earlier task's unit needs all that its task ran in the layer below."""
@@ -202,7 +214,9 @@ class CLNP(Continual):
         """For each hidden layer, bool `(tasks, units)` on the CPU."""
         if not self.num_tasks:
             return [torch.zeros(0, width, dtype=torch.bool) for width in self.widths]
-        return [unpack_bits(self.memory[f"units.{depth}"].cpu(), width) for depth, width in enumerate(self.widths)]
+        return [
+            unpack_bits(self.memory[f"units.{depth}"].cpu(), width) for depth, width in enumerate(self.widths)
+        ]
 
     def _active(self) -> list[Tensor]:
         return [each.any(0) for each in self._units_by_task()]
@@ -235,11 +249,6 @@ def _each(name: str, value: Any, count: int) -> list[Any]:
     if len(values) not in (1, count):
         raise ValueError(f"{name} must be one number, or {count} for this model; got {len(values)}")
     return values * (count // len(values))
-
-
-def _first(passes: Callable[[int], bool], most: int) -> int:
-    """By bisection, a count from 1 that passes while the one below it does not; `most` is known to."""
-    return 1 + bisect_left(range(1, most), True, key=passes)
 
 
 def _size(module: nn.Module) -> int:

@@ -74,7 +74,7 @@ class Continual(nn.Module):
 
         `data` is a `Dataset` of `(input, target)`, or a `DataLoader` or list of such batches. `optimizer`
         makes one from the parameters; by default it is the method's own, at the rate `lr`. With `anneal`
-        the rates fall to 0 along a cosine.
+        the rates fall to 0 along a cosine. An error puts everything back as it was before the call.
         """
         epochs, lr = checked_positive("epochs", epochs), checked_positive("lr", lr)
         if optimizer is not None and not callable(optimizer):
@@ -84,10 +84,16 @@ class Continual(nn.Module):
             )
         batches = self.batches(data, batch_size)
         held_out = self._batches(validation, batch_size)
-        self.begin_task(batches)
-        chosen = self.optimizer(lr) if optimizer is None else optimizer(self.task_parameters())
-        self.fit(batches, chosen, math.ceil(epochs * len(batches)), anneal)
-        return self.end_task(batches, held_out)
+        self._check_closed()
+        before = copy.deepcopy(self.state_dict())
+        try:
+            self.begin_task(batches)
+            chosen = self.optimizer(lr) if optimizer is None else optimizer(self.task_parameters())
+            self.fit(batches, chosen, math.ceil(epochs * len(batches)), anneal)
+            return self.end_task(batches, held_out)
+        except Exception:
+            self.load_state_dict(before)
+            raise
 
     def fit(self, batches: Batches, optimizer: Optimizer, steps: int, anneal: bool) -> None:
         """The training loop."""
@@ -103,8 +109,7 @@ class Continual(nn.Module):
 
     def begin_task(self, data: Data | None = None) -> None:
         """Opens the next task. Make the optimiser afterwards. `data` is for the methods that ask for it."""
-        if self.task_is_open:
-            raise ValueError("a task is still open; call end_task before the next")
+        self._check_closed()
         batches = self._batches(data)
         self._resize_heads(self.num_tasks + 1)
         self.zero_grad()
@@ -168,6 +173,10 @@ class Continual(nn.Module):
 
     def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
         """Called in evaluation mode as a task ends, while it is still open."""
+
+    def _check_closed(self) -> None:
+        if self.task_is_open:
+            raise ValueError("a task is still open; call end_task before the next")
 
     def _batches(self, data: Data | None, size: int = _BATCH_SIZE) -> Batches | None:
         return data if data is None or isinstance(data, Batches) else self.batches(data, size)

@@ -44,7 +44,9 @@ class Anchored(Continual):
         check_fraction("decay", decay)
         damping = checked_positive("damping", damping)
         self.measure, self.decay, self.anchors, self.damping = measure, decay, anchors, damping
-        self.strength = checked_positive("strength", STRENGTHS[measure] if strength is None else strength, or_zero=True)
+        self.strength = checked_positive(
+            "strength", STRENGTHS[measure] if strength is None else strength, or_zero=True
+        )
         self._l1 = 0.0
         self._unguarded: dict[str, Tensor] = {}  # the weights as the task began, until the penalty is used
 
@@ -58,7 +60,9 @@ class Anchored(Continual):
         if torch.is_grad_enabled() and self.measure != "si":
             self._unguarded = {}
         weights, anchors = dict(self.model.named_parameters()), self.memory.group("anchor")
-        terms = ((each * (weights[name] - anchors[name]).square()).sum() for name, each in self.importance.items())
+        terms = (
+            (each * (weights[name] - anchors[name]).square()).sum() for name, each in self.importance.items()
+        )
         return self.strength * sum(terms, torch.zeros((), device=self.device))
 
     def prepare(self, data: Batches | None) -> None:
@@ -71,7 +75,13 @@ class Anchored(Continual):
     def step(self, optimizer: Optimizer) -> None:
         self._unguarded, kept = {}, self.memory.tensors.get
         penalties = {
-            weight: Penalty(kept("importance." + name), kept("anchor." + name), self.strength, self._l1, kept("path." + name))
+            weight: Penalty(
+                kept("importance." + name),
+                kept("anchor." + name),
+                self.strength,
+                self._l1,
+                kept("path." + name),
+            )
             for name, weight in self.model.named_parameters()
         }
         penalised_step(optimizer, penalties)

@@ -25,6 +25,9 @@ class Joint(Continual):
     def remember(self, data: Data) -> None:
         self._earlier.append(self.batches(data))
 
+    def prepare(self, data: Batches | None) -> None:
+        self._streams = []
+
     def task_parameters(self) -> list[nn.Parameter]:
         return [each for each in self.parameters() if each.requires_grad]
 

@@ -139,13 +139,24 @@ def _gradients(
     chunk = max(_ELEMENTS_AT_ONCE // max(sum(each.numel() for each in values.values()), 1), 1)
     for xs, ys in zip(x.split(chunk), y.split(chunk), strict=True):
         try:
-            with torch.no_grad(), warnings.catch_warnings():
+            with _put_back(model), torch.no_grad(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 stacked = vmap(grad(score), (None, 0, 0))(values, xs, ys)
         except RuntimeError:  # vmap refuses control flow that depends on the data, and torch's RNNs
             yield from _one_by_one(model, parameters, xs, ys, scores)
         else:
             yield stacked
+
+
+@contextmanager
+def _put_back(model: nn.Module) -> Iterator[None]:
+    """`functional_call` leaves its tensors in modules that are registered twice or derive their weights."""
+    saved = [(table, dict(table)) for each in model.modules() for table in (vars(each), each._parameters)]
+    try:
+        yield
+    finally:
+        for table, entries in saved:
+            table.update(entries)
 
 
 def _one_by_one(

@@ -15,14 +15,23 @@ from .importance import Anchored
 from .task_inference import evaluating
 
 # With the usual strength of each.
-REGULARISERS = {"slnid": 1e-3, "slni": 1e-3, "snid": 5e-4, "sni": 5e-4, "l1": 1e-3, "decov": 1e-3, "l1-weights": 1e-4, "none": 0.0}
+REGULARISERS = {
+    "slnid": 1e-3,
+    "slni": 1e-3,
+    "snid": 5e-4,
+    "sni": 5e-4,
+    "l1": 1e-3,
+    "decov": 1e-3,
+    "l1-weights": 1e-4,
+    "none": 0.0,
+}
 DISCOUNTS = "max", "sum"
 _RELUS = {torch.relu, torch.relu_, nn.functional.relu, Tensor.relu, Tensor.relu_}
 _WIDTHS_PER_DEVIATION = 6
 
 
 class Selfless(Anchored):
-    """An importance method, `measure`, with `inhibition` times a `regulariser` on each hidden layer's activity.
+    """An importance method, `measure`, with `inhibition` times a `regulariser` on the hidden activity.
 
     "sni" penalises every pair of units that are active together, and "slni" only neighbours. "snid" and
     "slnid" spare the units that earlier tasks rely on, by the "max" or "sum" of a pair's importances. "l1",
@@ -49,7 +58,9 @@ class Selfless(Anchored):
         check_choice("discount", discount, DISCOUNTS)
         self.regulariser, self.discount = regulariser, discount
         usual = REGULARISERS[regulariser]
-        self.inhibition = checked_positive("inhibition", usual if inhibition is None else inhibition, or_zero=True)
+        self.inhibition = checked_positive(
+            "inhibition", usual if inhibition is None else inhibition, or_zero=True
+        )
         self._l1 = self.inhibition if regulariser == "l1-weights" else 0.0
         self._layers = None if layers is None else list(layers)
         if not set(self._layers or ()) <= set(model.modules()):
@@ -84,7 +95,9 @@ class Selfless(Anchored):
             for x, _ in self.batches(data):
                 with self._watching() as activities:
                     self(x, task)
-                counts.append(torch.tensor([[int(each.count_nonzero()), each.numel()] for each in activities]))
+                counts.append(
+                    torch.tensor([[int(each.count_nonzero()), each.numel()] for each in activities])
+                )
         active, in_all = torch.stack(counts).sum(0).double().T
         return (active / in_all).tolist()
 
@@ -117,13 +130,19 @@ class Selfless(Anchored):
         importance, width = self.memory.tensors.get(f"units.{place}"), activity.shape[1]
         made_from, coupling = self._couplings.get(place, (None, None))
         like = None if coupling is None else (len(coupling), coupling.device, coupling.dtype)
-        if coupling is None or made_from is not importance or like != (width, activity.device, activity.dtype):
+        if (
+            coupling is None
+            or made_from is not importance
+            or like != (width, activity.device, activity.dtype)
+        ):
             exponent = activity.new_zeros(width, width)
             if self.regulariser in ("slni", "slnid"):
                 line = torch.arange(width, device=activity.device) * (_WIDTHS_PER_DEVIATION / width)
                 exponent += (line[:, None] - line).square() / 2
             if importance is not None:
-                exponent += (torch.maximum if self.discount == "max" else torch.add)(importance[:, None], importance)
+                exponent += (torch.maximum if self.discount == "max" else torch.add)(
+                    importance[:, None], importance
+                )
             # Subnormal factors would slow every product, and change nothing.
             coupling = exponent.neg().exp().masked_fill_(exponent > 40, 0).fill_diagonal_(0)
             self._couplings[place] = importance, coupling

@@ -15,17 +15,21 @@ _BY_UNIT = "weight", "bias", "running_mean", "running_var"
 
 
 class Stages:
-    """A stage is a linear or convolutional layer and the modules up to the next. The last gives the outputs."""
+    """A stage is a linear or convolutional layer, and the modules up to the next one."""
 
     def __init__(self, network: nn.Module) -> None:
         chain = in_order(network)
         starts = [place for place, each in enumerate(chain) if isinstance(each, nn.Linear | nn.Conv2d)]
         joined = {link.source for link in links(network)}
         ends = [*chain[: starts[0]], *chain[starts[-1] + 1 :]] if starts else []
-        if len(starts) < 2 or any(chain[place] not in joined for place in starts[:-1]) or any(each.state_dict() for each in ends):
+        if (
+            len(starts) < 2
+            or any(chain[place] not in joined for place in starts[:-1])
+            or any(each.state_dict() for each in ends)
+        ):
             raise ValueError(
-                "model must be a torch.nn.Sequential of at least two dense Linear or Conv2d layers, with only "
-                "activations, batch norms, pooling, dropout and Flatten between them"
+                "model must be a torch.nn.Sequential of at least two dense Linear or Conv2d layers, with "
+                "only activations, batch norms, pooling, dropout and Flatten between them"
             )
         self.before = chain[: starts[0]]
         self.stages: list[list[Any]] = [chain[start:end] for start, end in pairwise([*starts, len(chain)])]
@@ -44,7 +48,9 @@ class Stages:
             part = tensor.detach()[rows].clone()
             if tensor is layer.weight:
                 part = self.weight(depth)[rows][:, columns].reshape(len(part), -1, *part.shape[2:]).clone()
-            ready[id(tensor)] = nn.Parameter(part, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else part
+            ready[id(tensor)] = (
+                nn.Parameter(part, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else part
+            )
         block = nn.Sequential(*copy.deepcopy(self.stages[depth], ready))
         units, sources = ready[id(layer.weight)].shape[:2]
         sides = "channels" if isinstance(layer, nn.Conv2d) else "features"
@@ -55,7 +61,9 @@ class Stages:
         return block
 
     @torch.no_grad()
-    def paste(self, depth: int, block: nn.Sequential, rows: Tensor | slice, columns: Tensor | slice, clear: bool) -> None:
+    def paste(
+        self, depth: int, block: nn.Sequential, rows: Tensor | slice, columns: Tensor | slice, clear: bool
+    ) -> None:
         """The reverse of `cut`. With `clear`, those units' other incoming weights become zero."""
         for whole, part in zip(_by_unit(self.stages[depth]), _by_unit(list(block)), strict=True):
             if whole is self.layers[depth].weight:
@@ -67,7 +75,10 @@ class Stages:
 
     def subnetwork(self, units: Units) -> nn.Sequential:
         """A frozen copy that has only these units."""
-        blocks = (self.cut(depth, *sides) for depth, sides in enumerate(zip([*units, ALL], [ALL, *units], strict=True)))
+        blocks = (
+            self.cut(depth, *sides)
+            for depth, sides in enumerate(zip([*units, ALL], [ALL, *units], strict=True))
+        )
         modules = [*copy.deepcopy(self.before), *(module for block in blocks for module in block)]
         return nn.Sequential(*modules).requires_grad_(False).eval()
 
@@ -123,7 +134,9 @@ class Draft(nn.Module):
     def activity_sums(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         """For each hidden layer, each unit's absolute output, summed over the batch; 0 for absent units."""
         sums = []
-        for each, units, width, images in zip(self.activities(x), self._read[1:], widths, self._images, strict=False):
+        for each, units, width, images in zip(
+            self.activities(x), self._read[1:], widths, self._images, strict=False
+        ):
             each = each.abs() if images else each.abs().movedim(-1, 1)
             sizes = each.sum(0, dtype=torch.float32).reshape(len(units), -1).mean(1)
             sums.append(sizes.new_zeros(width).index_copy_(0, units.to(sizes.device), sizes))

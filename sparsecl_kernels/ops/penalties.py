@@ -34,14 +34,18 @@ def penalised_step(optimizer: Optimizer, penalties: Mapping[Any, Penalty]) -> No
     Plain Adam on the CPU takes one pass over each tensor, and works on the optimiser's own state.
     """
     if not _fits_kernel(optimizer, penalties):
-        return _step_in_torch(optimizer, {key: each for key, each in penalties.items() if key.grad is not None})
+        return _step_in_torch(
+            optimizer, {key: each for key, each in penalties.items() if key.grad is not None}
+        )
     for group in optimizer.param_groups:
         settings = float(group["lr"]), *map(float, group["betas"]), group["eps"]
         for weight in group["params"]:
             if weight.grad is not None:
                 state = optimizer.state[weight]
                 moments = state["exp_avg"], state["exp_avg_sq"], float(state["step"].add_(1))
-                kernels().penalised_adam(weight, weight.grad, *moments, *settings, *penalties.get(weight, _NONE))
+                kernels().penalised_adam(
+                    weight, weight.grad, *moments, *settings, *penalties.get(weight, _NONE)
+                )
                 torch.autograd.graph.increment_version(weight)
 
 

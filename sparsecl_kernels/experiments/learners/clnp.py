@@ -39,7 +39,10 @@ class OnKernels(SequentialLearner):
 
     def report(self) -> dict[str, Any]:
         masks = self.method.memory.group("units")
-        return {"capacity_left": self.method.capacity_left(), "mask_bytes": sum(each.nbytes for each in masks.values())}
+        return {
+            "capacity_left": self.method.capacity_left(),
+            "mask_bytes": sum(each.nbytes for each in masks.values()),
+        }
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:
         return [f"Free units, by layer: {', '.join(f'{each:.1%}' for each in result['capacity_left'])}"]
@@ -64,7 +67,9 @@ class PlainCLNP(CLNP):
         return _PlainDraft((stages or self._stages(self.num_tasks)).layers, units, own)
 
     def _network(self, stages: Stages, units: Units) -> nn.Module:
-        return MaskedPerceptron([*stages.layers[:-1], copy.deepcopy(stages.layers[-1]).requires_grad_(False)], units)
+        return MaskedPerceptron(
+            [*stages.layers[:-1], copy.deepcopy(stages.layers[-1]).requires_grad_(False)], units
+        )
 
 
 class Plain(OnKernels):

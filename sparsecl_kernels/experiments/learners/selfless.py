@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...methods import Selfless
+from ...methods.continual import MakeOptimizer
 from ...methods.importance import STRENGTHS
 from ...methods.selfless import DISCOUNTS, REGULARISERS
 from ..learner import one_of
@@ -20,6 +23,7 @@ _COUNTED_IMAGES = 1000  # of each task, for the share of active units
 class Settings(Recipe):
     hidden: tuple[int, ...] = (128, 128)
     batch: int = 200
+    optimizer: str = one_of("adam", "sgd")
     measure: str = one_of(*STRENGTHS)
     strength: float = 0.0  # by default, one that suits the measure
     regulariser: str = one_of(*REGULARISERS)
@@ -27,11 +31,30 @@ class Settings(Recipe):
     discount: str = one_of(*DISCOUNTS)
 
 
+class _Uncentred(nn.Module):
+    """Makes black zero again, as in the paper. Else the weights of the background would count as important."""
+
+    def __init__(self, offset: float) -> None:
+        super().__init__()
+        self.offset = offset
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.offset
+
+
 class OnKernels(SequentialLearner):
     Settings = Settings
     default_scenario = "permuted-mnist"
     default_tasks = 5
     method: Selfless
+
+    def network(self) -> nn.Sequential:
+        dataset = self.scenario.dataset
+        return super().network().insert(0, _Uncentred(dataset.mean / dataset.deviation))
+
+    def optimizer(self) -> MakeOptimizer | None:
+        sgd = partial(torch.optim.SGD, lr=self.settings.lr, momentum=0.9, fused=True)
+        return sgd if self.settings.optimizer == "sgd" else None
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Selfless:
         chosen = self.settings

@@ -23,7 +23,14 @@ class OnKernels(SequentialLearner):
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
         chosen = self.settings
-        return SI(model, head, strength=chosen.strength, decay=chosen.decay, anchors=chosen.anchors, damping=chosen.damping)
+        return SI(
+            model,
+            head,
+            strength=chosen.strength,
+            decay=chosen.decay,
+            anchors=chosen.anchors,
+            damping=chosen.damping,
+        )
 
 
 class Plain(InPlainTorch, OnKernels):
