@@ -1,4 +1,4 @@
-// Adam's step, with the gradients of the continual methods' penalties added in the same pass.
+// Steps of Adam and SGD, with the gradients of the continual methods' penalties added in the same pass.
 #include <cmath>
 
 #include "binding.h"
@@ -18,34 +18,58 @@ SPARSECL_INLINE Floats square_root(Floats v) {
 // The moments of a weight that gets no more gradient decay into subnormals, which many CPUs are slow on.
 SPARSECL_INLINE Floats flushed(Floats v) { return ((Words)v & 0x7f800000) == 0 ? Floats{} : v; }
 
-void penalised_adam(Buffer weight, Buffer grad, Buffer mean, Buffer square, double step, double rate,
-                    double beta1, double beta2, float eps, Buffer importance, Buffer anchor, float strength,
-                    float l1, Buffer path) {
+// As in ops/penalties.py: importance, anchor, strength, l1 and path.
+using Penalty = std::tuple<Buffer, Buffer, float, float, Buffer>;
+
+// Takes `move(index, elements left, penalised gradient)` from each vector of weights.
+template <class Move>
+void descend(Buffer weight, Buffer grad, const Penalty& penalty, Move move) {
   const i64 count = weight.size;
-  float *w = weight.as<float>(count), *m = mean.as<float>(count), *v = square.as<float>(count);
-  const float *g = grad.as<const float>(count), *omega = importance.as_optional<const float>(count);
-  const float* anchors = omega ? anchor.as<const float>(count) : nullptr;
-  float* work = path.as_optional<float>(count);
-  const float size = rate / (1 - std::pow(beta1, step)), unbias = 1 / std::sqrt(1 - std::pow(beta2, step));
-  const float fresh1 = 1 - beta1, fresh2 = 1 - beta2, stale2 = beta2;
+  float *w = weight.as<float>(count), *path = std::get<4>(penalty).as_optional<float>(count);
+  const float *g = grad.as<const float>(count),
+              *importance = std::get<0>(penalty).as_optional<const float>(count);
+  const float* anchor = importance ? std::get<1>(penalty).as<const float>(count) : nullptr;
+  const float pull = 2 * std::get<2>(penalty), l1 = std::get<3>(penalty);
   parallel_for(ceil_div(count, kLanes), kVectorsPerThread, [=](i64 begin, i64 end) {
     for (i64 i = begin * kLanes; i < end * kLanes; i += kLanes) {
       const i64 left = count - i;
-      const Floats before = load(w + i, left), own = load(g + i, left), old_mean = load(m + i, left);
+      const Floats before = load(w + i, left), own = load(g + i, left);
       Floats total = own + (before > 0 ? splat(l1) : before < 0 ? splat(-l1) : Floats{});
-      if (omega) total += 2 * strength * load(omega + i, left) * (before - load(anchors + i, left));
-      const Floats first = flushed(old_mean + (total - old_mean) * fresh1);
-      const Floats second = flushed(load(v + i, left) * stale2 + total * total * fresh2);
-      const Floats after = before - size * first / (square_root(second) * unbias + eps);
-      store(m + i, first, left);
-      store(v + i, second, left);
+      if (importance) total += pull * load(importance + i, left) * (before - load(anchor + i, left));
+      const Floats after = before - move(i, left, total);
       store(w + i, after, left);
-      if (work) store(work + i, load(work + i, left) - own * (after - before), left);
+      if (path) store(path + i, load(path + i, left) - own * (after - before), left);
     }
   });
 }
 
-const Exports exports([](py::module_& module) { module.def("penalised_adam", penalised_adam, Kernel()); });
+void penalised_adam(Buffer weight, Buffer grad, Penalty penalty, Buffer mean, Buffer square, double step,
+                    double rate, double beta1, double beta2, float eps) {
+  float *m = mean.as<float>(weight.size), *v = square.as<float>(weight.size);
+  const float size = rate / (1 - std::pow(beta1, step)), unbias = 1 / std::sqrt(1 - std::pow(beta2, step));
+  const float fresh1 = 1 - beta1, fresh2 = 1 - beta2, stale2 = beta2;
+  descend(weight, grad, penalty, [=](i64 i, i64 left, Floats total) {
+    const Floats old = load(m + i, left), first = flushed(old + (total - old) * fresh1);
+    const Floats second = flushed(load(v + i, left) * stale2 + total * total * fresh2);
+    store(m + i, first, left);
+    store(v + i, second, left);
+    return size * first / (square_root(second) * unbias + eps);
+  });
+}
+
+void penalised_sgd(Buffer weight, Buffer grad, Penalty penalty, Buffer velocity, float rate, float momentum) {
+  float* v = velocity.as<float>(weight.size);
+  descend(weight, grad, penalty, [=](i64 i, i64 left, Floats total) {
+    const Floats speed = flushed(load(v + i, left) * momentum + total);
+    store(v + i, speed, left);
+    return rate * speed;
+  });
+}
+
+const Exports exports([](py::module_& module) {
+  module.def("penalised_adam", penalised_adam, Kernel());
+  module.def("penalised_sgd", penalised_sgd, Kernel());
+});
 
 }  // namespace
 }  // namespace sparsecl

@@ -29,6 +29,8 @@ class Learner(ABC):
     # A frozen dataclass, whose fields `--set` changes. Numbers must be positive, unless the default is 0.
     Settings: ClassVar[type]
     default_scenario: ClassVar[str]
+    # On that scenario, if not its own usual number.
+    default_tasks: ClassVar[int | None] = None
     # Settings under which the plain PyTorch twin does the same thing.
     comparable_settings: ClassVar[Mapping[str, str]] = {}
 
@@ -85,6 +87,10 @@ class Learner(ABC):
 
     def report(self) -> dict[str, Any]:
         """Further entries for result.json."""
+        return {}
+
+    def speeds(self) -> dict[str, float]:
+        """Further entries, in seconds, that the suite compares."""
         return {}
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:

@@ -59,7 +59,8 @@ class Run:
         self.device = ranks.device(torch.device(request.device))
         if kind.single_task and request.tasks not in (None, 1):
             raise ValueError(f"--tasks must be 1 for {request.method}, which learns one; got {request.tasks}")
-        tasks = 1 if kind.single_task else request.tasks
+        usual_tasks = kind.default_tasks if name == kind.default_scenario else None
+        tasks = 1 if kind.single_task else usual_tasks if request.tasks is None else request.tasks
         self.scenario = Scenario.named(name, request.data, tasks, request.seed, self.device, request.validate)
         self._seed(_BUILDING, 0)
         self.learner = kind(self.scenario, settings)
@@ -179,7 +180,7 @@ class Run:
             "threads": torch.get_num_threads(),
             "ranks": self.ranks.count,
         }
-        result = self.description | circumstances | self.learner.report()
+        result = self.description | circumstances | self.learner.report() | self.learner.speeds()
         result |= {"stored_bytes": model.stat().st_size} | summary
         self.folder.write_json("result.json", result)
         return result

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean, median
 from typing import Any, ClassVar
 
 import torch
@@ -10,8 +12,12 @@ from torch import Tensor, nn
 
 from ..methods.continual import Continual, MakeOptimizer
 from ..runtime.backend import use_backend
+from ..runtime.timer import time_contenders
 from .learner import Learner, Tensors, one_of, perceptron
 from .scenarios import Batch, Scenario, Task, View
+
+_TIMED_BATCH = 256
+_TIMED_TASKS = 10
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class SequentialLearner(Learner):
         each = settings.heads == "each" or (settings.heads == "usual" and scenario.kind == "split")
         head = model.pop(-1) if each else None
         self.method = self.wrap(model, head).to(scenario.device).eval()
+        self._step_seconds: list[float] = []
 
     @property
     def task_given(self) -> bool:
@@ -76,9 +83,28 @@ class SequentialLearner(Learner):
             validation = Passes(replace(train, rows=rows[:count]), chosen.batch)
             train = replace(train, rows=rows[count:])
         self.method.learn(
-            Passes(train, chosen.batch), validation, epochs=chosen.epochs, lr=chosen.lr, anneal=chosen.anneal, optimizer=self.optimizer()
+            Passes(train, chosen.batch),
+            validation,
+            epochs=chosen.epochs,
+            lr=chosen.lr,
+            anneal=chosen.anneal,
+            optimizer=self.optimizer(),
         )
-        return {}
+        return {"step_seconds": torch.tensor(self.method.step_seconds)}
+
+    def keep(self, added: Tensors) -> None:
+        self._step_seconds.append(float(added["step_seconds"]))
+
+    @torch.no_grad()
+    def speeds(self) -> dict[str, float]:
+        """A training step, and inference on a batch of one task: both as the mean over the tasks."""
+        tasks = range(0, self.scenario.tasks, -(-self.scenario.tasks // _TIMED_TASKS))
+        times = []
+        for number in tasks:
+            x, _ = next(self.scenario.task(number).test.in_order(_TIMED_BATCH))
+            rounds = time_contenders({"task": partial(self.predict, x, number)}, x.device, budget=0)
+            times.append(median(rounds["task"]))
+        return {"step_seconds": fmean(self._step_seconds), "inference_seconds": fmean(times)}
 
     def state(self) -> Tensors:
         return {name: each.contiguous() for name, each in self.method.state_dict().items()}

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -49,6 +50,7 @@ class Continual(nn.Module):
             raise ValueError("model must have parameters to learn; got none")
         self.memory = Memory(self.device)
         self.num_tasks, self.task_is_open = 0, False  # an open task's number is `num_tasks`
+        self.step_seconds = math.nan  # on average, in the latest call of `learn`
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +91,9 @@ class Continual(nn.Module):
         try:
             self.begin_task(batches)
             chosen = self.optimizer(lr) if optimizer is None else optimizer(self.task_parameters())
-            self.fit(batches, chosen, math.ceil(epochs * len(batches)), anneal)
+            steps, clock = math.ceil(epochs * len(batches)), time.perf_counter()
+            self.fit(batches, chosen, steps, anneal)
+            self.step_seconds = (time.perf_counter() - clock) / steps
             return self.end_task(batches, held_out)
         except Exception:
             self.load_state_dict(before)

@@ -25,48 +25,49 @@ class Penalty(NamedTuple):
 
 
 _NONE = Penalty()
+_MOMENTS: dict[type, str] = {torch.optim.Adam: "exp_avg", torch.optim.SGD: "momentum_buffer"}
+_VARIANTS = "weight_decay", "amsgrad", "maximize", "differentiable", "dampening", "nesterov"
 
 
 @torch.no_grad()
 def penalised_step(optimizer: Optimizer, penalties: Mapping[Any, Penalty]) -> None:
     """`optimizer.step()`, as if each parameter's penalty had been part of the loss.
 
-    Plain Adam on the CPU takes one pass over each tensor, and works on the optimiser's own state.
+    Plain Adam, and SGD with momentum, take one pass over each CPU tensor, and keep their own state.
     """
-    if not _fits_kernel(optimizer, penalties):
-        return _step_in_torch(
-            optimizer, {key: each for key, each in penalties.items() if key.grad is not None}
-        )
-    for group in optimizer.param_groups:
-        settings = float(group["lr"]), *map(float, group["betas"]), group["eps"]
-        for weight in group["params"]:
-            if weight.grad is not None:
-                state = optimizer.state[weight]
-                moments = state["exp_avg"], state["exp_avg_sq"], float(state["step"].add_(1))
-                kernels().penalised_adam(
-                    weight, weight.grad, *moments, *settings, *penalties.get(weight, _NONE)
-                )
-                torch.autograd.graph.increment_version(weight)
+    stepped = [
+        (group, each) for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+    ]
+    if not _fits_kernel(optimizer, stepped, penalties):
+        return _step_in_torch(optimizer, {each: penalties[each] for _, each in stepped if each in penalties})
+    for group, weight in stepped:
+        state, operands = optimizer.state[weight], (weight, weight.grad, penalties.get(weight, _NONE))
+        if type(optimizer) is torch.optim.Adam:
+            moments = state["exp_avg"], state["exp_avg_sq"], state["step"].add_(1)
+            kernels().penalised_adam(*operands, *moments, group["lr"], *group["betas"], group["eps"])
+        else:
+            kernels().penalised_sgd(*operands, state["momentum_buffer"], group["lr"], group["momentum"])
+        torch.autograd.graph.increment_version(weight)
 
 
-def _fits_kernel(optimizer: Optimizer, penalties: Mapping[Any, Penalty]) -> bool:
+def _fits_kernel(
+    optimizer: Optimizer, stepped: list[tuple[Any, Any]], penalties: Mapping[Any, Penalty]
+) -> bool:
     """Never at the first step, which is left to the optimiser so that it sets up its state."""
-    if type(optimizer) is not torch.optim.Adam:
+    moment = _MOMENTS.get(type(optimizer))
+    if moment is None or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return False
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if any(group.get(name) for group in optimizer.param_groups for name in _VARIANTS):
         return False
-    for group in optimizer.param_groups:
-        if group["weight_decay"] or group["amsgrad"] or group["maximize"] or group["differentiable"]:
+    for _, weight in stepped:
+        state = optimizer.state.get(weight, {}).get(moment)
+        if state is None or backend_module(weight) != "cpu":
             return False
-        for weight in group["params"]:
-            if weight.grad is None:
-                continue
-            if not optimizer.state.get(weight) or backend_module(weight) != "cpu":
-                return False
-            importance, anchor, _, _, path = penalties.get(weight, _NONE)
-            tensors = weight, weight.grad, optimizer.state[weight]["exp_avg"], importance, anchor, path
-            if not all(each is None or _is_plain(each) for each in tensors):
-                return False
+        importance, anchor, _, _, path = penalties.get(weight, _NONE)
+        if not all(
+            each is None or _is_plain(each) for each in (weight, weight.grad, state, importance, anchor, path)
+        ):
+            return False
     return True
 
 

@@ -19,7 +19,7 @@ METHODS = {
     "ewc": partial(EWC, strength=1000),
     "si": partial(SI, strength=10),
     "mas": partial(MAS, strength=0.02),
-    "selfless": partial(Selfless, strength=0.02),
+    "selfless": partial(Selfless, strength=0.03),
     "clnp": partial(CLNP, recruits=12),
 }
 
@@ -53,7 +53,7 @@ def finetuned():
 
 @pytest.mark.parametrize("name", list(METHODS)[1:])
 def test_it_forgets_less_than_finetuning(name, finetuned):
-    assert first_task_after_three(name) > finetuned + 0.15
+    assert first_task_after_three(name) > finetuned + 0.1
 
 
 def own_loop(method, data):

@@ -209,6 +209,10 @@ def test_the_regularisers_worked_by_hand(regulariser, value):
         model, regulariser=regulariser, inhibition=2, criterion=lambda outputs, y: 0 * outputs.sum()
     )
     assert method.loss(ACTIVITY, None).item() == pytest.approx(2 * value)
+    if value:
+        activity = ACTIVITY.double().add(0.5).requires_grad_()
+        assert torch.autograd.gradcheck(method.regularisation, activity)
+        assert torch.autograd.gradgradcheck(method.regularisation, activity)
     assert method.active_shares([(ACTIVITY, torch.zeros(2))]) == [4 / 6]
 
 

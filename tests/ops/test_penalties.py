@@ -1,14 +1,19 @@
+from functools import partial
+
 import pytest
 import torch
 
 from sparsecl_kernels.ops import penalties
 from sparsecl_kernels.ops.penalties import Penalty, penalised_step
 
+ADAM = partial(torch.optim.Adam, lr=0.01, betas=(0.8, 0.9), eps=1e-3)
+SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.8)
 
-def check(size, layout=lambda each: each, **options):
+
+def check(size, kind=ADAM, layout=lambda each: each, **options):
     start, anchor, importance = (layout(each) for each in torch.rand(3, size, 3))
     ours, theirs = ([torch.nn.Parameter(start - 0.5) for _ in range(2)] for _ in range(2))
-    optimizers = [torch.optim.Adam(each, 0.01, (0.8, 0.9), 1e-3, **options) for each in (ours, theirs)]
+    optimizers = [kind(each, **options) for each in (ours, theirs)]
     path, expected_path = torch.zeros_like(start), torch.zeros_like(start)
     for _ in range(4):
         grad, before = torch.randn_like(start), theirs[0].detach().clone()
@@ -22,12 +27,12 @@ def check(size, layout=lambda each: each, **options):
     torch.testing.assert_close(*(each.state_dict()["state"] for each in optimizers))
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kind", [ADAM, partial(ADAM, fused=True), SGD])
 @pytest.mark.parametrize("size", [1, 16, 23, 17001])
-def test_the_kernel_is_adam_on_the_penalised_loss(threaded, size, fused, monkeypatch):
+def test_the_kernel_is_the_optimiser_on_the_penalised_loss(threaded, size, kind, monkeypatch):
     in_torch, steps = penalties._step_in_torch, []
     monkeypatch.setattr(penalties, "_step_in_torch", lambda *args: steps.append(in_torch(*args)))
-    check(size, fused=fused)
+    check(size, kind)
     assert len(steps) == 1
 
 
@@ -36,6 +41,9 @@ def test_the_kernel_is_adam_on_the_penalised_loss(threaded, size, fused, monkeyp
     [
         {"weight_decay": 0.1},
         {"amsgrad": True},
+        {"kind": SGD, "nesterov": True},
+        {"kind": SGD, "dampening": 0.5},
+        {"kind": SGD, "momentum": 0},
         {"maximize": True},
         {"layout": torch.t},
         {"layout": torch.Tensor.double},

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...methods import MAS, Continual
-from ...methods.importance import ANCHORS
+from ...methods.importance import ANCHORS, STRENGTHS
 from ..learner import one_of
 from ..sequential import InPlainTorch, Recipe, SequentialLearner
 
 
 @dataclass(frozen=True)
 class Settings(Recipe):
-    strength: float = 1.0
+    strength: float = STRENGTHS["mas"]
     decay: float = 1.0
     anchors: str = one_of(*ANCHORS)
 

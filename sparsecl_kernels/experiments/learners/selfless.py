@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,8 @@ _COUNTED_IMAGES = 1000  # of each task, for the share of active units
 class Settings(Recipe):
     hidden: tuple[int, ...] = (128, 128)
     batch: int = 200
-    optimizer: str = one_of("adam", "sgd")
+    lr: float = 0.03
+    optimizer: str = one_of("sgd", "adam")
     measure: str = one_of(*STRENGTHS)
     strength: float = 0.0  # by default, one that suits the measure
     regulariser: str = one_of(*REGULARISERS)
@@ -32,7 +33,7 @@ class Settings(Recipe):
 
 
 class _Uncentred(nn.Module):
-    """Makes black zero again, as in the paper. Else the weights of the background would count as important."""
+    """Makes black zero again, as in the paper, so that weights from the background are unimportant."""
 
     def __init__(self, offset: float) -> None:
         super().__init__()
@@ -46,6 +47,7 @@ class OnKernels(SequentialLearner):
     Settings = Settings
     default_scenario = "permuted-mnist"
     default_tasks = 5
+    kind: ClassVar[type[Selfless]] = Selfless
     method: Selfless
 
     def network(self) -> nn.Sequential:
@@ -58,7 +60,7 @@ class OnKernels(SequentialLearner):
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Selfless:
         chosen = self.settings
-        return Selfless(
+        return self.kind(
             model,
             head,
             measure=chosen.measure,
@@ -79,8 +81,13 @@ class OnKernels(SequentialLearner):
         return [f"Active units, by layer: {', '.join(f'{each:.1%}' for each in result['active_units'])}"]
 
 
+class PlainSelfless(Selfless):
+    def _pairs(self, activity: Tensor, coupling: Tensor) -> Tensor:
+        return (activity * (activity @ coupling)).sum()
+
+
 class Plain(InPlainTorch, OnKernels):
-    pass
+    kind = PlainSelfless
 
 
 ON_KERNELS, PLAIN = OnKernels, Plain

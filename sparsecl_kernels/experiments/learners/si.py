@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...methods import SI, Continual
-from ...methods.importance import ANCHORS
+from ...methods.importance import ANCHORS, STRENGTHS
 from ..learner import one_of
 from ..sequential import InPlainTorch, Recipe, SequentialLearner
 
 
 @dataclass(frozen=True)
 class Settings(Recipe):
-    strength: float = 10.0
+    strength: float = STRENGTHS["si"]
     decay: float = 1.0
     anchors: str = one_of(*ANCHORS)
     damping: float = 0.1
