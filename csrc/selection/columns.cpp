@@ -99,25 +99,28 @@ void keep_many(const Ints* keys, i64 count, i64 size, Key flip, Ints* best) {
   }
 }
 
-// A key that at least k keys reach and at most k exceed: the last winner's, or the first loser's.
+// As many as `size`, a power of two, of the largest.
+template <int kSize = 1>
+void keep_best(const Ints* keys, i64 count, i64 size, Key flip, Ints* best) {
+  if constexpr (kSize > kBlock)
+    keep_many(keys, count, size, flip, best);
+  else if (size == kSize)
+    keep_few<kSize>(keys, count, flip, best);
+  else
+    keep_best<2 * kSize>(keys, count, size, flip, best);
+}
+
+}  // namespace
+
 Ints find_thresholds(Ints* keys, i64 count, i64 k) {
   if (k == 0 || k == count) return splat(k == 0 ? kAboveAll : kBelowAll);
   const i64 rank = std::min(k, count - k), size = network_size(count, k);
   const Key flip = rank == k ? 0 : ~0;
   Ints* best = keys + ((count + size - 1) & -size);
   std::fill(keys + count, best, splat(kBelowAll ^ flip));
-  if (size == 4)
-    keep_few<4>(keys, count, flip, best);
-  else if (size == 8)
-    keep_few<8>(keys, count, flip, best);
-  else if (size == kBlock)
-    keep_few<kBlock>(keys, count, flip, best);
-  else
-    keep_many(keys, count, size, flip, best);
+  keep_best(keys, count, size, flip, best);
   return best[rank - 1] ^ flip;
 }
-
-}  // namespace
 
 void mark_columns(Ints* keys, i64 count, i64 k, Words* words) {
   const Ints threshold = find_thresholds(keys, count, k);

@@ -8,7 +8,7 @@ namespace sparsecl::selection {
 
 // How many of the best keys the network keeps sorted. It ranks the losers when they are fewer.
 constexpr i64 network_size(i64 count, i64 k) {
-  i64 size = 4;
+  i64 size = 1;
   while (size < std::min(k, count - k)) size *= 2;
   return size;
 }
@@ -16,7 +16,11 @@ constexpr i64 network_size(i64 count, i64 k) {
 // In vectors: the keys, their padding, and two sorted runs.
 constexpr i64 column_room(i64 count, i64 k) { return key_room(count) + 3 * network_size(count, k); }
 
-// Sets the bits of the k largest of `count` keys in each lane. `keys` has `column_room`.
+// A key that at least k of a lane's `count` keys reach and at most k exceed: the last winner's or, where the
+// losers are fewer, the first loser's. `keys` has `column_room`.
+Ints find_thresholds(Ints* keys, i64 count, i64 k);
+
+// Sets the bits of the k largest keys in each lane.
 void mark_columns(Ints* keys, i64 count, i64 k, Words* words);
 
 }  // namespace sparsecl::selection

@@ -140,7 +140,7 @@ void topk_mask(std::vector<Buffer> scores, i64 k, bool magnitude, std::vector<Bu
       const i64 size = scores[t].size;
       const auto* x = scores[t].as<const decltype(element)>(size);
       const auto write = [=](i64 begin, i64 count, Key* keys) {
-        if (!magnitude) return write_keys(x + begin, nullptr, count, keys);
+        if (!magnitude) return write_keys(x + begin, count, keys);
         for_each_vector(count, [=, from = x + begin](i64 i, i64 left) {
           store(keys + i, magnitude_keys(load(from + i, left)));
         });

@@ -18,6 +18,9 @@ constexpr i64 word_count(i64 bits) { return ceil_div(bits, kWordBits); }
 // The room that `count` keys need, since they are written and read a whole word's worth at a time.
 constexpr i64 key_room(i64 count) { return round_up(count, kWordBits) + kWordBits; }
 
+// Between rows of them: an odd number of cache lines, so that the rows use different sets.
+constexpr i64 key_stride(i64 count) { return key_room(count) + 16; }
+
 // Every NaN gets the one key above infinity's.
 SPARSECL_INLINE Ints magnitude_keys(Floats v) { return minimum((Ints)v & 0x7fffffff, splat(0x7f800001)); }
 
@@ -26,6 +29,8 @@ SPARSECL_INLINE Ints value_keys(Floats v) {
   const Ints magnitude = magnitude_keys(v);
   return (Ints)v <= Key(0xff800000) ? -magnitude : magnitude;
 }
+
+SPARSECL_INLINE Floats key_values(Ints keys) { return (Floats)(keys < 0 ? -keys | kBelowAll : keys); }
 
 // Fills the rest of the last word's worth of keys with losers.
 SPARSECL_INLINE void pad_keys(Key* keys, i64 count) {
@@ -40,26 +45,18 @@ SPARSECL_INLINE void for_each_vector(i64 count, Body&& body) {
   if (i < count) body(i, count - i);
 }
 
-// Writes the keys of `x`, times `factors` unless they are null.
-template <class T>
-SPARSECL_INLINE void write_keys(const T* x, const float* factors, i64 count, Key* keys) {
-  if (!factors)
-    return for_each_vector(count, [=](i64 i, i64 left) { store(keys + i, value_keys(load(x + i, left))); });
-  for_each_vector(count, [=](i64 i, i64 left) {
-    store(keys + i, value_keys(load(x + i, left) * load(factors + i, left)));
-  });
+// The same for work that may be done twice: the last vector overlaps the one before it, since a partial
+// vector is slow without AVX-512.
+template <class Body>
+SPARSECL_INLINE void cover_with_vectors(i64 count, Body&& body) {
+  if (count < kLanes) return body(0, count);
+  for (i64 i = 0; i < count - kLanes; i += kLanes) body(i, kLanes);
+  body(count - kLanes, kLanes);
 }
 
-// Lane i is the largest lane of `vectors[i]`. Overwrites them.
-template <int kSize = kLanes / 2>
-SPARSECL_INLINE Ints maximum_each(Ints (&vectors)[kLanes]) {
-#pragma GCC unroll 8
-  for (int i = 0; i < kSize; i++) {
-    swap_blocks<kSize>(vectors[i], vectors[i + kSize], std::make_index_sequence<kLanes>());
-    vectors[i] = maximum(vectors[i], vectors[i + kSize]);
-  }
-  if constexpr (kSize > 1) return maximum_each<kSize / 2>(vectors);
-  return vectors[0];
+template <class T>
+SPARSECL_INLINE void write_keys(const T* x, i64 count, Key* keys) {
+  cover_with_vectors(count, [=](i64 i, i64 left) { store(keys + i, value_keys(load(x + i, left))); });
 }
 
 // Moves a square of kLanes by kLanes keys across its diagonal.

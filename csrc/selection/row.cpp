@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "words.h"
+
 namespace sparsecl::selection {
 namespace {
 
@@ -31,24 +33,6 @@ struct Ranks {
     return reduce(best, maximum<Ints>);
   }
 };
-
-// Bit i is `test(keys + i)`, for a word's worth of keys.
-template <class Test>
-SPARSECL_INLINE uint32_t word_of(const Key* keys, Test test) {
-  uint32_t word = 0;
-#pragma GCC unroll 8
-  for (int i = 0; i < kWordBits; i += kLanes) word |= test(load(keys + i)) << i;
-  return word;
-}
-
-SPARSECL_INLINE uint32_t without_lowest(uint32_t bits, int count) {
-#ifdef __BMI2__
-  return _pdep_u32(~0u << count, bits);
-#else
-  while (count--) bits &= bits - 1;
-  return bits;
-#endif
-}
 
 // A larger sample narrows the bracket, and costs more to rank.
 i64 sample_size(i64 count) { return count < 2048 ? kFew : count / 32; }
@@ -135,17 +119,22 @@ void mark_row(const Key* keys, i64 count, i64 k, Key* work, uint32_t* words) {
   mark_to(keys, count, k, threshold, words);
 }
 
-void list_marked(const uint32_t* words, i64 count, i64 k, i64* positions) {
+void list_marked(const uint32_t* words, i64 count, i64* positions) {
   constexpr i64 kBatch = 64;  // words
-  int32_t offsets[kBatch * kWordBits + kLanes];
-  const bool sparse = k * 4 < word_count(count);
+  int32_t occupied[kBatch + kLanes], offsets[kBatch * kWordBits + kLanes];
   for (i64 first = 0; first < word_count(count); first += kBatch) {
-    i64 found = 0;
-    for (int w = 0; w < std::min(kBatch, word_count(count) - first); w++) {
-      const uint32_t word = words[first + w];
-      if (sparse && !word) continue;
+    const i64 size = std::min(kBatch, word_count(count) - first);
+    i64 visits = 0, found = 0;
+    for (int w = 0; w < size; w += kLanes) {
+      const LaneBits some = to_bits(load(words + first + w) != 0) & first_lanes(size - w);
+      store(occupied + visits, compress(some, kLane + w));
+      visits += __builtin_popcount(some);
+    }
+    for (i64 visit = 0; visit < visits; visit++) {
+      const uint32_t word = words[first + occupied[visit]];
+      const Ints start = kLane + occupied[visit] * kWordBits;
       for (int i = 0; i < kWordBits; i += kLanes) {
-        store(offsets + found, compress(word >> i & kAllLanes, kLane + (w * kWordBits + i)));
+        store(offsets + found, compress(word >> i & kAllLanes, start + i));
         found += __builtin_popcount(word >> i & kAllLanes);
       }
     }

@@ -47,7 +47,7 @@ inline void mark_to(const Key* keys, i64 count, i64 k, Key threshold, uint32_t* 
 // Sets the bits of the k largest keys, for 0 <= k <= count.
 void mark_row(const Key* keys, i64 count, i64 k, Key* work, uint32_t* words);
 
-// Writes the ascending positions of the k bits that are set among `count`.
-void list_marked(const uint32_t* words, i64 count, i64 k, i64* positions);
+// Writes the ascending positions of the bits that are set among `count`. Reads up to a vector past them.
+void list_marked(const uint32_t* words, i64 count, i64* positions);
 
 }  // namespace sparsecl::selection

@@ -14,6 +14,7 @@ from sparsecl_kernels.ops.selection import reference
 from ..support import DTYPES, dtypes, layouts, relaid, saved_bytes, seeds
 
 KINDS = ["normal", "ties", "special", "constant", "ascending", "descending", "rectified", "periodic"]
+KINDS += ["rising ties", "falling ties", "a few special", "mostly zero", "masked"]
 kinds = st.sampled_from(KINDS)
 shares = st.sampled_from([0, 0.001, 0.03, 0.1, 0.3, 0.5, 0.8, 0.98, 1])
 shapes = st.sampled_from(
@@ -23,11 +24,17 @@ shapes = st.sampled_from(
 
 def draw(kind, shape, dtype=torch.float32):
     x = torch.randn(shape)
-    if kind == "special":
+    if kind.endswith("special"):
         odd = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-42, -1e-42, 1, -1])
-        x = torch.where(torch.rand(shape) < 0.7, odd[torch.randint(len(odd), shape)], x)
+        x = torch.where(
+            torch.rand(shape) < (0.7 if kind == "special" else 0.005), odd[torch.randint(len(odd), shape)], x
+        )
     elif kind in ("ascending", "descending"):
         x = x.flatten().sort(descending=kind == "descending").values.view(shape)
+    elif kind in ("rising ties", "falling ties"):
+        x = (x * 4).round().sort(descending=kind == "falling ties").values
+    elif kind in ("mostly zero", "masked"):
+        x = x.where(torch.rand(shape) < 0.004, 0 if kind == "mostly zero" else -math.inf)
     elif kind == "periodic":
         x = x + 100 * (torch.arange(x.numel()).view(shape) % 16 == 0)
     return {"ties": x.round(), "constant": x * 0 - 2, "rectified": x.relu()}.get(kind, x).to(dtype)
@@ -117,11 +124,46 @@ def test_every_k_of_short_rows(threaded, kind):
         assert torch.equal(k_winners(x[0], k), expected[0])
 
 
-@given(st.sampled_from([1024, 1537, 5003]), st.integers(1, 16), kinds, dtypes, boosts, seeds)
-def test_few_winners_in_long_rows(threaded, width, k, kind, dtype, boost, seed):
+@pytest.mark.parametrize("width", [64, 100, 257, 700, 1024, 1537, 5003])
+def test_few_winners_among_rows_of_every_kind(threaded, width):
+    for dtype, k in zip([*DTYPES, *DTYPES], [1, 2, 3, 5, 12, 40], strict=True):
+        x = torch.cat([draw(kind, (3, width), dtype) for kind in KINDS])
+        check_k_winners(x, k)
+        check_select_winners(x[6:11], k, draw_boost("unit", x, -1))
+
+
+@pytest.mark.parametrize("kind", ["ascending", "descending", "constant", "rising ties", "falling ties"])
+@pytest.mark.parametrize("width", [33, 64, 97])
+def test_sorted_rows_and_rows_that_nearly_are(threaded, kind, width):
+    row = draw(kind, (1, width))
+    for k in range(width + 1):
+        assert torch.equal(k_winners(row, k), row.where(winning(row, k), 0))
+    for flaw in math.nan, 100, -100:
+        flawed = row.repeat(width, 1).fill_diagonal_(flaw)
+        got = torch.stack([k_winners(each, 9) for each in flawed])
+        assert_same(got, flawed.where(winning(flawed, 9), 0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_row_is_shared_among_threads(threaded, kind):
+    x = draw(kind, (66_001,))
+    check_k_winners(x, 30)
+
+
+@given(
+    st.integers(2, 35),
+    st.sampled_from([3, 40, 131, 900]),
+    kinds,
+    dtypes,
+    shares,
+    boosts,
+    st.booleans(),
+    seeds,
+)
+def test_any_number_of_contests_side_by_side(threaded, inner, n, kind, dtype, share, boost, relu, seed):
     torch.manual_seed(seed)
-    x = draw(kind, (3, width), dtype)
-    check_k_winners(x, k, boost=draw_boost(boost, x, -1))
+    x = draw(kind, (5, inner, n), dtype).mT.contiguous()
+    check_k_winners(x, math.ceil(share * n), 1, draw_boost(boost, x, 1), relu)
 
 
 large = st.sampled_from([((400, 70), 1), ((50, 555), 1), ((7, 4133), 1), ((70_001,), 0), ((2, 1500, 21), 1),
@@ -155,7 +197,15 @@ def test_a_sample_that_misleads_does_not_change_the_mask(threaded, sign):
 
 
 @pytest.mark.parametrize(
-    ("shape", "start", "stop"), [((3, 5, 7, 2), 1, 4), ((3, 37, 7, 2), 1, 2), ((9, 70), 1, 2)]
+    ("shape", "start", "stop"),
+    [
+        ((3, 5, 7, 2), 1, 4),
+        ((3, 37, 7, 2), 1, 2),
+        ((9, 70), 1, 2),
+        ((3, 5, 7, 3), 1, 3),
+        ((2, 5, 7, 19), 1, 3),
+        ((2, 33, 70), 1, 2),
+    ],
 )
 @pytest.mark.parametrize("relu", [False, True])
 def test_bits_and_counts_match_the_reference(device, shape, start, stop, relu):
