@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..nn.dendritic import DendriticLinear, gates_from
 from .batches import Batches
 from .continual import Continual, Criterion
+from .task_inference import turn_at
 
 _EPS = 1e-8  # Adam's
 
@@ -93,13 +94,14 @@ class Dendrites(Continual):
 
     def outputs(self, x: Tensor, task: int | None) -> Tensor:
         chosen = self.infer_tasks(x) if task is None else task
-        try:
-            for number, layer in enumerate(self.layers):
-                layer.given_gates = self._gates(number, chosen)
-            return super().outputs(x, task)
-        finally:
-            for layer in self.layers:
-                layer.given_gates = None
+        with turn_at(self.model):
+            try:
+                for number, layer in enumerate(self.layers):
+                    layer.given_gates = self._gates(number, chosen)
+                return super().outputs(x, task)
+            finally:
+                for layer in self.layers:
+                    layer.given_gates = None
 
     def _gates(self, number: int, task: Tensor | int) -> Tensor:
         context, layer = self.prototypes[task], self.layers[number]

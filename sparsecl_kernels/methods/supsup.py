@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.mask_stack import MaskStack
+from ..nn.structured import check_entries
 from ..nn.supermask import SupermaskLayer, share_state
 from ..runtime.checks import check_integer, check_tensor
 from .task_bank import TaskBank, Tensors
@@ -231,11 +232,12 @@ class SupSup(nn.Module):
         missing: list[str],
         *rest: Any,
     ) -> None:
+        check_entries(state, prefix, metadata, next(iter(self._layers.values()))._like)
         tasks, initial = (_take(state, prefix + group) for group in ("tasks.", "initial."))
         is_open = state.pop(prefix + "task_is_open", None)
-        if is_open is None and not tasks:
+        if is_open is None:
             missing.append(prefix + "task_is_open")
-        else:
+        if is_open is not None or tasks:
             self._take_tasks(tasks, initial, metadata.get("assign_to_params_buffers", False))
             self.task_is_open = bool(is_open)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)

@@ -14,6 +14,7 @@ from ..runtime.checks import check_floating
 from .sparse import SparseLinear
 from .structured import (
     StructuredLayer,
+    check_entries,
     checked_features,
     copy_of,
     current,
@@ -93,7 +94,8 @@ class MaskedLayer(StructuredLayer):
     def _take_structure(self, structure: dict[str, Tensor]) -> None:
         self.mask_words = self._checked_words(structure["mask_words"]).to(self.mask_words.device)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        check_entries(state, prefix, metadata, self.weight)
         key = prefix + "mask_words"
         if key in state:
             try:
@@ -101,7 +103,7 @@ class MaskedLayer(StructuredLayer):
             except (TypeError, ValueError) as error:
                 raise ValueError(f"cannot load {key!r}: {error}") from error
             self._bind(torch.empty_like(self.mask_words))  # a BitMask may share the old words
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 class MaskedLinear(MaskedLayer):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..runtime.checks import check_floating, check_integer
+from ..runtime.checks import check_floating, check_integer, check_tensor
 from .loans import lend
 
 
@@ -97,6 +97,15 @@ def mode_of(model: nn.Module) -> torch.inference_mode:
     """The mode that the model was made in. New tensors made in the caller's might never train."""
     made = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
     return torch.inference_mode(any(each.is_inference() for each in made))
+
+
+def check_entries(state: dict[str, Any], prefix: str, metadata: dict[str, Any], like: Tensor) -> None:
+    """For a layer that makes room before it loads: torch would find these faults only afterwards."""
+    for key, entry in state.items():
+        if key.startswith(prefix):
+            check_tensor(f"the state {key!r}", entry)
+            if entry.is_meta and not (like.is_meta or metadata.get("assign_to_params_buffers")):
+                raise ValueError(f"cannot load {key!r}: it is on the meta device, and has no values")
 
 
 def checked_features(in_features: int, out_features: int) -> tuple[int, int]:

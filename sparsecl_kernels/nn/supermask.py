@@ -19,7 +19,7 @@ from ..runtime.bits import word_count
 from ..runtime.checks import check_device, check_finite, check_floating, check_integer
 from ..runtime.philox import draw_seed, random_words
 from .convolution import Convolution, convolution_settings
-from .structured import StructuredLayer, checked_features, current, dense_linear, linear_weight
+from .structured import StructuredLayer, check_entries, checked_features, current, dense_linear, linear_weight
 
 Layer = TypeVar("Layer", bound="SupermaskLayer")
 
@@ -158,8 +158,9 @@ class SupermaskLayer(StructuredLayer):
         bias = None if self.bias is None else nn.Parameter(self.bias.clone())
         return nn.Parameter(self._masked_weight().detach()), bias
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         """The layer becomes whichever kind was saved: seeded or given, frozen or not."""
+        check_entries(state, prefix, metadata, self._like)
         saved = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
         for name, dtype in ("seed", torch.int64), ("sizes", torch.int64), ("mask_words", torch.int32):
             if name in saved and saved[name].dtype is not dtype:
@@ -190,11 +191,11 @@ class SupermaskLayer(StructuredLayer):
             self.bias = fresh(expected["bias"]) if "bias" in saved else None
         if "mask_words" in saved:  # new memory, since a BitMask may share the old words
             self.mask_words, self.scores = fresh(expected["mask_words"], dtype=torch.int32), None
-            self.sizes = fresh(2, dtype=torch.int64)
+            self.sizes = torch.tensor(self.matrix_shape, device=self._like.device)
         elif "scores" in saved and self.frozen:
             self.mask_words, self.sizes, self.scores = None, None, nn.Parameter(fresh(self.weight_shape))
 
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         # With `assign`, the loaded tensors bring their own device and dtype.
         lead = next(each for each in (self.scores, self.weight, self.mask_words) if each is not None)
         dtype = lead.dtype if lead.is_floating_point() else self._like.dtype

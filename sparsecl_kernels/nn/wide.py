@@ -12,7 +12,7 @@ from ..ops.wide.wiring import Wiring, synapses
 from ..runtime.bits import WORD_BITS, word_count
 from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
 from ..runtime.philox import draw_seed
-from .structured import StructuredLayer, dense_linear
+from .structured import StructuredLayer, check_entries, dense_linear
 
 _SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's temporaries stay in cache
 
@@ -143,7 +143,8 @@ class WideLinear(StructuredLayer):
         for name, given in structure.items():
             setattr(self, name, given.to(getattr(self, name).device, copy=True))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        check_entries(state, prefix, metadata, self._like)
         for name in reversed(self._STRUCTURE):
             try:
                 self._check_structure(name, state.get(prefix + name, getattr(self, name)))
@@ -152,7 +153,7 @@ class WideLinear(StructuredLayer):
         for name in self._STRUCTURE:
             if prefix + name in state:  # a BitMask or a state dict may share the old one
                 setattr(self, name, torch.empty_like(getattr(self, name)))
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         if self._like.is_meta:
             self._like = torch.empty_like(self._like, device=self.seed.device)
 

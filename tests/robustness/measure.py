@@ -1,4 +1,4 @@
-"""Measurements that need a process of their own, with an allocator that keeps nothing back. It prints JSON."""
+"""Prints, as JSON, what must be measured in a process whose allocator keeps nothing back."""
 
 import json
 import sys

@@ -33,11 +33,12 @@ def fault(model, state, key, x):
         for name, each in model.state_dict().items():
             sources = [source[name] for source in (before, state) if torch.is_tensor(source.get(name))]
             plain = [source for source in sources if source.layout is torch.strided and not source.is_meta]
-            if not any(source.flatten().tolist() == each.flatten().tolist() for source in plain):
+            if plain and not any(source.flatten().tolist() == each.flatten().tolist() for source in plain):
                 return f"it was refused, but spoiled {name}"
         return None
     if key not in state:
-        return None if key.endswith("rows_seen") else "it was accepted"  # nupic.torch saves none
+        # nupic.torch saves no count, and a supermask layer has a bias only if the saved one had.
+        return None if key.endswith("rows_seen") or key not in model.state_dict() else "it was accepted"
     kept = model.state_dict()[key]
     if kept.dtype is not torch.bool and kept.flatten().tolist() != state[key].flatten().tolist():
         return "it was accepted, and changed"
