@@ -110,7 +110,9 @@ class UCB(BayesByBackprop):
             rates = {name: self.gain * softplus(rho) for name, (_, rho) in self.posteriors().items()}
             average = torch.cat([each.flatten() for each in rates.values()]).mean()
             for name, rate in rates.items():
-                self.memory[f"rate.{name}"] = average.to(rate.dtype, copy=True) if self.constant_rate else rate
+                self.memory[f"rate.{name}"] = (
+                    average.to(rate.dtype, copy=True) if self.constant_rate else rate
+                )
 
     def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
         scaled = self.posteriors() if self.num_tasks and self.task_is_open else {}

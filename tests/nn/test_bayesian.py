@@ -44,7 +44,10 @@ def test_the_divergence_is_that_of_the_weights_that_were_used():
 
 
 def test_the_plain_rival_has_the_same_mean_divergence():
-    ours, theirs = BayesianLinear(300, 300, rho_init=-4), plain.BayesianLinear(300, 300, (0.25, 1, math.exp(-6)), -4)
+    ours, theirs = (
+        BayesianLinear(300, 300, rho_init=-4),
+        plain.BayesianLinear(300, 300, (0.25, 1, math.exp(-6)), -4),
+    )
     theirs.load_state_dict(ours.state_dict())
     x = torch.zeros(300)
     assert_close(sk.with_divergence(ours, x)[1], plain.with_divergence(theirs, x)[1], rtol=0.01, atol=0)
@@ -92,7 +95,11 @@ def test_a_compiled_model_gives_its_divergence():
         (lambda: BayesianLinear(2, 3, rho_init=math.nan), ValueError, "rho_init must be finite"),
         (lambda: BayesianLinear(2, 3, prior=(1, 2)), ValueError, "prior must be"),
         (lambda: BayesianLinear(2, 3)(torch.zeros(2).double()), TypeError, "must have x's dtype"),
-        (lambda: sk.with_divergence(torch.relu, torch.zeros(2)), TypeError, "model must be a torch.nn.Module"),
+        (
+            lambda: sk.with_divergence(torch.relu, torch.zeros(2)),
+            TypeError,
+            "model must be a torch.nn.Module",
+        ),
     ],
 )
 def test_bad_input_is_named(call, error, message):

@@ -16,7 +16,9 @@ def layer_of(inputs=20, outputs=7, **options):
 def formula(layer, x, context):
     responses = (layer.segments * context[..., None, None, :]).sum(-1)
     highest, lowest = responses.amax(-1), responses.amin(-1)
-    return (x @ layer.synapses.weight + layer.bias) * torch.where(highest > -lowest, highest, lowest).sigmoid()
+    return (x @ layer.synapses.weight + layer.bias) * torch.where(
+        highest > -lowest, highest, lowest
+    ).sigmoid()
 
 
 def test_the_strongest_segment_gates_with_its_sign_and_alone_gets_a_gradient():
@@ -69,7 +71,12 @@ def test_the_tools_for_whole_models_leave_it_whole():
     [
         (torch.zeros(2, 20), None, ValueError, "context must be given"),
         (torch.zeros(2, 20), torch.zeros(5), ValueError, r"context must have shape \(\.\.\., 4\)"),
-        (torch.zeros(2, 20), torch.zeros(3, 4), ValueError, r"leading dimensions, \(2,\); got shape \(3, 4\)"),
+        (
+            torch.zeros(2, 20),
+            torch.zeros(3, 4),
+            ValueError,
+            r"leading dimensions, \(2,\); got shape \(3, 4\)",
+        ),
         (torch.zeros(20), torch.zeros(3, 4), ValueError, "context must be one vector"),
         (torch.zeros(20), torch.zeros(4).double(), TypeError, "context must be torch.float32"),
         (torch.zeros(2, 19), torch.zeros(4), ValueError, r"x must have shape \(\.\.\., 20\)"),
