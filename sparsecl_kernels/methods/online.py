@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,14 @@ from .unrolling import Features, Head, couplings, dense, one_hot, trajectory_err
 
 HEADS = "adam", "sgd", "mean"
 _BATCH_SIZE = 128
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class OnlineHead(nn.Module, ABC):
@@ -53,13 +62,11 @@ class AdamHead(OnlineHead):
         layer, gradient = self.layer, torch.empty_like(self.layer.weight)
         means, squares = map(list, zip(self.weight_moments, self.bias_moments, strict=True))
         parameters, steps = list[Tensor](layer.parameters()), list(self.steps)
-        usual = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
         targets = one_hot(labels, self.bias_moments)
         for example, row, target in zip(_examples(features), dense(features), targets, strict=True):
             error = layer(example).softmax(0) - target
             torch.outer(*((row, error) if isinstance(layer, WinnersLinear) else (error, row)), out=gradient)
-            state = parameters, [gradient, error], means, squares, [], steps
-            adam(*state, fused=True, amsgrad=False, maximize=False, lr=self.lr, **usual)  # type: ignore[arg-type]
+            adam(parameters, [gradient, error], means, squares, [], steps, fused=True, lr=self.lr, **_ADAM)
 
 
 class SGDHead(OnlineHead):

@@ -74,8 +74,7 @@ class TemporalMemory(nn.Module):
             check_integer("activation_threshold", activation_threshold, 1, new_synapses),
             check_integer("matching_threshold", matching_threshold, 1, new_synapses),
             new_synapses,
-            *map(float, (initial, connected - _ROUNDING, increment, decrement, punishment)),
-            dead=_ROUNDING,
+            *map(float, (initial, connected - _ROUNDING, increment, decrement, punishment, _ROUNDING)),
         )
         empty = Segments(
             presynaptic=torch.full((segments, synapses), columns * cells, dtype=torch.int32),

@@ -1,7 +1,7 @@
 """ANML on Omniglot."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,9 @@ class OnKernels(PretrainedLearner):
 
 
 class PlainANML(ANML):
+    head: nn.Linear
+    encoder: Any
+
     def adapted_logits(self, episode: Episode) -> Tensor:
         encoder, x = self.encoder, torch.cat([episode.x, episode.outer_x])
         parts = encoder.representation, self.head, encoder.selected

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...baselines.meta_learning import unrolled_head
 from ...methods import OML, Episode
@@ -27,6 +27,8 @@ class OnKernels(PretrainedLearner):
 
 
 class PlainOML(OML):
+    head: nn.Linear
+
     def adapted_logits(self, episode: Episode) -> Tensor:
         features = self.encoder(torch.cat([episode.x, episode.outer_x]))
         learned, outer = features.split([len(episode.x), len(episode.outer_x)])
