@@ -1,7 +1,8 @@
 """Each method on the kernels and in plain PyTorch."""
 
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from ..experiments.learners import learner_class
+from ..experiments.learners import METHODS, learner_class
+from ..experiments.meta_learner import PretrainedLearner
+from ..experiments.metrics import by_setting
 from ..experiments.runner import Request, Run
 from ..runtime.units import format_bytes, format_number, format_seconds
 
@@ -21,8 +24,36 @@ _COSTS = {
     "peak memory": ("peak_bytes", format_bytes),
     "stored": ("stored_bytes", format_bytes),
 }
+_DETAILS = {
+    "training step": ("step_seconds", format_seconds),
+    "inference on one task": ("inference_seconds", format_seconds),
+    "masks": ("mask_bytes", format_bytes),
+}
 
 Result = dict[str, Any]
+Results = dict[str, dict[str, Result]]  # by method, then side
+
+
+def usual_methods(scenario: str | None, tasks: int | None, settings: Mapping[str, str]) -> list[str]:
+    """For a suite that names none. Those that pre-train for up to an hour join only on their own scenario."""
+    kinds = {name: learner_class(name) for name in METHODS}
+    suited = [name for name, kind in kinds.items() if scenario in kind.only_scenarios] or [
+        name
+        for name, kind in kinds.items()
+        if not (kind.only_scenarios and scenario) and not issubclass(kind, PretrainedLearner)
+        if tasks in (None, 1) or not kind.single_task
+    ]
+    chosen = [
+        name for name in suited if settings.keys() <= {each.name for each in fields(kinds[name].Settings)}
+    ]
+    if not chosen:
+        raise ValueError(f"no method of this suite has the settings {', '.join(settings)}")
+    return chosen
+
+
+def sides_of(method: str) -> tuple[str, ...]:
+    """A method that has no use for the kernels is its own twin, and runs once."""
+    return SIDES[:1] if learner_class(method) is learner_class(method, plain=True) else SIDES
 
 
 def run_side(request: Request, side: str, out: Path) -> Result:
@@ -38,25 +69,52 @@ def _finish(request: Request, out: Path) -> Result:
     return Run(request, out).finish()
 
 
-def comparison(results: dict[str, dict[str, Result]]) -> Table:
-    """From results by method and side. A ratio is plain PyTorch's cost over the kernels'."""
-    table = Table("method", "", box=box.SIMPLE_HEAD)
-    for heading in "accuracy", "forgetting", *_COSTS:
-        table.add_column(heading, justify="right")
+def comparison(results: Results) -> list[Table]:
+    """A table for each scenario. A ratio is plain PyTorch's cost over the kernels'."""
+    tables = []
+    for scenario, group in by_setting(results).items():
+        table = _table("accuracy", "forgetting", *_COSTS, title=scenario)
+        for method, sides in group.items():
+            rates = {
+                side: [f"{each['accuracy']:.2%}", f"{each['forgetting']:.2%}"] for side, each in sides.items()
+            }
+            _add_costs(table, method, sides, _COSTS, rates)
+        tables.append(table)
+    return tables
+
+
+def details(results: Results) -> list[Table]:
+    """Of the methods that time their steps and their inference, if there are any."""
+    table = _table(*_DETAILS)
     for method, sides in results.items():
-        for side, result in sides.items():
-            costs = [show(result[key]) for key, show in _COSTS.values()]
-            rates = f"{result['accuracy']:.2%}", f"{result['forgetting']:.2%}"
-            table.add_row(method if side == SIDES[0] else "", side, *rates, *costs)
-        if len(sides) == len(SIDES):
-            ratios = [sides["plain"][key] / sides["kernels"][key] for key, _ in _COSTS.values()]
-            table.add_row(
-                "", "ratio", "", "", *(f"{format_number(each)}x" for each in ratios), end_section=True
-            )
+        if "step_seconds" in sides[SIDES[0]]:
+            _add_costs(table, method, sides, _DETAILS, {side: [] for side in sides})
+    return [table] if table.row_count else []
+
+
+def _table(*headings: str, title: str | None = None) -> Table:
+    table = Table("method", "", box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    for heading in headings:
+        table.add_column(heading, justify="right")
     return table
 
 
-def against_dense(results: dict[str, dict[str, Result]]) -> list[Table]:
+def _add_costs(
+    table: Table, method: str, sides: dict[str, Result], costs: dict[str, Any], before: dict[str, list[str]]
+) -> None:
+    for side, result in sides.items():
+        cells = [show(result[key]) if key in result else "" for key, show in costs.values()]
+        table.add_row(method if side == SIDES[0] else "", side, *before[side], *cells)
+    if len(sides) == len(SIDES):
+        ours, plain = (sides[side] for side in SIDES)
+        ratios = [
+            f"{format_number(plain[key] / ours[key])}x" if key in ours else "" for key, _ in costs.values()
+        ]
+        table.add_row("", "ratio", *[""] * len(before[SIDES[0]]), *ratios)
+    table.add_section()
+
+
+def against_dense(results: Results) -> list[Table]:
     """The pruned models on the kernels, if there are any. A ratio is the dense network's cost over theirs."""
     table = Table("against dense", box=box.SIMPLE_HEAD)
     for heading in "weights left", "inference", "size":

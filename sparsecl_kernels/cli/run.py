@@ -33,7 +33,11 @@ Assignments = Annotated[
 
 def run(
     method: Annotated[
-        str, Argument(help="supsup, edge-popup, piggyback, l0, k-winners, dpf, snip, early-bird or rewind.")
+        str,
+        Argument(
+            help="supsup, edge-popup, piggyback; l0, k-winners, dpf, snip, early-bird, rewind; finetune, "
+            "joint, ewc, si, mas, selfless, clnp, ucb, ucb-prune, dendrites, oml, anml or temporal-memory."
+        ),
     ],
     scenario: Scenario = None,
     tasks: Tasks = None,
@@ -48,6 +52,7 @@ def run(
     plain: Annotated[bool, Option("--plain", help="Run the method's twin in plain PyTorch.")] = False,
 ) -> None:
     """Run one method on real data."""
+    from ..experiments.metrics import setting_of
     from ..experiments.plots import plot_run
     from ..experiments.ranks import joined
     from ..experiments.runner import Request, Run
@@ -70,7 +75,7 @@ def run(
     if ranks.leads:
         plot_run(result, out / "accuracy.png")
         print(
-            f"{method} on {result['scenario']}, {result['tasks']} task{'s' * (result['tasks'] > 1)}: "
+            f"{method} on {setting_of(result)}: "
             f"{result['tested_on']} accuracy {result['accuracy']:.2%}, "
             f"forgetting {result['forgetting']:.2%}\n"
             f"{format_seconds(result['seconds'])} ({format_seconds(result['train_seconds'])} training), "

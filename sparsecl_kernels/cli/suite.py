@@ -1,6 +1,5 @@
 """`sparsecl suite`."""
 
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +10,13 @@ from .run import Assignments, Data, Device, Scenario, Seed, Tasks, assigned, def
 
 
 def suite(
-    methods: Annotated[list[str] | None, Argument(metavar="[METHOD]...", help="By default, all.")] = None,
+    methods: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[METHOD]...",
+            help="By default, all that suit the options; oml and anml only with --scenario omniglot.",
+        ),
+    ] = None,
     scenario: Scenario = None,
     tasks: Tasks = None,
     data: Data = None,
@@ -22,33 +27,41 @@ def suite(
 ) -> None:
     """Run each method on the kernels and on plain PyTorch: accuracy, time and memory side by side."""
     from ..benchmarks.environment import summarise_hardware
-    from ..benchmarks.suite import SIDES, against_dense, comparison, run_side
+    from ..benchmarks.suite import against_dense, comparison, details, run_side, sides_of, usual_methods
     from ..experiments.folder import RunFolder
     from ..experiments.learner import parse_settings
-    from ..experiments.learners import METHODS, learner_class
+    from ..experiments.learners import learner_class
+    from ..experiments.plots import plot_suite
     from ..experiments.runner import Request
     from .terminal import console, with_progress
 
     hardware, settings = summarise_hardware(usable_device(device)), assigned(assignments)
-    methods = methods or [name for name in METHODS if learner_class(name).suits(scenario, tasks)]
-    out, runs = out or default_folder("suite"), list(product(dict.fromkeys(methods), SIDES))
+    out = out or default_folder("suite")
     if (out / "suite.json").exists():
         raise ValueError(f"{out} already holds a suite's results; pass another --out")
-    for method, _ in runs:
+    chosen = dict.fromkeys(methods or usual_methods(scenario, tasks, settings))
+    for method in chosen if methods else ():
         parse_settings(learner_class(method).Settings, settings)
+    runs = [(method, side) for method in chosen for side in sides_of(method)]
 
     results: dict[str, dict[str, Any]] = {}
+    refusals: dict[str, str] = {}
     try:
         for method, side in with_progress(runs, " on ".join):
-            result = run_side(Request(method, scenario, tasks, data, seed, device, settings), side, out)
-            results.setdefault(method, {})[side] = result
-            RunFolder(out).write_json("suite.json", {"hardware": hardware, **results})
+            if method in refusals:
+                continue
+            try:
+                result = run_side(Request(method, scenario, tasks, data, seed, device, settings), side, out)
+            except ValueError as mistake:  # options that suit one method may not suit the next
+                if methods or not results:
+                    raise
+                refusals[method] = str(mistake)
+            else:
+                results.setdefault(method, {})[side] = result
+                RunFolder(out).write_json("suite.json", {"hardware": hardware, **results})
     finally:  # Ctrl-C still shows what was finished
         if results:
-            console().print(
-                hardware,
-                comparison(results),
-                *against_dense(results),
-                f"Wrote {out / 'suite.json'}",
-                sep="\n",
-            )
+            plot_suite(results, out / "suite.png")
+            tables = *comparison(results), *details(results), *against_dense(results)
+            notes = (f"{method} did not finish: {reason}" for method, reason in refusals.items())
+            console().print(hardware, *tables, *notes, f"Wrote {out / 'suite.json'}", sep="\n")

@@ -46,12 +46,6 @@ class Learner(ABC):
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         self.scenario, self.settings = scenario, settings
 
-    @classmethod
-    def suits(cls, scenario: str | None, tasks: int | None) -> bool:
-        """Whether a suite with these options takes it in."""
-        allowed = scenario is None or not cls.only_scenarios or scenario in cls.only_scenarios
-        return allowed and (tasks in (None, 1) or not cls.single_task)
-
     @property
     def task_given(self) -> bool:
         """Whether `predict` relies on being told the task."""
@@ -89,8 +83,8 @@ class Learner(ABC):
         """Further entries for result.json."""
         return {}
 
-    def speeds(self) -> dict[str, float]:
-        """Further entries, in seconds, that the suite compares."""
+    def costs(self) -> dict[str, float]:
+        """Further entries, in seconds or bytes, that the suite compares."""
         return {}
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:

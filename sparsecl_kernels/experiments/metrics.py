@@ -17,6 +17,22 @@ def tested_after(number: int, tasks: int) -> range:
     return range(0 if everything else number, learned)
 
 
+def setting_of(result: dict[str, Any]) -> str:
+    """What two runs must share for their accuracies to compare."""
+    if result["tasks"] == 1:
+        return f"{result['scenario']}, 1 task"
+    given = "given" if result["task_given"] else "not given"
+    return f"{result['scenario']}, {result['tasks']} tasks, the task {given}"
+
+
+def by_setting(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, dict[str, Any]]]:
+    """Groups a suite's results, which are by method and then side."""
+    groups: dict[str, dict[str, Any]] = {}
+    for method, sides in results.items():
+        groups.setdefault(setting_of(sides["kernels"]), {})[method] = sides
+    return groups
+
+
 @dataclass
 class History:
     """A row for each task learned, with the accuracy on each of the tasks `tested_after` it."""

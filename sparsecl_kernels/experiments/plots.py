@@ -1,11 +1,15 @@
-"""The picture of a run."""
+"""The pictures of a run and of a suite."""
 
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ..runtime.units import format_number
+from .metrics import by_setting
 
 
 def plot_run(result: dict[str, Any], path: Path) -> None:
@@ -34,3 +38,42 @@ def plot_run(result: dict[str, Any], path: Path) -> None:
         axes.grid(color="#ececec")
     figure.suptitle(f"{result['method']} on {result['scenario']}: {result['accuracy']:.2%}")
     figure.savefig(path, dpi=110)
+
+
+def plot_suite(results: dict[str, dict[str, Any]], path: Path) -> None:
+    """From results by method and side: a row a method, under its scenario."""
+    groups = by_setting(results)
+    figure = Figure(figsize=(9, 0.9 + 0.24 * (len(results) + len(groups))), layout="constrained")
+    panels = accuracy, forgetting, speed = figure.subplots(1, 3, sharey=True, width_ratios=(3, 2, 2))
+    rows: list[int] = []
+    labels = []
+    for setting, group in groups.items():
+        row = rows[-1] + 1 if rows else 0
+        accuracy.text(
+            0.01, row, setting, va="center", weight="bold", size=8, transform=accuracy.get_yaxis_transform()
+        )
+        for place, (method, sides) in enumerate(group.items(), row + 1):
+            rows.append(place)
+            labels.append(method)
+            ours, plain = sides["kernels"], sides.get("plain")
+            for axes, key in (accuracy, "accuracy"), (forgetting, "forgetting"):
+                _bar(axes, place, 0, ours[key], f"{ours[key]:.1%}")
+            if plain:
+                ratio = plain["train_seconds"] / ours["train_seconds"]
+                _bar(speed, place, 1, ratio, f"{format_number(ratio)}x")
+    accuracy.set(title="accuracy", xlim=(0, 1.17), xticks=(0, 0.5, 1), ylim=(rows[-1] + 0.7, -0.7))
+    accuracy.set_yticks(rows, labels)
+    forgetting.set(title="forgetting", xmargin=0.3)
+    speed.set(title="training speed, over plain PyTorch", xmargin=0.3)
+    for axes in accuracy, forgetting:
+        axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
+    for axes in panels:
+        axes.title.set_size(10)
+        axes.tick_params(left=False, labelsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def _bar(axes: Axes, row: int, start: float, end: float, label: str) -> None:
+    axes.barh(row, end - start, 0.7, start, color="#2a7ab0")
+    axes.annotate(label, (max(start, end), row), (3, 0), textcoords="offset points", va="center", size=8)

@@ -180,7 +180,7 @@ class Run:
             "threads": torch.get_num_threads(),
             "ranks": self.ranks.count,
         }
-        result = self.description | circumstances | self.learner.report() | self.learner.speeds()
+        result = self.description | circumstances | self.learner.report() | self.learner.costs()
         result |= {"stored_bytes": model.stat().st_size} | summary
         self.folder.write_json("result.json", result)
         return result

@@ -96,15 +96,17 @@ class SequentialLearner(Learner):
         self._step_seconds.append(float(added["step_seconds"]))
 
     @torch.no_grad()
-    def speeds(self) -> dict[str, float]:
-        """A training step, and inference on a batch of one task: both as the mean over the tasks."""
+    def costs(self) -> dict[str, float]:
+        """A training step and inference on one task, as means over the tasks; and the masks, if any."""
         tasks = range(0, self.scenario.tasks, -(-self.scenario.tasks // _TIMED_TASKS))
         times = []
         for number in tasks:
             x, _ = next(self.scenario.task(number).test.in_order(_TIMED_BATCH))
             rounds = time_contenders({"task": partial(self.predict, x, number)}, x.device, budget=0)
             times.append(median(rounds["task"]))
-        return {"step_seconds": fmean(self._step_seconds), "inference_seconds": fmean(times)}
+        found = {"step_seconds": fmean(self._step_seconds), "inference_seconds": fmean(times)}
+        masks = self.method.memory.group("masks").values()
+        return found | ({"mask_bytes": sum(each.nbytes for each in masks)} if masks else {})
 
     def state(self) -> Tensors:
         return {name: each.contiguous() for name, each in self.method.state_dict().items()}

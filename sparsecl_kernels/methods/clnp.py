@@ -156,7 +156,7 @@ class CLNP(Continual):
             self.draft, self.l1 = trained, l1
         final.paste_into(stages := self._stages(self.num_tasks), not self.heads)
         for depth, each in enumerate(units):
-            self.memory.append(f"units.{depth}", pack_bits(each).to(self.device))
+            self.memory.append(f"masks.{depth}", pack_bits(each).to(self.device))
         if not self.heads and stages.layers[-1].bias is not None:
             self.memory.append("bias", stages.layers[-1].bias.detach())
         self.draft = None
@@ -215,7 +215,7 @@ class CLNP(Continual):
         if not self.num_tasks:
             return [torch.zeros(0, width, dtype=torch.bool) for width in self.widths]
         return [
-            unpack_bits(self.memory[f"units.{depth}"].cpu(), width) for depth, width in enumerate(self.widths)
+            unpack_bits(self.memory[f"masks.{depth}"].cpu(), width) for depth, width in enumerate(self.widths)
         ]
 
     def _active(self) -> list[Tensor]:

@@ -109,6 +109,7 @@ class Continual(nn.Module):
             optimizer.zero_grad()
             self.loss(x, y).backward()
             self.step(optimizer)
+            torch.clear_autocast_cache()  # under the caller's autocast, it holds the old weights
         self.eval()
 
     def begin_task(self, data: Data | None = None) -> None:

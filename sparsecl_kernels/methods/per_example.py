@@ -71,7 +71,10 @@ def _seen_once(model: nn.Module, example: Tensor, wanted: dict[Tensor, Tensor]) 
         if {name for name, _ in layer.named_parameters()} <= {"weight", "values", "bias"}
         if all(each in wanted for each in layer.parameters())
     ]
-    with _recording(layers, torch.abs) as calls:
+    place = example.device.type
+    # Autocast's cache would hide a second use behind one cast.
+    uncached = torch.autocast(place, enabled=torch.is_autocast_enabled(place), cache_enabled=False)
+    with uncached, _recording(layers, torch.abs) as calls:
         uses = _uses(model(example))
     return [
         layer

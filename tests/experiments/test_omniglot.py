@@ -174,4 +174,3 @@ def test_winners_and_the_other_heads_run_on_both_sides(plain, unpacked, tmp_path
 def test_a_scenario_without_a_background_is_refused(tmp_path):
     with pytest.raises(ValueError, match="--scenario must be omniglot or omniglot-84 for oml"):
         Run(Request("oml", "sequences"), tmp_path)
-    assert not learner_class("anml").suits("split-mnist", None)

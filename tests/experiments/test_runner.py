@@ -9,12 +9,17 @@ from .files import arrays, write_npz
 
 SMALL = {"hidden": "48", "steps": "60", "batch": "32"}
 SUPSUP = SMALL | {"outputs": "24", "lr": "0.01"}
+IN_TURN = {"hidden": "48,48", "epochs": "5", "batch": "32", "lr": "0.02"}
 RUNS = {
     "GNu": ("supsup", "permuted", SUPSUP),
     "NNs": ("supsup", "permuted", SUPSUP | {"protocol": "NNs"}),
     "transfer": ("supsup", "split", SUPSUP | {"protocol": "GG", "transfer": "true", "channels": "4"}),
     "edge-popup": ("edge-popup", "split", SMALL),
     "piggyback": ("piggyback", "split", SMALL | {"lr": "0.01"}),
+    "joint": ("joint", "split", IN_TURN),
+    "si": ("si", "split", IN_TURN | {"strength": "1"}),
+    "selfless": ("selfless", "split", IN_TURN),
+    "clnp": ("clnp", "split", IN_TURN | {"recruits": "10", "margin": "1e-9", "retraining": "5"}),
 }
 
 
@@ -34,7 +39,8 @@ def test_a_method_learns_and_resumes_as_if_unbroken(name, data, tmp_path, monkey
     whole = Run(request, tmp_path / "whole").finish()
     assert min(whole["accuracy_when_learned"]) > 0.9
     assert [len(row) for row in whole["accuracy_matrix"]] == [1, 2, 3, 4]
-    assert whole["forgetting"] == 0 or name == "edge-popup"
+    assert whole["forgetting"] == 0 or name in ("edge-popup", "joint", "si", "selfless")
+    assert whole["task_given"] == (name not in ("GNu", "NNs", "edge-popup"))
     assert whole.get("masks", 4) == 4
 
     write, written = folder.write, set()
@@ -61,7 +67,8 @@ def test_a_method_learns_and_resumes_as_if_unbroken(name, data, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [("GNu", {"mode": "one-shot"}), ("edge-popup", {}), ("piggyback", {})]
+    ("name", "changes"),
+    [("GNu", {"mode": "one-shot"}), ("edge-popup", {}), ("piggyback", {}), ("selfless", {}), ("clnp", {})],
 )
 def test_the_plain_twins_learn_too(name, changes, data, tmp_path):
     result = Run(request_for(name, data, plain=True, **changes), tmp_path).finish()

@@ -248,3 +248,14 @@ def test_l1_on_the_weights_pulls_them_to_zero():
 def test_a_model_without_relus_must_name_its_layers():
     with pytest.raises(ValueError, match="calls no ReLU"):
         Selfless(nn.Linear(3, 2)).loss(ACTIVITY, torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize("name", ["tied", "sparse"])
+def test_a_task_can_be_learned_under_autocast(name):
+    model, batch = (ONE_PRODUCT | VECTORISED)[name][0](), (torch.randn(64, 6), torch.randint(3, (64,)))
+    model(batch[0])
+    methods = [EWC(copy.deepcopy(model)) for _ in range(2)]
+    for enabled, method in enumerate(methods):
+        with torch.autocast("cpu", enabled=bool(enabled)):
+            method.learn([batch], epochs=20, optimizer=partial(torch.optim.SGD, lr=0.3))
+    torch.testing.assert_close(*(each.state_dict() for each in methods), rtol=0.05, atol=0.02)

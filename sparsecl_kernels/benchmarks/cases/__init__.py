@@ -2,6 +2,7 @@
 
 from . import (
     bayesian,
+    continual,
     convolution,
     cuda,
     dendritic,
@@ -29,6 +30,7 @@ CASES = [
         wide,
         models,
         methods,
+        continual,
         bayesian,
         dendritic,
         cuda,

@@ -38,11 +38,7 @@ class OnKernels(SequentialLearner):
         return self.kind(model, head, retraining_lr=self.settings.lr / 2, **options)
 
     def report(self) -> dict[str, Any]:
-        masks = self.method.memory.group("units")
-        return {
-            "capacity_left": self.method.capacity_left(),
-            "mask_bytes": sum(each.nbytes for each in masks.values()),
-        }
+        return {"capacity_left": self.method.capacity_left()}
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:
         return [f"Free units, by layer: {', '.join(f'{each:.1%}' for each in result['capacity_left'])}"]

@@ -23,6 +23,7 @@ class Settings:
 class OnKernels(Learner):
     Settings = Settings
     default_scenario = "split-mnist"
+    task_given = True
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)

@@ -54,8 +54,12 @@ class _Protocol(Learner):
         self.rates = warm_then_fall(steps, rate) if settings.schedule == "falling" else [rate] * steps
         self.images = settings.images or (1 if scenario.kind == "permuted" else None)
 
+    @property
+    def task_given(self) -> bool:
+        return self.settings.protocol == "GG"
+
     def predict(self, x: Tensor, task: int) -> Tensor:
-        chosen = task if self.settings.protocol == "GG" else self._infer(x[: self.images])
+        chosen = task if self.task_given else self._infer(x[: self.images])
         if chosen != task and self.settings.protocol == "GNu":
             return torch.full((len(x),), WRONG_TASK, device=x.device)
         return self._outputs(x, chosen).argmax(1)
