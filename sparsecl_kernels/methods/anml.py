@@ -6,7 +6,7 @@ from torch.func import functional_call
 
 from .episodes import Episode
 from .meta_learning import MetaLearner
-from .unrolling import Head, SharedMatrix, couplings, dense, one_hot, weight_of
+from .unrolling import Features, Head, SharedMatrix, couplings, dense, one_hot, weight_of
 
 
 class ANML(MetaLearner):
@@ -44,15 +44,16 @@ class ANML(MetaLearner):
         # The head's steps so far, as in `unrolling`.
         learned, errors = (head.weight.new_empty(0, size) for size in (head.in_features, head.out_features))
 
-        def features_and_logits(x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
-            features = dense(encoder.selected(functional_call(encoder.representation, fast, (x,)), gate))
-            first = weight.times(features) if head.bias is None else weight.times(features) + head.bias
-            return features, torch.addmm(first, couplings(head, features, learned, lr), errors)
+        def encoded(x: Tensor, gate: Tensor) -> Features:
+            return encoder.selected(functional_call(encoder.representation, fast, (x,)), gate)
 
-        for x, target, gate in zip(
-            episode.x.split(1), one_hot(episode.y, errors).split(1), gates, strict=True
-        ):
-            features, logits = features_and_logits(x, gate)
+        def adapted(logits: Tensor, features: Tensor) -> Tensor:
+            return torch.addmm(logits, couplings(head, features, learned, lr), errors)
+
+        targets = one_hot(episode.y, errors).split(1)
+        for x, target, gate in zip(episode.x.split(1), targets, gates, strict=True):
+            features = dense(encoded(x, gate))
+            logits = adapted(weight.times(features) + (0 if head.bias is None else head.bias), features)
             error = logits.softmax(1) - target
             if fast:
                 pull = torch.addmm(weight.times(error, transposed=True), error @ errors.T, learned, alpha=-lr)
@@ -62,4 +63,5 @@ class ANML(MetaLearner):
                 fast = {name: fast[name].add(grad, alpha=-lr) for name, grad in zip(fast, grads, strict=True)}
             learned = torch.cat([learned, features if exact else features.detach()])
             errors = torch.cat([errors, error if exact else error.detach()])
-        return features_and_logits(episode.outer_x, outer_gates)[1]
+        outer = encoded(episode.outer_x, outer_gates)
+        return adapted(head(outer), dense(outer))

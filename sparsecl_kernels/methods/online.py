@@ -99,6 +99,12 @@ class MeanHead(OnlineHead):
         self.layer.get_parameter("bias").index_fill_(0, labels, 0)
 
 
+def _cast(features: Features, dtype: torch.dtype) -> Features:
+    if isinstance(features, Winners):
+        return Winners(features.values.to(dtype), features.indices, features.width)
+    return features.to(dtype)
+
+
 def _examples(features: Features) -> list[Features]:
     if isinstance(features, Winners):
         return [Winners(*row, features.width) for row in zip(features.values, features.indices, strict=True)]
@@ -133,12 +139,14 @@ class OnlineClassifier(nn.Module):
     @torch.no_grad()
     def learn(self, data: Data) -> None:
         """One pass, a step an example. A `Dataset` is shuffled; a `DataLoader` or list keeps its order."""
-        classes = self.head.layer.out_features
+        classes, weight = self.head.layer.out_features, self.head.layer.weight
         with evaluating(self.encoder):
             for x, y in self._batches(data):
                 if y.shape != x.shape[:1] or y.is_floating_point() or ((y < 0) | (y >= classes)).any():
                     raise ValueError(f"each example needs an integer label below {classes}; got {y!r:.80}")
-                self.head.observe(self.encoder(x), y.long())
+                features = self.encoder(x)
+                with torch.autocast(weight.device.type, enabled=False):  # it would round the steps away
+                    self.head.observe(_cast(features, weight.dtype), y.long())
 
     @torch.no_grad()
     def accuracy(self, data: Data) -> float:

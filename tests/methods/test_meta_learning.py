@@ -14,11 +14,13 @@ from sparsecl_kernels.methods.unrolling import weight_of
 METHODS = ["oml", "anml"]
 
 
-def build(method, inputs=4, features=6, classes=5, k=None, bias=True, **options):
+def build(method, inputs=4, features=6, classes=5, k=None, bias=True, top_k=False, **options):
     network = nn.Sequential(nn.Linear(inputs, features), nn.Tanh())
+    if top_k:
+        network.append(sk.nn.TopKLinear(features, features, k=k))
     head = (sk.nn.WinnersLinear if k else nn.Linear)(features, classes, bias)
     gate = [nn.Linear(inputs, features)] if method == "anml" else []
-    return (ANML if gate else OML)(network, *gate, head, k=k, **options)
+    return (ANML if gate else OML)(network, *gate, head, k=None if top_k else k, **options)
 
 
 def an_episode(dtype=torch.float64):
@@ -73,9 +75,9 @@ def test_one_inner_step_worked_by_hand(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("k", "bias"), [(None, True), (None, False), (3, True)])
-def test_second_order_gradients_match_finite_differences(method, k, bias):
-    model, episode = build(method, k=k, bias=bias, inner_lr=0.4, reset=False).double(), an_episode()
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"k": 3}, {"k": 3, "top_k": True}])
+def test_second_order_gradients_match_finite_differences(method, options):
+    model, episode = build(method, **options, inner_lr=0.4, reset=False).double(), an_episode()
     torch.testing.assert_close(
         model.adapted_logits(episode), after_real_steps(model, episode)(episode.outer_x)
     )
@@ -160,6 +162,16 @@ def test_the_mean_head_and_activity_worked_by_hand():
     learner.learn(data)
     assert learner(torch.eye(3)[:1])[0].tolist() == pytest.approx([0.5**0.5, -math.inf, 0.6])
     assert model.activity(data) == pytest.approx((4 / 9, 1 / 3))
+
+
+@pytest.mark.parametrize("k", [None, 3])
+def test_both_phases_run_under_autocast(k):
+    model, data = build("anml", k=k), TensorDataset(torch.eye(4).repeat(2, 1), torch.arange(8) % 4)
+    with torch.autocast("cpu"):
+        model.meta_train(Episodes(data, shots=1, queries=1), torch.optim.SGD(model.parameters(), 0.01), 2)
+        for head in "adam", "sgd", "mean":
+            (learner := model.online(4, head)).learn(data)
+    assert learner.accuracy(data) == 1
 
 
 def clusters(classes, each):
