@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ Criterion = Callable[[Tensor, Tensor], Tensor]
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
 _BATCH_SIZE = 128
+_COUNTERS = "num_tasks", "task_is_open"
 
 
 class Continual(nn.Module):
@@ -196,8 +197,15 @@ class Continual(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "num_tasks"] = torch.tensor(self.num_tasks)
-        destination[prefix + "task_is_open"] = torch.tensor(self.task_is_open)
+        destination.update({prefix + name: torch.tensor(getattr(self, name)) for name in _COUNTERS})
+
+    def make_room(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        """Takes on the number of tasks in a state that is about to be loaded."""
+        if all(prefix + name in state for name in _COUNTERS):
+            self.num_tasks = check_integer("num_tasks", state[prefix + "num_tasks"].item(), 0)
+            self.task_is_open = bool(state[prefix + "task_is_open"])
+            with torch.random.fork_rng(devices=[]):  # the new heads are about to be overwritten
+                self._resize_heads(self.num_tasks + self.task_is_open)
 
     def _load_from_state_dict(
         self,
@@ -208,12 +216,8 @@ class Continual(nn.Module):
         missing: list[str],
         *rest: Any,
     ) -> None:
-        keys = prefix + "num_tasks", prefix + "task_is_open"
-        missing += (absent := [key for key in keys if key not in state])
-        if not absent:
-            self.num_tasks, self.task_is_open = int(state.pop(keys[0])), bool(state.pop(keys[1]))
-            with torch.random.fork_rng(devices=[]):  # the new heads are about to be overwritten
-                self._resize_heads(self.num_tasks + self.task_is_open)
+        self.make_room(state, prefix)
+        missing += [prefix + name for name in _COUNTERS if state.pop(prefix + name, None) is None]
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
     def extra_repr(self) -> str:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch.func import grad, vmap
 
 from ..models.layers import form_of, obstacle, stored, weight_shape
 from ..runtime.precision import widened
 from .batches import Batch
+from .task_inference import call_with
 
 Scores = Callable[[Tensor, Tensor], Tensor]
 Size = Callable[[Tensor], Tensor]
@@ -136,30 +137,19 @@ def _gradients(
     """Each example's, stacked, in chunks."""
 
     def score(values: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return scores(functional_call(model, values, x[None]), y[None])[0]
+        return scores(call_with(model, values, x[None]), y[None])[0]
 
     values = {name: each.detach() for name, each in parameters.items()}
     chunk = max(_ELEMENTS_AT_ONCE // max(sum(each.numel() for each in values.values()), 1), 1)
     for xs, ys in zip(x.split(chunk), y.split(chunk), strict=True):
         try:
-            with _put_back(model), torch.no_grad(), warnings.catch_warnings():
+            with torch.no_grad(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 stacked = vmap(grad(score), (None, 0, 0))(values, xs, ys)
         except RuntimeError:  # vmap refuses control flow that depends on the data, and torch's RNNs
             yield from _one_by_one(model, parameters, xs, ys, scores)
         else:
             yield stacked
-
-
-@contextmanager
-def _put_back(model: nn.Module) -> Iterator[None]:
-    """`functional_call` leaves its tensors in modules that are registered twice or derive their weights."""
-    saved = [(table, dict(table)) for each in model.modules() for table in (vars(each), each._parameters)]
-    try:
-        yield
-    finally:
-        for table, entries in saved:
-            table.update(entries)
 
 
 def _one_by_one(

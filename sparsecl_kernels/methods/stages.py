@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .narrowing import in_order, links
 
 Units = Sequence[Tensor]  # for each hidden layer, a bool a unit
+_ALL = slice(None)
 _BY_UNIT = "weight", "bias", "running_mean", "running_var"
 
 
@@ -62,7 +63,7 @@ class Stages:
 
     @torch.no_grad()
     def paste(
-        self, depth: int, block: nn.Sequential, rows: Tensor | slice, columns: Tensor | slice, clear: bool
+        self, depth: int, block: Any, rows: Tensor | slice, columns: Tensor | slice, clear: bool
     ) -> None:
         """The reverse of `cut`. With `clear`, those units' other incoming weights become zero."""
         for whole, part in zip(_by_unit(self.stages[depth]), _by_unit(list(block)), strict=True):
@@ -75,15 +76,10 @@ class Stages:
 
     def subnetwork(self, units: Units) -> nn.Sequential:
         """A frozen copy that has only these units."""
-        blocks = (
-            self.cut(depth, *sides)
-            for depth, sides in enumerate(zip([*units, ALL], [ALL, *units], strict=True))
-        )
+        kept: list[Any] = [_ALL, *units, _ALL]
+        blocks = (self.cut(depth, rows, columns) for depth, (columns, rows) in enumerate(pairwise(kept)))
         modules = [*copy.deepcopy(self.before), *(module for block in blocks for module in block)]
         return nn.Sequential(*modules).requires_grad_(False).eval()
-
-
-ALL = slice(None)
 
 
 def _by_unit(stage: list[nn.Module]) -> Iterator[Tensor]:
@@ -99,14 +95,14 @@ class Draft(nn.Module):
 
     def __init__(self, stages: Stages, old: Units, own: Units) -> None:
         super().__init__()
-        self._old = [ALL, *(each.nonzero()[:, 0] for each in old)]
-        self._own = [*(each.nonzero()[:, 0] for each in own), ALL]
-        self._read = [ALL, *map(torch.cat, zip(self._old[1:], self._own[:-1], strict=True))]
+        self._old: list[Any] = [_ALL, *(each.nonzero()[:, 0] for each in old)]
+        self._own: list[Any] = [*(each.nonzero()[:, 0] for each in own), _ALL]
+        self._read: list[Any] = [_ALL, *map(torch.cat, zip(self._old[1:], self._own[:-1], strict=True))]
         self._images = [isinstance(layer, nn.Conv2d) for layer in stages.layers]
         self.before = nn.Sequential(*copy.deepcopy(stages.before))
         self.frozen, self.free = nn.ModuleDict(), nn.ModuleDict()
         for depth, (units, sources) in enumerate(zip(self._own, self._read, strict=True)):
-            if units is ALL or len(units):
+            if units is _ALL or len(units):
                 self.free[str(depth)] = stages.cut(depth, units, sources)
         for depth, (sources, units) in enumerate(pairwise(self._old)):
             if len(units):
@@ -150,4 +146,4 @@ class Draft(nn.Module):
         """Other units stay as they are, and so do a shared output layer's weights from them."""
         for name, block in self.free.items():
             units = self._own[depth := int(name)]
-            stages.paste(depth, block, units, self._read[depth], not (units is ALL and shared_output))
+            stages.paste(depth, block, units, self._read[depth], not (units is _ALL and shared_output))

@@ -53,7 +53,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def call_with(model: nn.Module, tensors: Tensors, x: Tensor) -> Tensor:
     """`model(x)` with a task's tensors in place of its own."""
     tied = not all(name.endswith("mask_words") for name in tensors)  # looking for ties is slow
-    return functional_call(model, tensors, (x,), tie_weights=tied)
+    # torch leaves the given tensors behind in a module that is registered twice, or derives its weight.
+    modules = model.modules() if tied and not torch.compiler.is_compiling() else ()
+    saved: list[Any] = [
+        (table, dict(table)) for each in modules for table in (vars(each), each._parameters, each._buffers)
+    ]
+    try:
+        return functional_call(model, tensors, (x,), tie_weights=tied)
+    finally:
+        for table, entries in saved:
+            table.update(entries)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction, check_real
 from .batches import Batches
 from .continual import accuracy
-from .task_inference import evaluating
+from .task_inference import call_with, evaluating
 from .ucb import BayesByBackprop
 
 TOLERANCE = 0.005
@@ -105,7 +105,7 @@ class UCBPrune(BayesByBackprop):
 
     def _under(self, means: dict[str, Tensor], task: int, x: Tensor) -> Tensor:
         with evaluating(self):
-            features = torch.func.functional_call(self.model, means, x)
+            features = call_with(self.model, means, x)
             return self.heads[task](features) if self.heads else features
 
     # How a mask is held: as the words of a `BitMask`.

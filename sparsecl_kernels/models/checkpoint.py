@@ -127,6 +127,9 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
 
 def _fill(model: nn.Module, checkpoint: Checkpoint) -> dict[nn.Module, nn.Module]:
     """Returns the successors of the layers that it swapped."""
+    for prefix, module in list(model.named_modules()):
+        if _is_ours(module) and hasattr(module, "make_room"):  # for layers that it gains as it learns
+            module.make_room(checkpoint.tensors, prefix + "." * bool(prefix))
     successors = _successors(model, checkpoint.layers)
     replace(model, successors)
     present = model.state_dict(keep_vars=True)

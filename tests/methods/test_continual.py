@@ -144,6 +144,14 @@ def test_a_task_leaves_earlier_heads_alone_and_must_be_named():
         method(x, 2)
 
 
+def test_heads_that_were_made_sparse_load_too(tmp_path):
+    method, x = built("finetune", heads=True), torch.randn(2, FEATURES)
+    for number in range(2):
+        method.learn(task(number, 16))
+    sk.save(sk.sparsify_(method, 0.2), tmp_path / "saved")
+    assert sk.load(built("finetune", heads=True), tmp_path / "saved")(x, 1).equal(method(x, 1))
+
+
 def test_the_joint_loss_is_the_mean_over_the_tasks_so_far():
     method = Joint(nn.Linear(1, 1, bias=False), criterion=nn.functional.mse_loss)
     nn.init.ones_(method.model.weight)

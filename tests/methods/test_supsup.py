@@ -180,6 +180,14 @@ def test_a_stream_gets_a_mask_for_each_new_task_and_none_for_an_old_one():
         assert torch.equal(supsup(x, task).argmax(1), labels)
 
 
+def test_a_module_that_is_used_twice_keeps_its_own_parameters():
+    norm = nn.LayerNorm(8)
+    supsup, weight = SupSup(nn.Sequential(norm, SupermaskLinear(8, 8), norm), 3), norm.weight
+    supsup.begin_task()
+    supsup(torch.randn(2, 8), supsup.end_task())
+    assert norm.weight is weight
+
+
 def test_misuse_is_named(supsup):
     fresh, x = SupSup(perceptron(outputs=CLASSES), CLASSES), sample(0)[0]
     damaged = supsup.state_dict() | {"tasks.0.mask_words": supsup.state_dict()["tasks.0.mask_words"][:3]}

@@ -1,6 +1,6 @@
 """Steps, importances and inference of the continual methods, against the same in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 
@@ -49,7 +49,7 @@ def _agreeing(ours: Step, theirs: Step) -> Callable[[], None]:
 
 
 def _anchored_step(
-    kinds: tuple[type[Anchored], type[Anchored]], hidden: tuple[int, ...], size: int, device: torch.device
+    kinds: Sequence[Callable[[nn.Module], Anchored]], hidden: tuple[int, ...], size: int, device: torch.device
 ) -> Race:
     """In the second task."""
     model, batch = perceptron((_PIXELS, *hidden, _CLASSES)).to(device), _batch(size, device)
