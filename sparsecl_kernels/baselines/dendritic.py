@@ -1,5 +1,7 @@
 """Active Dendrites' layer as a careful user writes it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
@@ -30,7 +32,7 @@ class DendriticLinear(nn.Module):
         self.weight.data.mul_(self.mask)
         self.bias = _uniform(in_features, out_features)
         self.segments = _uniform(0.1 * context_features, out_features, segments, context_features)
-        self.given_gates: Tensor | None = None
+        self.given_gates: Any = None
 
     def responses(self, context: Tensor) -> Tensor:
         return linear(context, self.segments.flatten(0, 1)).unflatten(-1, self.segments.shape[:2])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sparsecl_kernels.benchmarks.cases.dendritic import dendrites_race
-from sparsecl_kernels.experiments.learners.dendrites import Settings
+from sparsecl_kernels.experiments.learners.dendrites import DendriticRecipe
 from sparsecl_kernels.experiments.runner import Request, Run
 
 from .files import arrays, write_npz
@@ -24,4 +24,4 @@ def test_each_learner_keeps_two_tasks_and_resumes(method, plain, tmp_path):
 
 
 def test_the_dendrites_twin_takes_the_same_steps():
-    dendrites_race(Settings(hidden=(60, 40), batch=16), 3, False, torch.device("cpu")).verify()
+    dendrites_race(DendriticRecipe(hidden=(60, 40), batch=16), 3, False, torch.device("cpu")).verify()

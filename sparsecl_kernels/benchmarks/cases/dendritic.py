@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...experiments.learners.dendrites import OnKernels, Plain, Settings
+from ...experiments.learners.dendrites import OnKernels, Plain, DendriticRecipe
 from ..case import Case, Race, assert_matches
 
 _FEATURES, _CLASSES = 784, 10
 
 
-def dendrites_race(settings: Settings, tasks: int, compiled: bool, device: torch.device) -> Race:
+def dendrites_race(settings: DendriticRecipe, tasks: int, compiled: bool, device: torch.device) -> Race:
     """ "eager" trains whole segments with fused Adam. "distances" borrows our one number a segment."""
     x = torch.randn(settings.batch, _FEATURES, device=device) + torch.randn(_FEATURES, device=device) / 2
     labels = torch.randint(_CLASSES, (settings.batch,), device=device)
@@ -63,7 +63,7 @@ CASES = [
     Case(
         "dendritic",
         "dendrites step, 784-2048-2048, 10 segments",
-        partial(dendrites_race, Settings(), 10, True),
+        partial(dendrites_race, DendriticRecipe(), 10, True),
         {"eager": 2, "distances": 2, "compiled": 2},
         quick=False,
     ),

@@ -15,7 +15,7 @@ from ..sequential import Recipe, SequentialLearner
 
 
 @dataclass(frozen=True)
-class Settings(Recipe):
+class DendriticRecipe(Recipe):
     hidden: tuple[int, ...] = (2048, 2048)
     heads: str = one_of("one", "each")
     epochs: float = 3.0
@@ -37,7 +37,7 @@ class PlainDendrites(Dendrites):
 
 
 class OnKernels(SequentialLearner):
-    Settings = Settings
+    Settings = DendriticRecipe
     default_scenario = "permuted-mnist"
     kind: ClassVar[type[Dendrites]] = Dendrites
     head_kind: ClassVar[type[nn.Module]] = WinnersLinear
@@ -48,7 +48,7 @@ class OnKernels(SequentialLearner):
         )
 
     @classmethod
-    def network_for(cls, features: int, classes: int, tasks: int, chosen: Settings) -> nn.Sequential:
+    def network_for(cls, features: int, classes: int, tasks: int, chosen: DendriticRecipe) -> nn.Sequential:
         if chosen.percent_on > 1:
             raise ValueError(f"percent_on must be at most 1; got {chosen.percent_on}")
         shared = {
