@@ -1,6 +1,6 @@
 // Sparse activations times a sparse (in, out) weight. The winners' rows are rebuilt a strip of columns at a
 // time, since faulting in a whole dense table, and its gradient, would take longer than the products.
-#include "binding.h"
+#include "exported.h"
 #include "sparse/bitmap.h"
 #include "winners/indices.h"
 
@@ -195,10 +195,10 @@ void fanout_product_backward(const Bitmap& bitmap, i64 batch, i64 k, Buffer grad
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("fanout_product", fanout_product, Kernel());
-  module.def("fanout_product_backward", fanout_product_backward, Kernel());
-});
+const Exported exported[] = {
+    {"fanout_product", fanout_product},
+    {"fanout_product_backward", fanout_product_backward},
+};
 
 }  // namespace
 }  // namespace sparsecl::sparse

@@ -1,9 +1,8 @@
 // Gaussian weight samples and their divergence from a scale mixture. Backward draws the noise again.
 #include <numeric>
-#include <optional>
 
-#include "binding.h"
 #include "exponentials.h"
+#include "exported.h"
 #include "parallel.h"
 #include "philox.h"
 
@@ -70,20 +69,28 @@ struct Group {
 };
 
 // The prior's two components. Each has the log density `offset - precision * w^2 / 2`.
-using Mixture = std::optional<std::array<float, 4>>;
+struct Mixture {
+  float first_offset = 0, first_precision = 0, second_offset = 0, second_precision = 0;
+};
+
+// From no numbers, where the divergence is not wanted, or from all four.
+Mixture mixture_from(const std::vector<float>& numbers) {
+  require(numbers.empty() || numbers.size() == 4, "a mixture is four numbers");
+  return numbers.empty() ? Mixture{} : Mixture{numbers[0], numbers[1], numbers[2], numbers[3]};
+}
 
 struct Components {
   Floats first, second, odds;  // the last for the lesser one
 
-  SPARSECL_INLINE Components(const std::array<float, 4>& mixture, Floats weight) {
+  SPARSECL_INLINE Components(const Mixture& prior, Floats weight) {
     const Floats half_square = .5f * weight * weight;
-    first = mixture[0] - mixture[1] * half_square;
-    second = mixture[2] - mixture[3] * half_square;
+    first = prior.first_offset - prior.first_precision * half_square;
+    second = prior.second_offset - prior.second_precision * half_square;
     odds = exp2(magnitude(first - second) * -kLog2E);
   }
 };
 
-double gaussian_sample(Buffer mu, Buffer rho, Buffer seed, Mixture mixture, Buffer out) {
+double gaussian_sample(Buffer mu, Buffer rho, Buffer seed, const std::vector<float>& mixture, Buffer out) {
   return with_float_type(mu, [&](auto element) {
     using T = decltype(element);
     const i64 count = mu.size, groups = ceil_div(count, kNoiseGroup),
@@ -91,9 +98,10 @@ double gaussian_sample(Buffer mu, Buffer rho, Buffer seed, Mixture mixture, Buff
     const T *mean = mu.as<const T>(count), *raw = rho.as<const T>(count);
     const uint64_t key = *seed.as<const uint64_t>(1);
     T* y = out.as<T>(count);
+    const bool diverges = !mixture.empty();
     std::vector<double> totals(parts);
     parallel_parts(parts, [=, &totals](i64 part) {
-      const auto prior = mixture.value_or(std::array<float, 4>{});
+      const Mixture prior = mixture_from(mixture);
       double total = 0;
       for (i64 index = groups * part / parts; index < groups * (part + 1) / parts; index++) {
         const Group<false> group(key, index, raw, count);
@@ -103,7 +111,7 @@ double gaussian_sample(Buffer mu, Buffer rho, Buffer seed, Mixture mixture, Buff
           const Floats noise = load(group.noise + i), sigma = load(group.sigma + i);
           const Floats weight = load(mean + at, left) + sigma * noise;
           store(y + at, weight, left);
-          if (!mixture) continue;
+          if (!diverges) continue;
           const Components each(prior, weight);
           const Floats below = minimum(Floats{}, load(raw + at, left) * kLog2E - kLowestExponent);
           const Floats logs = (log2_ratio(sigma * (1.f + each.odds), splat(1.f)) + below) * kLn2;
@@ -119,17 +127,17 @@ double gaussian_sample(Buffer mu, Buffer rho, Buffer seed, Mixture mixture, Buff
 }
 
 void gaussian_sample_backward(Buffer grad, Buffer grad_divergence, Buffer mu, Buffer rho, Buffer seed,
-                              Mixture mixture, Buffer grad_mu, Buffer grad_rho) {
+                              const std::vector<float>& mixture, Buffer grad_mu, Buffer grad_rho) {
   with_float_type(mu, [&](auto element) {
     using T = decltype(element);
     const i64 count = mu.size;
     const T *g = grad.as<const T>(count), *mean = mu.as<const T>(count), *raw = rho.as<const T>(count);
     const uint64_t key = *seed.as<const uint64_t>(1);
-    const bool diverges = mixture && grad_divergence.present;
+    const bool diverges = !mixture.empty() && grad_divergence.present;
     const float scale = diverges ? *grad_divergence.as<const float>(1) : 0;
     T *to_mu = grad_mu.as<T>(count), *to_rho = grad_rho.as<T>(count);
     parallel_for(ceil_div(count, kNoiseGroup), kGroupsPerThread, [=](i64 begin, i64 end) {
-      const auto prior = mixture.value_or(std::array<float, 4>{});
+      const Mixture prior = mixture_from(mixture);
       for (i64 index = begin; index < end; index++) {
         const Group<true> group(key, index, raw, count);
         for (i64 i = 0; i < group.size; i += kLanes) {
@@ -140,8 +148,9 @@ void gaussian_sample_backward(Buffer grad, Buffer grad_divergence, Buffer mu, Bu
           if (diverges) {
             const Floats weight = load(mean + at, left) + sigma * noise;
             const Components each(prior, weight);
-            const Floats precision =
-                each.first > each.second ? prior[1] + each.odds * prior[3] : prior[3] + each.odds * prior[1];
+            const Floats precision = each.first > each.second
+                                         ? prior.first_precision + each.odds * prior.second_precision
+                                         : prior.second_precision + each.odds * prior.first_precision;
             incoming += scale * weight * precision / (1.f + each.odds);
             from_entropy = scale * (slope / sigma);
           }
@@ -153,10 +162,10 @@ void gaussian_sample_backward(Buffer grad, Buffer grad_divergence, Buffer mu, Bu
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("gaussian_sample", gaussian_sample, Kernel());
-  module.def("gaussian_sample_backward", gaussian_sample_backward, Kernel());
-});
+const Exported exported[] = {
+    {"gaussian_sample", gaussian_sample},
+    {"gaussian_sample_backward", gaussian_sample_backward},
+};
 
 }  // namespace
 }  // namespace sparsecl

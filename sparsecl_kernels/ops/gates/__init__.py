@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...runtime.checks import FLOAT_DTYPES, check_device, check_floating, check_integer, check_real
 from ...runtime.op import Op, new_like
-from ...runtime.philox import draw_seed
+from ...runtime.philox import seed_for
 from ...runtime.precision import widened
 from . import reference
 
@@ -37,11 +37,7 @@ def hard_concrete(
         _check_weight(weight, log_alpha)
 
     seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
-    key = None
-    if training and seed is None:
-        key = draw_seed(log_alpha.device)
-    elif training and seed is not None:
-        key = log_alpha.new_full((), seed, dtype=torch.int64)
+    key = seed_for(log_alpha, seed) if training else None
     settings = key, temperature if training else 1.0, *limits
     if weight is None or (weight.shape == log_alpha.shape and weight.dtype is log_alpha.dtype):
         return _hard_concrete(log_alpha, weight, *settings)

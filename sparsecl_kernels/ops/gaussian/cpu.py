@@ -11,7 +11,7 @@ def gaussian_sample(
     mu: Tensor, rho: Tensor, seed: Tensor, mixture: list[float] | None
 ) -> tuple[Tensor, Tensor]:
     out = new_like(mu)
-    divergence = kernels().gaussian_sample(mu.contiguous(), rho.contiguous(), seed, mixture, out)
+    divergence = kernels().gaussian_sample(mu.contiguous(), rho.contiguous(), seed, mixture or [], out)
     return out, mu.new_full((), divergence, dtype=torch.float32)
 
 
@@ -25,5 +25,5 @@ def gaussian_sample_backward(
 ) -> tuple[Tensor, Tensor]:
     grads = new_like(mu), new_like(mu)
     inputs = grad.contiguous(), grad_divergence, mu.contiguous(), rho.contiguous(), seed
-    kernels().gaussian_sample_backward(*inputs, mixture, *grads)
+    kernels().gaussian_sample_backward(*inputs, mixture or [], *grads)
     return grads
