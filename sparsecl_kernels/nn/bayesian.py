@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
+from ..ops.dense import quick_linear
 from ..ops.gaussian import PRIOR, Prior, checked_prior, log_mixture, sample
 from ..ops.products import check_linear_shapes, operands
 from ..runtime.checks import check_real
@@ -69,7 +69,7 @@ class BayesianLinear(nn.Module):
             weight, bias = self._sample()
         x, weight, bias = operands(x, weight, bias, "the layer")
         check_linear_shapes(x, None, self.out_features, self.in_features)
-        return linear(x, weight, bias)
+        return quick_linear(x, weight, bias)
 
     def _sample(self) -> tuple[Any, Any]:
         seeds = [draw_seed(mu.device) for mu, _ in self.posteriors()]

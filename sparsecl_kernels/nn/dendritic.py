@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ..formats.pattern import UNSTRUCTURED
 from ..formats.winners import Winners, check_winners
+from ..ops.dense import quick_linear
 from ..ops.fanout import fanout_product
-from ..ops.products import check_linear_shapes, operands
+from ..ops.products import autocast, check_linear_shapes, operands
 from ..ops.selection import select_winners
 from ..ops.sparse import sparse_product
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
@@ -105,9 +105,10 @@ class DendriticLinear(nn.Module):
             raise ValueError(
                 f"context must have shape (..., {self.context_features}); got {tuple(context.shape)}"
             )
-        if context.dtype is not self.segments.dtype and not torch.is_autocast_enabled(context.device.type):
-            raise TypeError(f"context must be {self.segments.dtype}, as the layer is; got {context.dtype}")
-        return linear(context, self.segments.flatten(0, 1)).unflatten(-1, self.segments.shape[:2])
+        context, segments = autocast(context, self.segments.flatten(0, 1))
+        if context.dtype is not segments.dtype:
+            raise TypeError(f"context must be {segments.dtype}, as the layer is; got {context.dtype}")
+        return quick_linear(context, segments, None).unflatten(-1, self.segments.shape[:2])
 
     def forward(self, x: Tensor | Winners, context: Tensor | None = None) -> Any:
         """`context` is one vector, whose gates are then worked out once, or one for each row of `x`."""

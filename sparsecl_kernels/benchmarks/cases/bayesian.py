@@ -76,7 +76,7 @@ def ucb_race(widths: tuple[int, ...], batch: int, samples: int, device: torch.de
     return Race(stepper(UCB, sigma), rivals, check)
 
 
-_STEP_TARGETS = {"eager": 2.5, "compiled": 2.5}
+_STEP_TARGETS = {"eager": 2.5, "compiled": 2}
 CASES = [
     Case(
         "bayesian",

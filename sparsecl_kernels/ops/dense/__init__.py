@@ -1,0 +1,45 @@
+"""The dense product, on the quickest of torch's libraries. It is its own gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ...runtime.op import Op
+from ..products import as_matrix, bias_gradient, new_output
+
+_SMALLEST_PRODUCT = 1 << 24  # below it, recording the op costs more than a library gains
+
+
+def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, for operands that have been checked."""
+    eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
+    if eager_cpu and x.dtype is torch.float32 and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT:
+        return _dense_linear(as_matrix(x), weight, bias).view(*x.shape[:-1], -1)
+    return linear(x, weight, bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    for_x, for_weight = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(inputs[0] if for_weight else None, inputs[1] if for_x else None)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    for_x, for_weight = ctx.needs_input_grad[:2]
+    return (
+        _dense_linear(grad, weight.T, None) if for_x else None,
+        _dense_linear(grad.T, x.T, None) if for_weight else None,
+        bias_gradient(grad) if any(ctx.needs_input_grad[2:]) else None,
+    )
+
+
+# linear, on a matrix.
+_dense_linear: Op = Op(
+    __name__,
+    "dense_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    lambda x, weight, bias: new_output(x, weight.shape[0]),
+    _save,
+    _backward,
+)
