@@ -9,8 +9,11 @@ from hypothesis import HealthCheck, settings
 from sparsecl_kernels import use_backend
 from sparsecl_kernels.runtime.extension import available_instruction_sets, cap_instruction_set
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    from .gpu import interpreter
+
+    interpreter.speed_up()
 
 # Left to itself, cuBLAS may add partial sums in half precision, which the tests' bounds do not allow for.
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
