@@ -1,49 +1,45 @@
-// A product with weights of -scale, 0 or scale, read at 2 bits each. Outputs are the SIMD axis.
+// A few samples times a signed matrix. Outputs are the SIMD axis.
 #include "exported.h"
 #include "parallel.h"
-#include "tables.h"
+#include "signed.h"
 
 namespace sparsecl {
 namespace {
 
 constexpr int kSamplesAtOnce = 4;    // they share each tile's transpose and each index's shift
 constexpr i64 kTabledAtOnce = 4096;  // inputs of all those samples, whose tables stay near the L1 cache
-constexpr i64 kWeightsPerThread = 1 << 17;
 
-struct SignedRows {
-  BitRows kept, negative;
-
-  // Adds the products of `count` inputs from `input` on with the rows of one group. `tables` has each
-  // sample's in turn, and `sums` has a vector a sample.
-  template <int kSamples>
-  SPARSECL_INLINE void add(i64 group, i64 input, i64 count, const Floats* tables, Floats* sums) const {
-    constexpr int kChains = kSamples < 3 ? 2 : 1;  // enough sums in flight to hide an addition's latency
-    Floats added[kSamples][kChains] = {}, subtracted[kSamples][kChains] = {};
-    const i64 stride = table_count(count);
-    for (i64 done = 0; done < count; done += kTileBits) {
-      Words mask[kLanes], signs[kLanes];
-      kept.load_tile(group * kLanes, input + done, mask);
-      negative.load_tile(group * kLanes, input + done, signs);
-      const int words = std::min<i64>(kLanes, ceil_div(count - done, kWordBits));
-      for (int word = 0; word < words; word++, tables += kTablesPerWord) {
-        kept.prefetch((group + 1) * kLanes + word, input + done);
-        negative.prefetch((group + 1) * kLanes + word, input + done);
-        const Words plus = mask[word] & ~signs[word], minus = mask[word] & signs[word];
+// Adds the products of `count` inputs from `input` on with the rows of one group. `tables` has each
+// sample's in turn, and `sums` has a vector a sample.
+template <int kSamples>
+SPARSECL_INLINE void add_group(const SignedRows& rows, i64 group, i64 input, i64 count, const Floats* tables,
+                               Floats* sums) {
+  constexpr int kChains = kSamples < 3 ? 2 : 1;  // enough sums in flight to hide an addition's latency
+  Floats added[kSamples][kChains] = {}, subtracted[kSamples][kChains] = {};
+  const i64 stride = table_count(count);
+  for (i64 done = 0; done < count; done += kTileBits) {
+    Words mask[kLanes], signs[kLanes];
+    const int words = std::min<i64>(kLanes, ceil_div(count - done, kWordBits));
+    rows.kept.load_words(group * kLanes, input + done, words, mask);
+    rows.negative.load_words(group * kLanes, input + done, words, signs);
+    for (int word = 0; word < words; word++, tables += kTablesPerWord) {
+      rows.kept.prefetch((group + 1) * kLanes + word, input + done);
+      rows.negative.prefetch((group + 1) * kLanes + word, input + done);
+      const Words plus = mask[word] & ~signs[word], minus = mask[word] & signs[word];
 #pragma GCC unroll 16
-        for (int t = 0; t < kTablesPerWord; t++)
+      for (int t = 0; t < kTablesPerWord; t++)
 #pragma GCC unroll 4
-          for (int sample = 0; sample < kSamples; sample++) {
-            const Floats table = tables[sample * stride + t];
-            added[sample][t % kChains] += permute(table, (Ints)(plus >> t * kTableBits));
-            subtracted[sample][t % kChains] += permute(table, (Ints)(minus >> t * kTableBits));
-          }
-      }
+        for (int sample = 0; sample < kSamples; sample++) {
+          const Floats table = tables[sample * stride + t];
+          added[sample][t % kChains] += permute(table, (Ints)(plus >> t * kTableBits));
+          subtracted[sample][t % kChains] += permute(table, (Ints)(minus >> t * kTableBits));
+        }
     }
-    for (int sample = 0; sample < kSamples; sample++)
-      for (int chain = 0; chain < kChains; chain++)
-        sums[sample] += added[sample][chain] - subtracted[sample][chain];
   }
-};
+  for (int sample = 0; sample < kSamples; sample++)
+    for (int chain = 0; chain < kChains; chain++)
+      sums[sample] += added[sample][chain] - subtracted[sample][chain];
+}
 
 template <class T>
 struct Product {
@@ -69,7 +65,7 @@ struct Product {
             &tables[sample * table_count(count)]);
       }
       for (i64 group = begin; group < end; group++)
-        rows.add<kSamples>(group, input, count, tables.data(), &sums[(group - begin) * kSamples]);
+        add_group<kSamples>(rows, group, input, count, tables.data(), &sums[(group - begin) * kSamples]);
     }
     for (int sample = 0; sample < kSamples; sample++)
       for (i64 group = begin; group < end; group++)
@@ -80,15 +76,15 @@ struct Product {
 
 void signed_linear(Buffer x, Buffer words, Buffer negative, i64 batch, i64 inputs, i64 outputs, float scale,
                    Buffer out) {
-  const i64 size = ceil_div(inputs * outputs, kWordBits), groups = ceil_div(outputs, kLanes);
-  const SignedRows rows{{words.as<const uint32_t>(size), size, inputs},
-                        {negative.as<const uint32_t>(size), size, inputs}};
+  const SignedRows rows(words, negative, outputs, inputs);
+  const i64 groups = ceil_div(outputs, kLanes);
   with_float_type(x, [&](auto element) {
     using T = decltype(element);
     const Product<T> product{
         rows, x.as<const T>(batch * inputs), out.as<T>(batch * outputs), inputs, outputs, rounded<T>(scale)};
     // A thread's share is whole blocks of samples where there are enough, so that it builds no table in vain.
-    const i64 grain = kWeightsPerThread / (kLanes * std::min<i64>(batch + 1, kSamplesAtOnce) * (inputs + 1));
+    const i64 grain =
+        kSignedWeightsPerThread / (kLanes * std::min<i64>(batch + 1, kSamplesAtOnce) * (inputs + 1));
     parallel_for(ceil_div(batch, kSamplesAtOnce) * groups, grain, [&](i64 begin, i64 end) {
       for (i64 block = begin / groups; block * groups < end; block++)
         product.run(block * kSamplesAtOnce, batch - block * kSamplesAtOnce,

@@ -1,7 +1,7 @@
 // A weighted sum of packed masks, and its transpose: the sum of some values under each mask.
+#include "bit_tiles.h"
 #include "exported.h"
 #include "parallel.h"
-#include "tables.h"
 
 namespace sparsecl {
 namespace {
@@ -9,30 +9,14 @@ namespace {
 // Elements that go through all tasks together: a kilobyte of each mask, and sums or tables that stay cached.
 constexpr i64 kSpan = 8192;
 constexpr i64 kBitsPerThread = 1 << 19;
-constexpr int kGroupsAtOnce = 4;  // of kTableBits tasks
 constexpr i64 kTasksAtOnce = kGroupsAtOnce * kTableBits;
-constexpr i64 kFewTasks = 32;  // too few to repay the building of tables
-
-// Swaps the high kSize bits of each 2 * kSize in `a` with the low ones in `b`.
-template <int kSize>
-SPARSECL_INLINE void swap_bits(Words& a, Words& b) {
-  constexpr uint32_t kLow = kSize == 1 ? 0x55555555 : 0x33333333;
-  const Words low = (a & kLow) | (b << kSize & ~kLow);
-  b = (a >> kSize & kLow) | (b & ~kLow);
-  a = low;
-}
-
-// From a word of each of four tasks to nibbles across them: nibble n of `bits[r]` is element 4 * n + r.
-SPARSECL_INLINE void interleave(Words (&bits)[4]) {
-  swap_bits<1>(bits[0], bits[1]);
-  swap_bits<1>(bits[2], bits[3]);
-  swap_bits<2>(bits[0], bits[2]);
-  swap_bits<2>(bits[1], bits[3]);
-}
+// Too few to repay the tables in a sum under each mask, and in a weighted sum of the masks.
+constexpr i64 kFewTasks = 32, kFewToMix = kLanes / 2;
 
 struct Mixer {
   const uint32_t* stack;
   i64 tasks, size;
+  const float* alpha;
   const Floats* tables;  // of alpha, a group of tasks each
 
   // Adds kTasksAtOnce tasks to a tile's sums. Lane i of `sums[b]` is bit b of word `word + i`.
@@ -52,12 +36,18 @@ struct Mixer {
     }
     Floats table[kGroupsAtOnce];
     std::copy_n(tables + first_task / kTableBits, kGroupsAtOnce, table);
-#pragma GCC unroll 32
-    for (int bit = 0; bit < kWordBits; bit++) {
-      Floats terms[kGroupsAtOnce];
-      for (int group = 0; group < kGroupsAtOnce; group++)
-        terms[group] = permute(table[group], (Ints)(nibbles[group][bit % 4] >> (bit & ~3)));
-      sums[bit] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+    add_groups(nibbles, table, sums);
+  }
+
+  void mix_few(i64 first, i64 words, Floats* sums) const {
+    constexpr int kPerWord = kWordBits / kLanes;
+    for (i64 word = 0; word < words; word++) {
+      Floats own[kPerWord] = {};
+      for (i64 task = 0; task < tasks; task++)
+        for (int i = 0; i < kPerWord; i++)
+          own[i] +=
+              select(lane_bits(stack + task * size + first + word, i * kLanes), splat(alpha[task]), Floats{});
+      std::copy_n(own, kPerWord, sums + word * kPerWord);
     }
   }
 
@@ -65,6 +55,7 @@ struct Mixer {
   void mix(i64 first, i64 count, float* mixed) const {
     const i64 tiles = ceil_div(count, kTileBits);
     Floats* const sums = reinterpret_cast<Floats*>(mixed);
+    if (tasks <= kFewToMix) return mix_few(first / kWordBits, ceil_div(count, kWordBits), sums);
     std::fill_n(sums, tiles * kWordBits, Floats{});
     for (i64 task = 0; task < tasks; task += kTasksAtOnce)
       for (i64 tile = 0; tile < tiles; tile++) {
@@ -74,15 +65,7 @@ struct Mixer {
         else
           add<false>(task, word, sums + tile * kWordBits);
       }
-    for (Floats* tile = sums; tile < sums + tiles * kWordBits; tile += kWordBits) {
-      Floats blocks[kWordBits / kLanes][kLanes];
-      std::memcpy(blocks, tile, sizeof blocks);
-      for (int block = 0; block < kWordBits / kLanes; block++) {
-        transpose(blocks[block]);
-        for (int word = 0; word < kLanes; word++)
-          tile[word * (kWordBits / kLanes) + block] = blocks[block][word];
-      }
-    }
+    for (i64 tile = 0; tile < tiles; tile++) put_in_order(sums + tile * kWordBits);
   }
 };
 
@@ -106,7 +89,7 @@ void superpose(Buffer weight, Buffer stack, Buffer alpha, Buffer out) {
   const i64 groups = padded.size() / kTableBits;
   const Scratch<Floats> tables(groups);
   for (i64 group = 0; group < groups; group++) tables[group] = subset_sums(&padded[group * kTableBits]);
-  const Mixer mixer{stack.as<const uint32_t>(tasks * size), tasks, size, tables.data()};
+  const Mixer mixer{stack.as<const uint32_t>(tasks * size), tasks, size, padded.data(), tables.data()};
 
   with_float_type(weight, [&](auto element) {
     using T = decltype(element);

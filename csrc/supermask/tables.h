@@ -65,6 +65,29 @@ struct BitRows {
     std::copy_n(rows, kLanes, tile);
   }
 
+  // The same for the tile's first `count` words alone. A few are sooner fetched one by one.
+  SPARSECL_INLINE void load_words(i64 first, i64 bit, i64 count, Words (&tile)[kLanes]) const {
+    const uint64_t start = first * stride + bit;
+    if (count > kLanes / 4 || i64(start + (kLanes - 1) * stride) / kWordBits + count >= size)
+      return load_tile(first, bit, tile);
+    for (i64 word = 0; word < count; word++) {
+      Words column;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; i++) {
+        const uint64_t at = start + i * stride;
+        column[i] = load_as<uint64_t>(words + at / kWordBits + word) >> at % kWordBits;
+      }
+      tile[word] = column;
+    }
+  }
+
+  // A vector of words of one row, from `bit` on.
+  SPARSECL_INLINE Words load_run(i64 row, i64 bit) const {
+    const uint64_t at = row * stride + bit;
+    if (i64(at / kWordBits) + kLanes >= size) return load_last_run(at);
+    return shifted(load(words + at / kWordBits), load(words + at / kWordBits + 1), at % kWordBits);
+  }
+
   // No prefetcher follows the jump from one group of rows to the next.
   SPARSECL_INLINE void prefetch(i64 row, i64 bit) const {
     __builtin_prefetch(words + std::min<i64>(uint64_t(row * stride + bit) / kWordBits, size), 0, 2);
@@ -72,12 +95,13 @@ struct BitRows {
 
  private:
   __attribute__((noinline)) void load_last_tile(i64 start, Words (&tile)[kLanes]) const {
-    const auto from = [&](i64 word) { return word < size ? load(words + word, size - word) : Words{}; };
-    for (int i = 0; i < kLanes; i++) {
-      const i64 at = start + i * stride;
-      tile[i] = shifted(from(at / kWordBits), from(at / kWordBits + 1), at % kWordBits);
-    }
+    for (int i = 0; i < kLanes; i++) tile[i] = load_last_run(start + i * stride);
     transpose(tile);
+  }
+
+  __attribute__((noinline)) Words load_last_run(uint64_t at) const {
+    const auto from = [&](i64 word) { return word < size ? load(words + word, size - word) : Words{}; };
+    return shifted(from(at / kWordBits), from(at / kWordBits + 1), at % kWordBits);
   }
 };
 

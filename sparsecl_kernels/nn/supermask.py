@@ -13,7 +13,7 @@ from ..formats.bit_mask import BitMask
 from ..ops.convolution import Size
 from ..ops.masked import apply_mask, masked_linear
 from ..ops.products import check_linear_shapes, operands
-from ..ops.supermask import check_rule, chosen_mask, signed_weight, supermask, supermask_linear
+from ..ops.supermask import check_rule, chosen_mask, scored_linear, signed_weight, supermask, supermask_linear
 from ..ops.supermask.vectorised import is_mapped, mapped_linear
 from ..runtime.bits import word_count
 from ..runtime.checks import check_device, check_finite, check_floating, check_integer
@@ -272,7 +272,15 @@ class SupermaskLinear(SupermaskLayer):
             x, weight, bias = operands(input, weight, self.bias, "the layer")
             out = mapped_linear(x, weight, words)
             return out if bias is None else out + bias
+        if words is None and self._may_run_from_bits(input, weight):
+            return scored_linear(input, weight, self._ranked(), self.density, self.threshold)
         return linear(*operands(input, self._masked_weight(), self.bias, "the layer"))
+
+    def _may_run_from_bits(self, x: Tensor, weight: Tensor) -> bool:
+        """A CPU multiplies by the signs of seeded weights sooner than by their floats."""
+        plain = x.dtype is weight.dtype and not (weight.requires_grad or torch._C._is_any_autocast_enabled())
+        seeded = self._buffers["seed"] is not None and self._buffers["bias"] is None
+        return plain and seeded and x.is_cpu and weight.is_cpu
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._describe_rule()}"

@@ -8,8 +8,10 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from sparsecl_kernels import BitMask, MaskStack
 from sparsecl_kernels.functional import masked_sums, stacked_linear, supermask, supermask_linear, superpose
+from sparsecl_kernels.ops.supermask import cpu, scored_linear
+from sparsecl_kernels.ops.supermask.costs import Kernel
 
-from ..support import assert_rounded, dtypes, exact, layouts, relaid, saved_bytes, seeds
+from ..support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, saved_bytes, seeds
 
 shapes = st.sampled_from([(), (0,), (1,), (3, 0, 2), (17,), (5, 51), (256,), (2, 3, 129), (1100,)])
 task_counts = st.sampled_from([0, 1, 3, 16, 33, 50])
@@ -106,6 +108,80 @@ def test_the_two_bit_product_equals_the_dense_one(device, leading, inputs, outpu
     check_signed(leading, inputs, min(outputs, 100), dtype, layout, device)
 
 
+@pytest.mark.parametrize("kernel", list(Kernel))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_two_bit_kernel_at_the_edges_of_its_tiles(threaded, monkeypatch, kernel, dtype):
+    monkeypatch.setattr(cpu, "choose", lambda *_: kernel)
+    monkeypatch.setattr(cpu, "_REBUILT_AT_ONCE", 1 << 14)
+    for leading, inputs, outputs in [
+        ((0,), 5, 3),
+        ((), 1, 1),
+        ((3,), 0, 7),
+        ((2,), 7, 0),
+        ((5, 7), 33, 17),
+        ((16,), 64, 1100),
+        ((49,), 1061, 65),
+        ((130,), 127, 301),
+    ]:
+        check_signed(leading, inputs, outputs, dtype, "contiguous", "cpu")
+
+
+@pytest.mark.parametrize("kernel", [Kernel.FEW_SAMPLES, Kernel.MANY_SAMPLES])
+def test_a_nan_input_reaches_only_its_own_sample_and_kept_weights(threaded, monkeypatch, kernel):
+    monkeypatch.setattr(cpu, "choose", lambda *_: kernel)
+    mask, x = coins(40, 37), torch.randn(19, 37, requires_grad=True)
+    x.data[18, 0] = math.nan
+    out = supermask_linear(x, BitMask.from_bool(mask), BitMask.from_bool(coins(40, 37)), 1.0)
+    out.backward(torch.ones_like(out).index_put_((torch.tensor(3), torch.tensor(39)), x.data[18, 0]))
+    assert out.isnan().equal((torch.arange(19) == 18)[:, None] & mask[:, 0])
+    assert x.grad.isnan().equal((torch.arange(19) == 3)[:, None] & mask[39])
+
+
+def check_scored(leading, inputs, outputs, density, odd_one, dtype, layout, device):
+    """`odd_one` is a weight whose magnitude differs from the others'."""
+    weight = (coins(outputs, inputs).float() - 0.5).to(device, dtype)
+    if odd_one is not None and weight.numel():
+        weight.view(-1)[odd_one] = 3
+    tensors = [drawn(shape, dtype, layout, device) for shape in ((*leading, inputs), weight.shape)]
+    x, scores = wide = [exact(each) for each in tensors]
+    rule = density, 0.25 if density is None else None
+    got = scored_linear(tensors[0], relaid(weight, layout), tensors[1], *rule)
+    want = x @ supermask(exact(weight), scores, density=rule[0], threshold=rule[1]).T
+    assert_rounded(got, want, scale=4)
+    assert_same_gradients(got.mul_(1), tensors, want, wide, scale=8)
+
+
+@given(
+    st.sampled_from([(), (0,), (2, 3), (40,)]),
+    widths,
+    st.sampled_from([0, 1, 33]),
+    st.sampled_from([None, 0.3]),
+    st.sampled_from([None, None, 0, -1]),
+    dtypes,
+    layouts,
+    seeds,
+)
+def test_the_scored_product_equals_the_dense_one(
+    device, leading, inputs, outputs, density, odd_one, dtype, layout, seed
+):
+    torch.manual_seed(seed)
+    check_scored(leading, inputs, outputs, density, odd_one, dtype, layout, device)
+
+
+def test_the_scored_product_has_the_second_derivatives_of_its_parts():
+    weight = coins(3, 5).double() - 0.5
+    inputs = [drawn(shape, torch.float64, "", "cpu") for shape in ((4, 5), (3, 5))]
+
+    def second(out):
+        first = torch.autograd.grad(out.sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), inputs)
+
+    x, scores = inputs
+    torch.testing.assert_close(
+        second(scored_linear(x, weight, scores, None, None)), second(x @ supermask(weight, scores).T)
+    )
+
+
 def check_stacked(batch, inputs, outputs, tasks, shared, dtype, layout, device):
     masks = coins(tasks, outputs, inputs)
     weight = drawn((outputs, inputs), dtype, layout, device)
@@ -129,6 +205,8 @@ def test_threads_share_the_work(threaded):
         check_superposition((251, 301), tasks, *plain)
     for batch in 1, 2, 7, 65:
         check_signed((batch,), 4501, 470, *plain)
+    for odd_one in None, 200_000:
+        check_scored((70,), 801, 303, None, odd_one, *plain)
     for shared in True, False:
         check_stacked(2, 785, 41, 37, shared, *plain)
 
@@ -175,6 +253,9 @@ def test_ops_are_well_declared(device):
         (ops.superpose, (weight, stack, drawn(2, torch.float32, "", device))),
         (ops.masked_sums, (weight, other, stack)),
         (ops.signed_linear, (other, stack[0], stack[1], 3, 0.5)),
+        (ops.signed_transposed, (other, stack[0], stack[1], 3, 0.5)),
+        (ops.scored_product, (other, weight.detach(), other, None, 0.1, False)),
+        (ops.score_gradient, (other.detach().T, other.detach().T, weight.detach()[:, :3])),
         (ops.signed_weight, (other.detach(), stack[0], stack[1], 15, 0.5)),
         (ops.stacked_linear, (other.detach(), weight.detach(), stack)),
     ]:

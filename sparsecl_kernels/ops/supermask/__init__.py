@@ -11,7 +11,7 @@ from ...formats.mask_stack import MaskStack
 from ...runtime.checks import check_device, check_finite, check_floating, check_fraction, check_real
 from ...runtime.op import Op, new_like
 from ...runtime.precision import working_dtype
-from ..products import autocast, check_linear_shapes, operands
+from ..products import as_matrix, autocast, check_linear_shapes, new_output, operands
 from ..selection import topk_mask
 
 
@@ -26,9 +26,23 @@ def supermask(
     check_floating("weight", weight)
     _check_alike("scores", scores, weight)
     check_rule(density, threshold)
+    return _supermask(weight, scores, *_rule(weight, scores, density, threshold))
+
+
+def scored_linear(
+    x: Tensor, weight: Tensor, scores: Tensor, density: float | None, threshold: float | None
+) -> Tensor:
+    """Unchecked `linear(x, supermask(weight, scores, ...))`, for a `weight` that needs no gradient."""
+    return _scored_product(x, weight, scores, *_rule(weight, scores, density, threshold), False)
+
+
+def _rule(
+    weight: Tensor, scores: Tensor, density: float | None, threshold: float | None
+) -> tuple[Tensor | None, float]:
+    """As the ops take it: a mask's words, or else a threshold."""
     if density is None and scores.dtype is weight.dtype:
-        return _supermask(weight, scores, None, float(threshold or 0))
-    return _supermask(weight, scores, chosen_mask(scores, density, threshold).words, 0.0)
+        return None, float(threshold or 0)
+    return chosen_mask(scores, density, threshold).words, 0.0
 
 
 def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
@@ -154,14 +168,29 @@ def _masked_sums_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _save_signed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, words, negative, outputs, ctx.scale = inputs
+    x, words, negative, _, ctx.scale = inputs
     ctx.save_for_backward(words, negative)
-    ctx.shape = outputs, x.shape[-1]
+    ctx.width = x.shape[-1]
 
 
-def _signed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    weight = _signed_weight(grad.detach(), *ctx.saved_tensors, math.prod(ctx.shape), ctx.scale)
-    return grad @ weight.view(ctx.shape), None, None, None, None
+def _save_scored(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, scores, words, ctx.threshold, ctx.transposed = inputs
+    for_x, _, for_scores = ctx.needs_input_grad[:3]
+    ctx.save_for_backward(x if for_scores else None, weight, scores if for_x else None, words)
+
+
+def _scored_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, scores, words = ctx.saved_tensors
+    grad_x = grad_scores = None
+    if scores is not None:
+        grad_x = _scored_product(grad, weight, scores, words, ctx.threshold, not ctx.transposed)
+    if x is not None:
+        a, b = (x, grad) if ctx.transposed else (grad, x)
+        if torch.is_grad_enabled():  # this gradient may be differentiated in turn
+            grad_scores = as_matrix(a).T @ as_matrix(b) * weight
+        else:
+            grad_scores = _score_gradient(a, b, weight)
+    return grad_x, None, grad_scores, None, None, None
 
 
 _supermask = Op(
@@ -190,12 +219,35 @@ _signed_weight = Op(
     "signed_weight(Tensor like, Tensor words, Tensor negative, SymInt count, float scale) -> Tensor",
     lambda like, words, negative, count, scale: like.new_empty(count),
 )
-_signed_linear = Op(
+# x @ W.T and x @ W, for the signed matrix W. Each is the other's gradient.
+_signed_linear: Op = Op(
     __name__,
     "signed_linear(Tensor x, Tensor words, Tensor negative, SymInt outputs, float scale) -> Tensor",
-    lambda x, words, negative, outputs, scale: x.new_empty(*x.shape[:-1], outputs),
+    lambda x, words, negative, outputs, scale: new_output(x, outputs),
     _save_signed,
-    _signed_backward,
+    lambda ctx, grad: (_signed_transposed(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
+)
+_signed_transposed: Op = Op(
+    __name__,
+    "signed_transposed(Tensor x, Tensor words, Tensor negative, SymInt inputs, float scale) -> Tensor",
+    lambda x, words, negative, inputs, scale: new_output(x, inputs),
+    _save_signed,
+    lambda ctx, grad: (_signed_linear(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
+)
+# x @ W.T, or x @ W when transposed, for the W that the supermask op gives.
+_scored_product = Op(
+    __name__,
+    "scored_product(Tensor x, Tensor weight, Tensor scores, Tensor? words, float threshold, bool transposed)"
+    " -> Tensor",
+    lambda x, weight, *rest: new_output(x, weight.shape[int(rest[-1])]),
+    _save_scored,
+    _scored_backward,
+)
+# (a.T @ b) * weight.
+_score_gradient = Op(
+    __name__,
+    "score_gradient(Tensor a, Tensor b, Tensor weight) -> Tensor",
+    lambda a, b, weight: new_like(weight),
 )
 _stacked_linear = Op(
     __name__,

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ...runtime.bits import WORD_BITS, word_count
-from ...runtime.extension import instruction_set, kernels
+from ...runtime.extension import kernels
 from ...runtime.op import new_like
 from ..masked.cpu import apply_mask
+from ..products import new_output
+from . import rebuilt
+from .costs import Kernel, choose
+from .rebuilt import score_gradient as score_gradient
 
-# Past this batch, rebuilding dense rows for the GEMM may beat the look-up tables.
-_LARGEST_TABLED_BATCH = {"avx512": 32, "avx2": 48, "baseline": 2}
-# With this many rows to share each table, AVX-512 looks up at least as fast as it multiplies float32.
-_ROWS_TO_REPAY_TABLES = 128
 _REBUILT_AT_ONCE = 1 << 22
 
 
@@ -44,17 +44,16 @@ def signed_weight(like: Tensor, words: Tensor, negative: Tensor, count: int, sca
 
 
 def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scale: float) -> Tensor:
-    *leading, inputs = x.shape
-    batch = math.prod(leading)
-    x, words, negative = x.contiguous(), words.contiguous(), negative.contiguous()
-    out = x.new_empty(*leading, outputs)
-    if batch <= 1 or not inputs or _tables_win(batch, outputs, x.dtype):
-        kernels().signed_linear(x, words, negative, batch, inputs, outputs, scale, out)
-        return out
-
+    if (kernel := _kernel_for(x, outputs, False)) is not Kernel.DENSE:
+        return _from_bits(kernel, x, words, negative, outputs, scale, False)
+    inputs = x.shape[-1]
     step = max(_REBUILT_AT_ONCE // inputs // WORD_BITS, 4) * WORD_BITS  # each tile starts on a whole word
-    tile = x.new_empty(min(step, outputs), inputs)
-    x, columns = x.view(batch, inputs), out.view(batch, outputs)
+    tile, words, negative = x.new_empty(min(step, outputs), inputs), words.contiguous(), negative.contiguous()
+    if outputs <= step:
+        kernels().signed_weight(words, negative, scale, tile)
+        return rebuilt.product(x, tile, False)
+    out = new_output(x, outputs)
+    x, columns = x.reshape(-1, inputs), out.view(-1, outputs)
     for first in range(0, outputs, step):
         rows = tile[: outputs - first]
         span = slice(word_count(first * inputs), word_count((first + step) * inputs))
@@ -63,10 +62,54 @@ def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scal
     return out
 
 
-def _tables_win(batch: int, outputs: int, dtype: torch.dtype) -> bool:
-    isa = instruction_set()
-    always = isa == "avx512" and dtype is torch.float32 and outputs >= _ROWS_TO_REPAY_TABLES
-    return always or batch <= _LARGEST_TABLED_BATCH[isa]
+def signed_transposed(x: Tensor, words: Tensor, negative: Tensor, inputs: int, scale: float) -> Tensor:
+    if (kernel := _kernel_for(x, inputs, True)) is Kernel.DENSE:
+        return rebuilt.signed_transposed(x, words, negative, inputs, scale)
+    return _from_bits(kernel, x, words, negative, inputs, scale, True)
+
+
+def scored_product(
+    x: Tensor, weight: Tensor, scores: Tensor, words: Tensor | None, threshold: float, transposed: bool
+) -> Tensor:
+    """From bits, where those are faster and all weights turn out to have one magnitude."""
+    width, count = weight.shape[transposed], weight.numel()
+    if count and (kernel := _kernel_for(x, width, transposed)) is not Kernel.DENSE:
+        negative = x.new_empty(word_count(count), dtype=torch.int32)
+        kept, ranked = (new_like(negative), scores.contiguous()) if words is None else (words, None)
+        scale = kernels().pack_signed(weight.contiguous(), ranked, threshold, kept.contiguous(), negative)
+        if math.isfinite(scale):
+            return _from_bits(kernel, x, kept, negative, width, scale, transposed)
+    return rebuilt.product(x, supermask(weight, scores, words, threshold), transposed)
+
+
+def _kernel_for(x: Tensor, width: int, transposed: bool) -> Kernel:
+    *leading, inputs = x.shape
+    if not inputs:
+        return Kernel.FEW_SAMPLES
+    return choose(kernels(), x.dtype, math.prod(leading), inputs, width, transposed)
+
+
+def _from_bits(
+    kernel: Kernel, x: Tensor, words: Tensor, negative: Tensor, width: int, scale: float, transposed: bool
+) -> Tensor:
+    *leading, inputs = x.shape
+    out, extension = x.new_empty(*leading, width), kernels()
+    given = (
+        x.contiguous(),
+        words.contiguous(),
+        negative.contiguous(),
+        math.prod(leading),
+        inputs,
+        width,
+        scale,
+    )
+    if kernel is Kernel.MANY_SAMPLES:
+        extension.signed_batch(*given, transposed, out)
+    elif transposed:
+        extension.signed_transposed(*given, out)
+    else:
+        extension.signed_linear(*given, out)
+    return out
 
 
 def stacked_linear(x: Tensor, weight: Tensor, stack: Tensor) -> Tensor:

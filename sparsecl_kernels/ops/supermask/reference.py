@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ...runtime.bits import unpack_bits
 from ...runtime.precision import working_dtype
+from .rebuilt import score_gradient as score_gradient
+from .rebuilt import scored_product as scored_product
+from .rebuilt import signed_transposed as signed_transposed
 
 _UNPACKED_AT_ONCE = 1 << 22
 

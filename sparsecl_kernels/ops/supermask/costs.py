@@ -1,0 +1,47 @@
+"""Picks the CPU kernel for a product with a signed matrix, from estimates in nanoseconds."""
+
+from enum import Enum, auto
+from functools import lru_cache
+from types import ModuleType
+
+import torch
+
+from ...runtime.bits import WORD_BITS, word_count
+
+
+class Kernel(Enum):
+    FEW_SAMPLES = auto()
+    MANY_SAMPLES = auto()
+    DENSE = auto()
+
+
+@lru_cache(maxsize=4096)
+def choose(
+    extension: ModuleType, dtype: torch.dtype, batch: int, inputs: int, outputs: int, transposed: bool
+) -> Kernel:
+    """`inputs` and `outputs` are the product's, whichever way it reads the matrix."""
+    lanes = extension.lanes
+    words, groups, vectors = word_count(inputs), -(-outputs // lanes), -(-batch // lanes)
+    if transposed:
+        tiles = -(-groups // WORD_BITS)
+        few, codes = batch * tiles * (7.4 * inputs + 70), tiles * words * 400
+    else:
+        few, codes = batch * (groups * (4.5 * words + 0.55 * lanes) + 7 * words), groups * (12 * words + 25)
+    lookups = groups * lanes * (0.7 + 0.125 * lanes)
+    many = codes + vectors * lanes * (words * (lookups / lanes + 8.5) + 2 * groups)
+    terms = batch * groups * (inputs * _dense_nanoseconds(extension, dtype) + 0.04 * lanes)
+    dense = 14_000 + 0.11 * inputs * outputs + terms
+    costs = {Kernel.FEW_SAMPLES: few, Kernel.MANY_SAMPLES: many, Kernel.DENSE: dense}
+    return min(costs, key=costs.__getitem__)
+
+
+def _dense_nanoseconds(extension: ModuleType, dtype: torch.dtype) -> float:
+    """What torch's product spends on one vector of multiply-adds."""
+    name, features = "bf16" if dtype is torch.bfloat16 else "fp16", extension.matrix_features()
+    if dtype is torch.float32:
+        return 0.13
+    if f"amx_{name}" in features:
+        return 0.025
+    if f"avx512_{name}" in features:
+        return 0.063 if dtype is torch.bfloat16 and "avx512_amd" in features else 0.13
+    return 1
