@@ -24,9 +24,20 @@ struct Unit {
   uint32_t first, second;
 
   // The top bit of a synapse's word is its sign, and the rest is its place in its stripe.
-  SPARSECL_INLINE Words words(Words stripe_keys) const {
-    const Words word = (stripe_keys ^ first) * kFactorA;
+  template <class Keys>
+  SPARSECL_INLINE Keys words(Keys stripe_keys) const {
+    const Keys word = (stripe_keys ^ first) * kFactorA;
     return (word ^ word >> 16 ^ second) * kFactorB;
+  }
+};
+
+struct Synapse {
+  uint32_t word, target, kept;  // `kept` has every bit set, or none
+
+  // Without a branch, which a mask would make random.
+  SPARSECL_INLINE float if_kept(float term) const {
+    const uint32_t bits = load_as<uint32_t>(&term) & kept;
+    return load_as<float>(&bits);
   }
 };
 
@@ -100,6 +111,13 @@ class Layer {
     return pair >> bit % 32 & inside;
   }
 
+  SPARSECL_INLINE Synapse synapse(const Unit& unit, i64 stripe) const {
+    const uint32_t word = unit.words(keys_[stripe]), size = starts_[stripe + 1] - starts_[stripe];
+    const uint64_t bit = unit.index * stripes + stripe;
+    return {word, starts_[stripe] + uint32_t(uint64_t(word << 1) * size >> 32),
+            mask_ ? -(mask_[bit / 32] >> bit % 32 & 1) : ~0u};
+  }
+
   SPARSECL_INLINE void prefetch_mask(i64 unit, i64 stripe) const {
     if (mask_) __builtin_prefetch(mask_ + uint64_t(unit * stripes + stripe) / 32);
   }
@@ -127,18 +145,25 @@ struct SeededWeights {
   SPARSECL_INLINE Floats times(float value, Words words, i64, i64) const {
     return (Floats)((Words)splat(value * scale) ^ (words & kSignBit));
   }
-  float at(uint32_t word, i64, i64) const { return word & kSignBit ? -scale : scale; }
+  float at(uint32_t word, i64, i64) const {
+    const uint32_t bits = load_as<uint32_t>(&scale) ^ (word & kSignBit);
+    return load_as<float>(&bits);
+  }
   void prefetch(i64, i64) const {}
 };
 
 template <class T>
 struct StoredWeights {
-  const T* data;
-  i64 stripes;
+  StoredWeights(const Layer& layer, const Buffer& weight)
+      : data(weight.as<const T>(layer.units * layer.stripes)), stripes(layer.stripes), count(weight.size) {}
 
-  // `value` times the weights of a unit's synapses in a vector of stripes.
+  const T* data;
+  i64 stripes, count;
+
+  // `value` times the weights of a unit's synapses in a vector of stripes. Lanes past the last are not zero.
   SPARSECL_INLINE Floats times(float value, Words, i64 unit, i64 stripe) const {
-    return value * load(data + unit * stripes + stripe, stripes - stripe);
+    const i64 first = unit * stripes + stripe;
+    return value * load(data + first, count - first);
   }
   float at(uint32_t, i64 unit, i64 stripe) const { return to_float(data[unit * stripes + stripe]); }
   SPARSECL_INLINE void prefetch(i64 unit, i64 stripe) const {
@@ -150,10 +175,7 @@ struct StoredWeights {
 template <class Body>
 void with_weights(const Layer& layer, const Buffer& weight, Body&& body) {
   if (!weight.present) return body(SeededWeights{layer.scale});
-  with_float_type(weight, [&](auto element) {
-    using T = decltype(element);
-    body(StoredWeights<T>{weight.as<const T>(layer.units * layer.stripes), layer.stripes});
-  });
+  with_float_type(weight, [&](auto element) { body(StoredWeights<decltype(element)>(layer, weight)); });
 }
 
 // The rows of a weight gradient: one for each unit or, when there is a list of units, for each of those.

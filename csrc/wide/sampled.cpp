@@ -39,8 +39,7 @@ class Outputs {
       }
       for (; hits; hits &= hits - 1) {
         const i64 i = first + __builtin_ctzll(hits);
-        if (layer_.kept(index, stripes_[i]) & 1)
-          body(begin_ + i, stripes_[i], unit.words(splat(keys_[i]))[0]);
+        if (layer_.kept(index, stripes_[i]) & 1) body(begin_ + i, stripes_[i], unit.words(keys_[i]));
       }
     }
   }

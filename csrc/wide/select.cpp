@@ -156,7 +156,7 @@ std::vector<i64> wide_select(Buffer values, Buffer indices, Buffer weight, Buffe
       });
     };
     if (!weight.present) return run(SeededWeights{layer.scale});
-    run(StoredWeights<T>{weight.as<const T>(layer.units * layer.stripes), layer.stripes});
+    run(StoredWeights<T>(layer, weight));
   });
   return short_rows;
 }

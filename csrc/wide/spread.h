@@ -6,7 +6,8 @@
 
 namespace sparsecl::wide {
 
-constexpr i64 kAhead = 8;  // winners between a prefetch and its use
+constexpr i64 kAhead = 8;       // winners between a prefetch and its use
+constexpr i64 kFewStripes = 4;  // which are followed one by one, since they would leave a vector nearly empty
 
 // How many stripes make a block. Its outputs fit the cache, unless that left too short a run of each row.
 inline i64 block_stripes(const Layer& layer) {
@@ -82,6 +83,14 @@ class Queue {
 template <class Weights, class Add>
 void spread_block(const Layer& layer, const Weights weights, const Firings& firings, const float* values,
                   i64 first, i64 last, const Add add) {
+  if (layer.stripes <= kFewStripes)
+    return firings.visit([&](const Firing& firing, const Firing&) {
+      const float value = values[firing.place];
+      for (i64 stripe = first; stripe < last; stripe++) {
+        const Synapse synapse = layer.synapse(firing.unit, stripe);
+        add(synapse.target, synapse.if_kept(value * weights.at(synapse.word, firing.unit.index, stripe)));
+      }
+    });
   Queue queue;
   i64 length = 0;
   firings.visit([&](const Firing& firing, const Firing& later) {

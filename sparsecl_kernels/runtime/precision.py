@@ -9,4 +9,9 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(working_dtype(tensor))
+    return in_dtype(tensor, working_dtype(tensor))
+
+
+def in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes most of a microsecond even when it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)

@@ -10,6 +10,7 @@ from sparsecl_kernels.functional import select_winners, wide_linear
 from sparsecl_kernels.ops import wide as ops
 from sparsecl_kernels.ops.wide.wiring import Wiring, synapses
 from sparsecl_kernels.ops.winners import encoder
+from sparsecl_kernels.ops.winners.rows import distinct_rows
 
 from ..support import assert_rounded, dtypes, exact, layouts, relaid, seeds
 
@@ -145,7 +146,7 @@ def check_layer(
     for got, wanted in zip(
         torch.autograd.grad(out, inputs, grad), torch.autograd.grad(want, twins, exact(grad)), strict=True
     ):
-        assert_rounded(got, wanted, 1 + wiring.stripes**0.5)
+        assert_rounded(got, wanted, 1 + max(wiring.stripes, indices.numel() / wiring.in_features) ** 0.5)
 
 
 @st.composite
@@ -186,6 +187,9 @@ def test_equals_the_dense_formula(
         (6, 6, 90_000, 40, 30),
         (3, 300, 90_000, 200, 99),
         (5, 2, 90_000, 20, 30),
+        (90, 300, 700, 3, None),
+        (90, 300, 7000, 1, 5),
+        (40, 300, 9000, 900, 4),
     ],
 )
 @pytest.mark.parametrize("trainable", [False, True])
@@ -252,18 +256,28 @@ def test_first_and_second_derivatives(k, sparse_grad):
         assert gradgradcheck(run, inputs)
 
 
+@pytest.mark.parametrize(("count", "units"), [(0, 5), (1, 64), (300, 129), (50_000, 70_001), (3, 2**31 - 1)])
+def test_distinct_rows_are_those_of_unique(threaded, count, units):
+    indices = torch.randint(units, (2, count)).T
+    assert_close(distinct_rows(indices, units), indices.unique(return_inverse=True))
+
+
 @pytest.mark.parametrize("k", [None, 20])
-def test_sparse_gradient_is_the_dense_one(device, k):
+@pytest.mark.parametrize("for_values", [False, True])
+def test_sparse_gradient_is_the_dense_one(device, k, for_values):
     weight = torch.randn(50, 19, device=device, requires_grad=True)
     winners = sk.Winners(torch.randn(4, 3, device=device), torch.randint(9, (4, 3), device=device) * 5, 50)
+    winners.values.requires_grad_(for_values)
     mask, grads = sk.BitMask.from_bool(torch.rand_like(weight) < 0.8), []
     for sparse_grad in False, True:
         out = wide_linear(
             winners, 99, fan_out=19, seed=1, weight=weight, mask=mask, k=k, sparse_grad=sparse_grad
         )
-        grads += torch.autograd.grad((out if k is None else out.values).square().sum(), weight)
-    assert grads[1].coalesce().indices()[0].equal(winners.indices.unique())
-    assert_close(grads[1].to_dense(), grads[0])
+        leaves = [weight] + [winners.values] * for_values
+        grads += torch.autograd.grad((out if k is None else out.values).square().sum(), leaves)
+    dense, sparse = grads[: len(leaves)], grads[len(leaves) :]
+    assert sparse[0].coalesce().indices()[0].equal(winners.indices.unique())
+    assert_close([each.to_dense() for each in sparse], dense)
 
 
 @pytest.mark.parametrize("stray", [-1, 6, 2**32 + 1])
@@ -289,6 +303,10 @@ def test_ops_agree_with_their_fakes_and_formulas():
         (ops.wide_product, (values, indices, None, weight, *wiring, False)),
         (ops.wide_select, (values, indices, 2, weight, *wiring, False)),
         (ops.wide_dots, (values, indices, at, weight, *wiring)),
+        (
+            ops.wide_gradients,
+            (values.detach(), indices, None, a.detach(), weight.detach(), *wiring, None, indices),
+        ),
         (ops.wide_outer, (values, indices, None, a, *wiring, None)),
     ):
         torch.library.opcheck(op.overload, arguments)

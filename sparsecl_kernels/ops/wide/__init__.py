@@ -13,6 +13,7 @@ from ...formats.bit_mask import BitMask
 from ...formats.winners import Winners, check_winners
 from ...runtime.checks import check_device, check_integer
 from ...runtime.op import Op
+from ...runtime.precision import in_dtype
 from ..products import autocast, new_output
 from ..selection import new_selection
 from ..winners.rows import distinct_rows, row_sparse, table_operands
@@ -86,9 +87,9 @@ def propagate(
         check_device("mask", words, "winners", values)
     layer = weight, words, seed, list(wiring), sparse_grad
     if k is None:
-        return wide_product(values, winners.indices, None, *layer).to(dtype)
+        return in_dtype(wide_product(values, winners.indices, None, *layer), dtype)
     values, indices = wide_select(values, winners.indices, k, *layer)
-    return Winners(values.to(dtype), indices, wiring.width)
+    return Winners(in_dtype(values, dtype), indices, wiring.width)
 
 
 def _save(ctx: Any, first: Tensor, indices: Tensor, at: Tensor | None, layer: Sequence[Any]) -> None:
@@ -112,18 +113,24 @@ def _product_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor |
         return (None,) * 8
     values, indices, at, weight, words, seed = ctx.saved_tensors
     wiring = words, seed, ctx.wiring
-    grad_values = wide_dots(grad, indices, at, weight, *wiring) if ctx.needs_input_grad[0] else None
-    grad_weight = None
-    if values is not None and ctx.sparse_grad:
+    for_values, for_weight = ctx.needs_input_grad[0], values is not None
+    rows, slots = None, indices
+    if for_weight and ctx.sparse_grad:
         rows, slots = distinct_rows(indices, weight.shape[0])
-        if torch.is_grad_enabled():  # this gradient may be differentiated in turn
-            kept = wide_outer(values, indices, at, grad, *wiring, None)[rows]
-            kept = kept * (rows.diff(prepend=rows[:1] - 1) != 0)[:, None]
-        else:
-            kept = wide_outer(values, slots, at, grad, *wiring, rows)
-        grad_weight = row_sparse(rows, kept, weight.shape[0])
-    elif values is not None:
-        grad_weight = wide_outer(values, indices, at, grad, *wiring, None)
+    differentiable = torch.is_grad_enabled()  # these gradients may be differentiated in turn
+    grad_values = grad_weight = None
+    if for_values and for_weight and not differentiable:
+        grad_values, grad_weight = wide_gradients(values, indices, at, grad, weight, *wiring, rows, slots)
+    else:
+        if for_values:
+            grad_values = wide_dots(grad, indices, at, weight, *wiring)
+        if rows is not None and differentiable:
+            grad_weight = wide_outer(values, indices, at, grad, *wiring, None)[rows]
+            grad_weight = grad_weight * (rows.diff(prepend=rows[:1] - 1) != 0)[:, None]
+        elif for_weight:
+            grad_weight = wide_outer(values, slots, at, grad, *wiring, rows)
+    if rows is not None and grad_weight is not None:
+        grad_weight = row_sparse(rows, grad_weight, weight.shape[0])
     return grad_values, None, None, grad_weight, None, None, None, None
 
 
@@ -154,7 +161,7 @@ def new_product(values: Tensor, at: Tensor | None, wiring: Sequence[int]) -> Ten
 
 def new_outer(values: Tensor, wiring: Sequence[int], rows: Tensor | None) -> Tensor:
     sizes = Wiring(*wiring)
-    return values.new_empty((sizes.in_features if rows is None else rows.shape[0], sizes.stripes))
+    return values.new_empty(sizes.in_features if rows is None else rows.shape[0], sizes.stripes)
 
 
 # Below, `values` and `indices` (..., k) are the input, `wiring` is a `Wiring`, and `words` are a `BitMask`'s.
@@ -196,4 +203,14 @@ wide_outer: Op = Op(
     lambda values, indices, at, a, words, seed, wiring, rows: new_outer(values, wiring, rows),
     _save_outer,
     _outer_backward,
+)
+# The dots and the outer product together. `slots` are `indices` as the latter takes them.
+wide_gradients = Op(
+    __name__,
+    f"wide_gradients(Tensor values, Tensor indices, Tensor? at, Tensor a, Tensor weight, {_WIRING}, "
+    "Tensor? rows, Tensor slots) -> (Tensor, Tensor)",
+    lambda values, indices, at, a, weight, words, seed, wiring, rows, slots: (
+        a.new_empty(indices.shape),
+        new_outer(values, wiring, rows),
+    ),
 )

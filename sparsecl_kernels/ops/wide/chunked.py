@@ -9,16 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from ...formats.winners import Winners
-from .. import wide
+from .. import selection, wide
 from ..products import as_matrix
-from ..selection import select_winners
 from ..winners.encoder import chunk_rows, joined
 from .wiring import Wiring
 
 
 def _chunks(wiring: Sequence[int], *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     rows = chunk_rows(tensors[0], Wiring(*wiring).width)
-    return zip(*(as_matrix(each).split(rows) for each in tensors), strict=True)
+    matrices = tuple(map(as_matrix, tensors))
+    if matrices[0].shape[0] <= rows:
+        return iter([matrices])
+    return zip(*(each.split(rows) for each in matrices), strict=True)
 
 
 def _spread(a: Tensor, at: Tensor, wiring: Sequence[int]) -> Tensor:
@@ -27,8 +29,10 @@ def _spread(a: Tensor, at: Tensor, wiring: Sequence[int]) -> Tensor:
 
 def wide_select(values: Tensor, indices: Tensor, k: int, *layer: Any) -> tuple[Tensor, Tensor]:
     chunks = _chunks(layer[3], values, indices)
-    parts = [select_winners(wide.wide_product(*chunk, None, *layer), k) for chunk in chunks]
-    return joined([each.values for each in parts], values), joined([each.indices for each in parts], values)
+    parts = [
+        selection._select_winners(wide.wide_product(*chunk, None, *layer), None, k, False) for chunk in chunks
+    ]
+    return joined([each[0] for each in parts], values), joined([each[1] for each in parts], values)
 
 
 def product_at(values: Tensor, indices: Tensor, at: Tensor, *layer: Any) -> Tensor:
@@ -50,3 +54,13 @@ def outer_at(values: Tensor, indices: Tensor, at: Tensor, a: Tensor, *layer: Any
     for part in parts:
         total += part
     return total
+
+
+def wide_gradients(
+    values: Tensor, indices: Tensor, at: Tensor | None, a: Tensor, weight: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """For a back end with a kernel for each."""
+    *wiring, rows, slots = rest
+    return wide.wide_dots(a, indices, at, weight, *wiring), wide.wide_outer(
+        values, slots, at, a, *wiring, rows
+    )

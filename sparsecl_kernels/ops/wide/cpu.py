@@ -1,20 +1,19 @@
 """The wide ops on the C++ kernels, which take and give float32 but for the weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.extension import kernels
-from ...runtime.op import contiguous
+from ...runtime.op import contiguous, new_like
+from ...runtime.precision import in_dtype
 from ..products import as_matrix
 from ..selection import new_selection
 from ..winners.cpu import batch_and_k
 from . import chunked, new_outer, new_product
 from .wiring import Wiring
-
-# Following one synapse costs about as much as testing a unit against this many outputs, or clearing them.
-_TESTS_PER_SYNAPSE = 6
 
 
 def _floats(x: Tensor) -> Tensor:
@@ -22,9 +21,14 @@ def _floats(x: Tensor) -> Tensor:
 
 
 def _testing_pays(indices: Tensor, at: Tensor, wiring: Sequence[int]) -> bool:
-    """Whether to test each input against the outputs `at`, rather than follow all of its synapses."""
-    sizes, k = Wiring(*wiring), indices.shape[-1]
-    return k * at.shape[-1] <= k * sizes.stripes * _TESTS_PER_SYNAPSE + sizes.width
+    """Whether to test each input against the outputs `at`, rather than follow all of its synapses.
+
+    The costs are cycles: an output's set-up, a test and a hit, against a synapse and clearing a row.
+    """
+    sizes, (batch, k) = Wiring(*wiring), batch_and_k(indices)
+    width = sizes.width
+    testing = at.shape[-1] * (60 + k * (3 / kernels().lanes + 30 * sizes.stripes / width))
+    return batch * testing <= batch * k * 2 * sizes.stripes + width / 2
 
 
 def _fusion_pays(batch: int, synapses: int, width: int, k: int) -> bool:
@@ -39,7 +43,7 @@ def _sampled(given: Tensor, indices: Tensor, at: Tensor, layer: Sequence[object]
     out = given.new_empty((indices if backward else at).shape, dtype=torch.float32)
     ends = indices.contiguous(), at.contiguous()
     kernels().wide_sampled(_floats(given), *ends, *layer, *batch_and_k(indices), at.shape[-1], backward, out)
-    return out.to(given.dtype)
+    return in_dtype(out, given.dtype)
 
 
 def wide_product(
@@ -60,7 +64,7 @@ def wide_product(
     floats = _floats(values)
     out = new_product(floats, None, wiring)
     kernels().wide_product(floats, indices.contiguous(), *layer, *batch_and_k(indices), out)
-    return out.to(values.dtype)
+    return in_dtype(out, values.dtype)
 
 
 def wide_select(
@@ -101,11 +105,9 @@ def wide_dots(
     layer = contiguous(weight), contiguous(words), seed, wiring
     if at is not None and _testing_pays(indices, at, wiring):
         return _sampled(a, indices, at, layer, True)
-    if at is not None:
-        return chunked.dots_at(a, indices, at, *layer)
-    out = a.new_empty(indices.shape, dtype=torch.float32)
-    kernels().wide_dots(_floats(a), indices.contiguous(), *layer, *batch_and_k(indices), out)
-    return out.to(a.dtype)
+    dots = a.new_empty(indices.shape, dtype=torch.float32)
+    _follow(None, indices, at, a, layer, None, dots, None)
+    return in_dtype(dots, a.dtype)
 
 
 def wide_outer(
@@ -118,12 +120,49 @@ def wide_outer(
     wiring: Sequence[int],
     rows: Tensor | None,
 ) -> Tensor:
-    layer = contiguous(words), seed, wiring, contiguous(rows)
-    inputs = _floats(values), indices.contiguous()
-    out = new_outer(inputs[0], wiring, rows)
-    if at is None:
-        kernels().wide_outer(*inputs, _floats(a), *layer, *batch_and_k(indices), out)
-    else:  # always by testing: chunks of the batch would each make a whole gradient
-        sizes = *batch_and_k(indices), at.shape[-1]
-        kernels().wide_sampled_outer(*inputs, at.contiguous(), _floats(a), *layer, *sizes, out)
-    return out.to(values.dtype)
+    floats, layer = _floats(values), (contiguous(words), seed, wiring)
+    outer = new_outer(floats, wiring, rows)
+    if at is not None and _testing_pays(indices, at, wiring):
+        ends, sizes = (indices.contiguous(), at.contiguous()), (*batch_and_k(indices), at.shape[-1])
+        kernels().wide_sampled_outer(floats, *ends, _floats(a), *layer, contiguous(rows), *sizes, outer)
+    else:
+        _follow(floats, indices, at, a, (None, *layer), rows, None, outer)
+    return in_dtype(outer, values.dtype)
+
+
+def wide_gradients(
+    values: Tensor,
+    indices: Tensor,
+    at: Tensor | None,
+    a: Tensor,
+    weight: Tensor,
+    words: Tensor | None,
+    seed: Tensor,
+    wiring: Sequence[int],
+    rows: Tensor | None,
+    slots: Tensor,
+) -> tuple[Tensor, Tensor]:
+    layer = weight.contiguous(), contiguous(words), seed, wiring
+    if at is not None and _testing_pays(indices, at, wiring):
+        return _sampled(a, indices, at, layer, True), wide_outer(
+            values, slots, at, a, words, seed, wiring, rows
+        )
+    floats = _floats(values)
+    dots, outer = new_like(floats), new_outer(floats, wiring, rows)
+    _follow(floats, slots, at, a, layer, rows, dots, outer)
+    return in_dtype(dots, a.dtype), in_dtype(outer, values.dtype)
+
+
+def _follow(
+    values: Tensor | None,
+    slots: Tensor,
+    at: Tensor | None,
+    a: Tensor,
+    layer: Sequence[Any],
+    rows: Tensor | None,
+    dots: Tensor | None,
+    outer: Tensor | None,
+) -> None:
+    """Fills either gradient, or both, along every synapse of the inputs."""
+    ends, sizes = (slots.contiguous(), contiguous(at)), (*batch_and_k(slots), a.shape[-1])
+    kernels().wide_gradients(values, *ends, _floats(a), *layer, contiguous(rows), *sizes, dots, outer)

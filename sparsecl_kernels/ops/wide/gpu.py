@@ -14,6 +14,7 @@ from ...runtime.op import contiguous
 from ..products import as_matrix
 from ..winners.gpu import buckets, load_bucketed, load_units
 from . import chunked, new_outer
+from .chunked import wide_gradients as wide_gradients
 from .chunked import wide_select as wide_select
 from .wiring import FACTOR_A, FACTOR_B, GOLDEN, Wiring
 

@@ -10,6 +10,7 @@ from ...runtime.bits import WORD_BITS
 from ...runtime.precision import widened
 from ..products import as_matrix
 from . import chunked, new_outer
+from .chunked import wide_gradients as wide_gradients
 from .chunked import wide_select as wide_select
 from .wiring import Wiring, synapses
 

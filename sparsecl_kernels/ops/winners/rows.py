@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.backend import backend_module
 from ...runtime.checks import check_device, check_floating
+from ...runtime.extension import kernels
+from ...runtime.op import new_like
 from ..products import autocast
 
-_UNITS_WORTH_A_SORTED_INDEX = 32
+_UNITS_WORTH_A_SORTED_INDEX = 4096
 
 
 def table_operands(values: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, Any, torch.dtype]:
@@ -41,12 +44,12 @@ def distinct_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
     """The `rows` that `indices` name, ascending, and `slots` such that `rows[slots]` is `indices`."""
     if not indices.is_cpu or type(indices) is not Tensor:
         return padded_rows(indices, units)
-    if units > _UNITS_WORTH_A_SORTED_INDEX * indices.numel():
+    count = indices.numel()
+    wrapped = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+    if units > _UNITS_WORTH_A_SORTED_INDEX * count or wrapped or backend_module(indices) != "cpu":
         return indices.unique(return_inverse=True)
-    rows = indices.new_zeros(units, dtype=torch.bool).index_fill_(0, indices.flatten(), True).nonzero()[:, 0]
-    return rows, indices.new_empty(units).index_copy_(0, rows, torch.arange(len(rows), device="cpu")).take(
-        indices
-    )
+    rows, slots = indices.new_empty(count), new_like(indices)
+    return rows.resize_(kernels().distinct_rows(indices.contiguous(), units, rows, slots)), slots
 
 
 def padded_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:

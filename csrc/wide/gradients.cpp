@@ -1,0 +1,151 @@
+// The wide product's gradients, in float32, by following every synapse of each input. One walk serves both.
+#include "exported.h"
+#include "spread.h"
+
+namespace sparsecl::wide {
+namespace {
+
+// The chosen lanes of `from[indices]`, and zeros.
+SPARSECL_INLINE Floats gather(LaneBits lanes, const float* from, Words indices) {
+#ifdef __AVX512F__
+  return _mm512_mask_i32gather_ps(Floats{}, lanes, (__m512i)indices, from, sizeof(float));
+#else
+  const Words safe = select(lanes, indices, Words{});
+  Floats found;
+  for (int i = 0; i < kLanes; i++) found[i] = from[safe[i]];
+  return select(lanes, found, Floats{});
+#endif
+}
+
+// The output side: for each sample, `count` entries, which are all outputs or those `at` some.
+struct OutputSide {
+  const float* entries;
+  const i64* at;
+  i64 count;
+  bool whole;
+};
+
+// One sample's outputs at a time, as a whole row.
+class OutputRow {
+ public:
+  OutputRow(const OutputSide& side, i64 width) : side_(side), row_(side.whole ? 0 : width) {
+    if (!side.whole) std::fill_n(row_.data(), width, 0.f);
+  }
+
+  const float* of(i64 sample) {
+    if (side_.whole) return side_.entries + sample * side_.count;
+    for (i64 entry = begin_; entry < end_; entry++) row_[side_.at[entry]] = 0;
+    begin_ = sample * side_.count, end_ = begin_ + side_.count;
+    for (i64 entry = begin_; entry < end_; entry++) row_[side_.at[entry]] = side_.entries[entry];
+    return row_.data();
+  }
+
+ private:
+  const OutputSide side_;
+  const Scratch<float> row_;
+  i64 begin_ = 0, end_ = 0;
+};
+
+// A place is one of the batch's inputs, and its slot is its row of `outer`. Either result may be null.
+template <class Weights>
+struct Walk {
+  const Layer& layer;
+  const Weights weights;
+  const GradientRows& rows;
+  const OutputSide& side;
+  const i64* slot;
+  const float* value;
+  i64 k;
+  float *dots, *outer;
+
+  // Takes the places from `begin` to `end` whose slots lie from `first_slot` to `last_slot`.
+  void run(i64 begin, i64 end, i64 first_slot, i64 last_slot) const {
+    if (begin == end) return;
+    OutputRow outputs(side, layer.width());
+    Firings firings(k);
+    const i64 block = block_stripes(layer);
+    for (i64 sample = begin / k; sample * k < end; sample++) {
+      firings.take(
+          layer, std::max(sample * k, begin), std::min((sample + 1) * k, end),
+          [&](i64 place) { return rows.unit(slot[place]); },
+          [&](i64 place) { return uint64_t(slot[place] - first_slot) < uint64_t(last_slot - first_slot); });
+      const float* a = outputs.of(sample);
+      if (layer.stripes <= kFewStripes)
+        one_by_one(firings, a);
+      else
+        for (i64 first = 0; first < layer.stripes; first += block)
+          in_vectors(firings, a, first, std::min(first + block, layer.stripes), last_slot);
+    }
+  }
+
+  void one_by_one(const Firings& firings, const float* a) const {
+    const i64 stripes = layer.stripes;
+    firings.visit([&](const Firing& firing, const Firing&) {
+      const float factor = outer ? value[firing.place] : 0;
+      float dot = 0;
+      for (i64 stripe = 0; stripe < stripes; stripe++) {
+        const Synapse synapse = layer.synapse(firing.unit, stripe);
+        const float found = a[synapse.target];
+        dot += synapse.if_kept(weights.at(synapse.word, firing.unit.index, stripe) * found);
+        if (factor != 0) outer[slot[firing.place] * stripes + stripe] += synapse.if_kept(factor * found);
+      }
+      if (dots) dots[firing.place] = dot;
+    });
+  }
+
+  void in_vectors(const Firings& firings, const float* a, i64 first, i64 last, i64 last_slot) const {
+    const i64 stripes = layer.stripes;
+    firings.visit([&](const Firing& firing, const Firing& later) {
+      const Unit unit = firing.unit;
+      const float factor = outer ? value[firing.place] : 0;
+      const i64 row = slot[firing.place] * stripes, later_row = slot[later.place] * stripes;
+      Floats sum = {};
+      layer.prefetch_mask(later.unit.index, first);
+      for (i64 stripe = first; stripe < last; stripe += kLanes) {
+        weights.prefetch(later.unit.index, stripe);
+        const Words words = layer.words(unit, stripe);
+        const LaneBits kept = layer.kept(unit.index, stripe);
+        const Floats found = gather(kept, a, layer.targets(words, stripe));
+        sum += select(kept, weights.times(1, words, unit.index, stripe), Floats{}) * found;
+        if (factor == 0) continue;
+        __builtin_prefetch(outer + later_row + stripe);
+        // A whole vector, into this thread's next row, is sooner than a part of one.
+        const i64 room = last_slot * stripes - row - stripe;
+        const Floats before = load(outer + row + stripe, room);
+        store(outer + row + stripe, select(kept, before + factor * found, before), room);
+      }
+      if (dots) dots[firing.place] = (first ? dots[firing.place] : 0) + sum_lanes(sum);
+    });
+  }
+};
+
+// `indices` count in `listed`, when there is such a list of units. `values` are needed for `outer` alone.
+void wide_gradients(Buffer values, Buffer indices, Buffer at, Buffer a, Buffer weight, Buffer mask,
+                    Buffer seed, Sizes sizes, Buffer listed, i64 batch, i64 k, i64 sampled, Buffer dots,
+                    Buffer outer) {
+  const Layer layer(sizes, seed, mask);
+  const GradientRows rows(layer, listed);
+  const i64 places = batch * k, count = at.present ? sampled : layer.width();
+  const OutputSide side{a.as<const float>(batch * count),
+                        at.present ? checked_indices(at, batch * count, layer.width()) : nullptr, count,
+                        !at.present};
+  const i64* slot = checked_indices(indices, places, rows.count);
+  const float* value = outer.present ? values.as<const float>(places) : nullptr;
+  float *to_dots = dots.as_optional<float>(places),
+        *to_outer = outer.as_optional<float>(rows.count * layer.stripes);
+  const i64 work = layer.stripes + kFewStripes;
+  with_weights(layer, weight, [&](auto weights) {
+    const Walk<decltype(weights)> walk{layer, weights, rows, side, slot, value, k, to_dots, to_outer};
+    if (to_outer)
+      share_gradient(layer, rows, places * work, to_outer,
+                     [&](i64 first, i64 last) { walk.run(0, places, first, last); });
+    else
+      parallel_for(places, kSynapsesPerThread / work,
+                   [&](i64 begin, i64 end) { walk.run(begin, end, 0, rows.count); });
+  });
+}
+
+const Exported exported("wide_gradients", wide_gradients);
+
+}  // namespace
+}  // namespace sparsecl::wide
