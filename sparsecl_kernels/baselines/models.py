@@ -48,6 +48,11 @@ class PackedLinear(nn.Module):
         self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
         self.bias = linear.bias
 
+    @staticmethod
+    def suits(x: Tensor) -> bool:
+        """Whether it can run this batch, and may beat `torch.nn.Linear` on it."""
+        return x.is_cpu and x.dtype is torch.float32 and len(x) > 1 and torch.backends.mkldnn.is_available()
+
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
 

@@ -2,19 +2,21 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import nn
 
+from ..baselines.models import PackedLinear
 from ..models.profiling import held_bytes
 from ..nn.sparse import SparseLinear
 from ..runtime.units import format_bytes
 from .case import Case, Race, Result, assert_matches
 
 DENSITIES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0)
+BATCHES = (1, 4, 16, 64, 256, 1024)
 # Both layers, their gradients, the int64 indices of a full pattern, and the float64 copies that are compared.
 _BYTES_AN_ELEMENT = 48
 
@@ -28,6 +30,7 @@ class Workload:
     batch: int
     train: bool
     dtype: torch.dtype = torch.float32
+    packed: bool = False
 
     def densities(self) -> list[float]:
         """Those nearest to `DENSITIES` that rows of this width can have."""
@@ -76,12 +79,22 @@ class Workload:
             layer.requires_grad_(self.train)
         step(sparse)  # builds the plans, which count as memory
         nbytes = {"ours": held_bytes(sparse), "dense": held_bytes(dense)}
-        return Race(partial(step, sparse), {"dense": partial(step, dense)}, check, nbytes)
+        rivals = {"dense": partial(step, dense)}
+        if self.packed and not self.train and PackedLinear.suits(x):
+            rivals["oneDNN"] = partial(step, PackedLinear(dense, self.batch))
+        return Race(partial(step, sparse), rivals, check, nbytes)
 
-    def __str__(self) -> str:
+    def at_every_batch(self) -> list["Workload"]:
+        """Each races oneDNN on a packed weight too, where that can run."""
+        return [replace(self, batch=batch, packed=True) for batch in BATCHES]
+
+    def describe(self, *details: str) -> str:
         passes = "forward and backward" if self.train else "forward"
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"{self.in_features}->{self.out_features}, batch {self.batch}, {dtype}, {passes}"
+        return ", ".join([f"{self.in_features}->{self.out_features}", *details, dtype, passes])
+
+    def __str__(self) -> str:
+        return self.describe(f"batch {self.batch}")
 
 
 def speedups(results: dict[float, Result]) -> dict[float, float]:

@@ -9,6 +9,7 @@ import torch
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -89,12 +90,43 @@ def plot_densities(
 
 
 @rc_context(STYLE)
+def plot_regions(
+    workload: Workload, results: dict[tuple[int, float], Result], device: torch.device, path: Path
+) -> None:
+    """A map of the speed-up over the fastest dense layer, by batch and density."""
+    batches, densities = (sorted(set(each)) for each in zip(*results, strict=True))
+    gains = [
+        [min(each.median for each in results[batch, density].speedups.values()) for density in densities]
+        for batch in batches
+    ]
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    stops = [(0, _MISSED), (0.2, "#f8e3da"), (0.2, "#e9f2f8"), (1, _FASTER)]  # the step is at 1x
+    colours = LinearSegmentedColormap.from_list("gain", stops, 250)
+    axes.imshow(gains, colours, LogNorm(0.5, 16), aspect="auto", origin="lower")
+    for row, line in enumerate(gains):
+        for column, gain in enumerate(line):
+            colour = "white" if gain > 8 else "black"
+            axes.text(
+                column, row, f"{format_number(gain)}x", ha="center", va="center", fontsize=8, color=colour
+            )
+    axes.set_xticks(range(len(densities)), [f"{density:.2g}" for density in densities])
+    axes.set_yticks(range(len(batches)), map(str, batches))
+    axes.set(xlabel="density (orange: dense is the better choice)", ylabel="batch")
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+    title = f"SparseLinear {workload.describe()}: speed-up over the fastest dense layer"
+    axes.set_title(f"{title}\n{summarise_hardware(device)}", fontsize=9)
+    figure.savefig(path, dpi=130)
+
+
+@rc_context(STYLE)
 def plot_sweep(report: SweepReport, path: Path) -> None:
     """A panel a family: each case's speed-up over its best rival, against that rival's time."""
     families = sorted({outcome.family for outcome in report.results})
-    columns = min(len(families), 3 if len(families) in (5, 6, 9) else 4)
+    columns = min(len(families), {5: 3, 6: 3, 9: 3, 10: 5}.get(len(families), 4))
     rows = -(-len(families) // columns)
-    figure = Figure(figsize=(max(2.7 * columns, 7), 2.5 * rows + 0.9), layout="constrained")
+    figure = Figure(figsize=(max(2.3 * columns, 7), 2.4 * rows + 0.9), layout="constrained")
     panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
     for axes in panels[len(families) :]:
         axes.remove()
@@ -114,7 +146,7 @@ def plot_sweep(report: SweepReport, path: Path) -> None:
                 markeredgewidth=0,
             )
         mean = statistics.geometric_mean(outcome.speedup for outcome in members)
-        axes.set_title(f"{family}: geometric mean {format_number(mean)}x", fontsize=9)
+        axes.set_title(f"{family}: {format_number(mean)}x", fontsize=9)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.axvline(SMALL_CALL * 1e6, color=_SLOWER, linestyle=":", linewidth=0.8)
         _plain_logarithmic(axes.xaxis, subs=(1,))
@@ -124,7 +156,7 @@ def plot_sweep(report: SweepReport, path: Path) -> None:
         "(triangle: with backward; grey: slower, but within its allowance; orange: beyond it)",
         fontsize=9,
     )
-    figure.supylabel("speed-up over the best rival", fontsize=9)
+    figure.supylabel("speed-up over the best rival (titles: geometric mean)", fontsize=9)
     figure.suptitle(f"Sweep {report.seed}: {summarise_hardware(report.device)}", fontsize=9)
     figure.savefig(path, dpi=130)
 

@@ -21,7 +21,7 @@ def prepare_output(option: str, path: Path | None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def prepare_plot(path: Path | None) -> None:
+def prepare_plot(path: Path | None, option: str = "--plot") -> None:
     if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot must end in .png, .svg or .pdf; got {path}")
-    prepare_output("--plot", path)
+        raise ValueError(f"{option} must end in .png, .svg or .pdf; got {path}")
+    prepare_output(option, path)

@@ -1,5 +1,6 @@
 """`sparsecl profile`."""
 
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +27,9 @@ def profile(
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     seconds: Annotated[float, Option(min=0, help="How long to time each density.")] = 0.3,
     plot: Annotated[Path | None, Option(help="Draw the curves here (.png, .svg or .pdf).")] = None,
+    regions: Annotated[
+        Path | None, Option("--map", help="Time batches from 1 to 1,024 too, and map where dense wins.")
+    ] = None,
 ) -> None:
     """Find the density at which a sparse layer breaks even."""
     from ..benchmarks.case import measure
@@ -39,6 +43,10 @@ def profile(
     workload = Workload(in_features, out_features, batch, train, getattr(torch, dtype))
     workload.check_fits(where)
     prepare_plot(plot)
+    prepare_plot(regions, "--map")
+    mapped = [] if regions is None else workload.at_every_batch()
+    for each in mapped:
+        each.check_fits(where)
     densities = with_progress(workload.densities(), lambda density: f"density {density:.3g}")
     results = {density: measure(workload.case(density), where, seconds) for density in densities}
 
@@ -50,6 +58,14 @@ def profile(
         from ..benchmarks.plots import plot_densities
 
         plot_densities(workload, results, where, plot)
+    if regions is not None:
+        from ..benchmarks.plots import plot_regions
+
+        cells = with_progress(
+            list(product(mapped, results)), lambda cell: f"{cell[0]}, density {cell[1]:.3g}"
+        )
+        grid = {(each.batch, density): measure(each.case(density), where, seconds) for each, density in cells}
+        plot_regions(workload, grid, where, regions)
 
 
 def _table(results: "dict[float, Result]", batch: int) -> "Table":

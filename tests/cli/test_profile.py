@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from sparsecl_kernels.benchmarks import case
 from sparsecl_kernels.benchmarks.densities import break_even
@@ -18,6 +19,17 @@ def test_the_break_even_density_is_found_and_drawn(sparsecl, monkeypatch, tmp_pa
     assert "0.100 286 us 1.00 ms 3.50x 3.50-3.50 24,500" in " ".join(out.split())
     assert "The break-even density is 0.35: below it, sparse is faster." in out
     assert "break-even at 0.35" in (tmp_path / "a.svg").read_text()
+
+
+def test_the_map_shows_the_gain_over_the_fastest_dense_layer(sparsecl, monkeypatch, tmp_path):
+    seconds = {"ours": [1.0] * 2, "dense": [7.0] * 2, "oneDNN": [0.75] * 2}
+    monkeypatch.setattr(
+        case, "time_contenders", lambda contenders, *_: {name: seconds[name] for name in contenders}
+    )
+    status, _, _ = sparsecl("profile", "--in", 2, "--out", 9, "--map", tmp_path / "a.svg")
+    drawn = (tmp_path / "a.svg").read_text()
+    packed = 10 * torch.backends.mkldnn.is_available()
+    assert (status, drawn.count("0.75x"), drawn.count("7.00x")) == (0, packed, 12 - packed)
 
 
 def test_the_smallest_layer_is_really_timed(sparsecl):

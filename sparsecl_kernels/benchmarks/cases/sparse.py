@@ -43,7 +43,7 @@ def _forward(layer: SparseLinear, batch: int) -> Race:
         nbytes["CSR"] = csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
         if x.is_cpu and batch > baseline.CSR_CHUNK:
             rivals["CSR in chunks"] = partial(baseline.chunked_csr_linear, x, csr, dense.bias)
-        if x.is_cpu and batch > 1 and torch.backends.mkldnn.is_available():
+        if PackedLinear.suits(x):
             rivals["oneDNN"] = partial(PackedLinear(dense, batch), x)
     return Race(partial(layer, x), rivals, nbytes=nbytes)
 

@@ -27,7 +27,7 @@ class Call:
     def of(cls, forward: Callable[..., Any], x: Any, layer: nn.Module | None = None) -> "Call":
         """For one input, with the gradients of it and of the layer that `forward` is or stands for."""
         layer = forward if isinstance(forward, nn.Module) else layer
-        return cls(forward, [x], [_values(x), *(layer.parameters() if layer is not None else ())])
+        return cls(forward, [x], [*_floats(x), *(layer.parameters() if layer is not None else ())])
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class Contest:
             return assert_matches(got.words, want.words)
         if isinstance(got, Winners):
             assert_matches(got.indices, want.indices)
-        got, want = _values(got), _values(want)
+        got, want = _floats(got), _floats(want)
         assert_matches(got, want)
         if backward:
-            grad = torch.randn_like(got)
+            grad = [torch.randn_like(each) for each in got]
             ours_back = torch.autograd.grad(got, ours.leaves, grad)
             with use_backend("reference"):
                 theirs_back = torch.autograd.grad(want, ours.leaves, grad)
@@ -87,8 +87,8 @@ def _same_winners(winners: Winners, scores: Tensor) -> Winners:
     return Winners(values, winners.indices, winners.width)
 
 
-def _values(out: Any) -> Any:
-    return out.values if isinstance(out, Winners) else out
+def _floats(out: Any) -> tuple[Tensor, ...]:
+    return (out.values,) if isinstance(out, Winners) else out if isinstance(out, tuple) else (out,)
 
 
 def _compiled(call: Call) -> Call:
@@ -99,5 +99,5 @@ def _step(call: Call, backward: bool) -> Contender:
     forward = partial(call.forward, *call.inputs)
     if not backward:
         return forward
-    grad = torch.empty_like(_values(forward())).uniform_(-1, 1)
-    return lambda: torch.autograd.grad(_values(forward()), call.leaves, grad)
+    grad = [torch.empty_like(each).uniform_(-1, 1) for each in _floats(forward())]
+    return lambda: torch.autograd.grad(_floats(forward()), call.leaves, grad)

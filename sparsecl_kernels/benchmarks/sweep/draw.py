@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ...formats.winners import Winners
 from ...runtime.extension import available_instruction_sets
+from ..cases.wide import random_winners
 from .contest import Contest
 
 Choice = TypeVar("Choice")
@@ -69,6 +71,9 @@ class Draw:
     def batch(self) -> int:
         return 1 if self.chance(0.1) else self.count(1, 8192)
 
+    def k(self, width: int) -> int:
+        return self.count(1, width) if self.chance(0.6) else max(round(width * self.between(0.01, 0.6)), 1)
+
     def density(self) -> float:
         return float(f"{self.between(0.001, 1) if self.chance(0.6) else self.random.uniform(0.05, 1):.2g}")
 
@@ -80,20 +85,29 @@ class Draw:
         work = multiply_adds * (2 if self.backward else 1) * (_EMULATED_COST if emulated else 1)
         return work <= most_work * self.scale and max(elements) <= most_elements * self.scale
 
-    def product(self) -> tuple[int, int, int]:
-        """The batch, inputs and outputs of a matrix product that fits."""
+    def product(self, passes: int = 1) -> tuple[int, int, int]:
+        """The batch, inputs and outputs of a matrix product that fits, with some passes over its weight."""
         while True:
             batch, inputs, outputs = self.batch(), self.width(), self.width()
-            if self.fits(batch * inputs * outputs, inputs * outputs, batch * (inputs + outputs)):
+            if self.fits(batch * inputs * outputs, passes * inputs * outputs, batch * (inputs + outputs)):
                 return batch, inputs, outputs
 
     @property
     def like(self) -> dict[str, Any]:
         return {"device": self.device, "dtype": self.dtype}
 
+    @property
+    def noise_seed(self) -> int | None:
+        """Left to itself, compiled code would draw another seed than the reference."""
+        return 1 if self.way == "compiled" else None
+
     def normal(self, *shape: int) -> Tensor:
         """An input, which needs a gradient if the case has a backward pass."""
         return torch.randn(shape, **self.like, requires_grad=self.backward)
+
+    def winners(self, batch: int, k: int, width: int) -> Winners:
+        drawn = random_winners(batch, k, width, self.device)
+        return Winners(drawn.values.to(self.dtype).requires_grad_(self.backward), drawn.indices, width)
 
     def mask(self, shape: Sequence[int], density: float, skewed: bool = False) -> Tensor:
         """Skewed rows have log-normal shares, so that a few hold most of the entries."""

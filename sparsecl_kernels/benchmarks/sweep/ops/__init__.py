@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..draw import Draw, Drawn
-from . import masks, products, selection
+from . import layers, masks, products, selection
 
 # By the name that starts a case's label: the family, and the function that draws the case.
 OPS: dict[str, tuple[str, Callable[[Draw], Drawn]]] = {
@@ -22,4 +22,6 @@ OPS: dict[str, tuple[str, Callable[[Draw], Drawn]]] = {
     "frozen_mask": ("supermask", masks.frozen_supermask),
     "superpose": ("supermask", masks.superpose),
     "wide_linear": ("wide", selection.wide_linear),
+    "gaussian_sample": ("bayesian", layers.bayesian),
+    "dendrites": ("dendritic", layers.dendritic),
 }

@@ -15,16 +15,8 @@ from ..draw import Draw, Drawn
 from .products import dense_rivals
 
 
-def _small_product(draw: Draw) -> tuple[int, int, int]:
-    """For rivals that make many passes over the weight."""
-    while True:
-        batch, inputs, outputs = draw.product()
-        if draw.fits(0, 4 * inputs * outputs):
-            return batch, inputs, outputs
-
-
 def gates(draw: Draw) -> Drawn:
-    batch, inputs, outputs = _small_product(draw)
+    batch, inputs, outputs = draw.product(passes=4)
 
     def build() -> Contest:
         if draw.way == "layer":
@@ -33,15 +25,14 @@ def gates(draw: Draw) -> Drawn:
             rival = Call.of(lambda x: linear(x, hard_concrete(log_alpha, weight), bias), x, layer)
             return Contest(Call.of(layer, x), {"eager": rival})
         both = draw.normal(outputs, inputs), draw.normal(outputs, inputs)
-        # Compiled code draws other seeds than the reference would.
-        ours = partial(functional.hard_concrete, seed=1 if draw.way == "compiled" else None)
+        ours = partial(functional.hard_concrete, seed=draw.noise_seed)
         return Contest(Call(ours, both, both), {"eager": Call(hard_concrete, both, both)})
 
     return Drawn(f"{inputs}->{outputs}" + f", batch {batch}" * (draw.way == "layer"), build)
 
 
 def supermask(draw: Draw) -> Drawn:
-    batch, inputs, outputs = _small_product(draw)
+    batch, inputs, outputs = draw.product(passes=4)
     density = draw.density() if draw.chance(0.4) else None
     if density is not None and round(density * inputs * outputs) < 1:
         density = None

@@ -79,8 +79,7 @@ def dense_rivals(draw: Draw, dense: nn.Linear, x: Tensor) -> dict[str, Call]:
     """torch's layer or function and, for inference, oneDNN on a packed weight."""
     weight, bias = dense.weight, dense.bias
     rivals = {"dense": Call.of(draw.call(dense, lambda x: linear(x, weight, bias)), x, dense)}
-    packs = x.is_cpu and x.dtype is torch.float32 and torch.backends.mkldnn.is_available()
-    if packs and not draw.backward and len(x) > 1:
+    if not draw.backward and PackedLinear.suits(x):
         rivals["oneDNN"] = Call.of(PackedLinear(dense, len(x)), x)
     return rivals
 

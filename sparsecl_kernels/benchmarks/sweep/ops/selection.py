@@ -9,9 +9,8 @@ from torch.nn.functional import linear
 from .... import functional
 from ....baselines import selection as baseline
 from ....baselines.winners import decode, stored_wide, stored_wide_in_chunks
-from ....formats.winners import Winners
 from ....nn import KWinners, TopKLinear, WideLinear, WinnersLinear
-from ...cases.wide import random_winners, stored_synapses
+from ...cases.wide import stored_synapses
 from ..contest import Call, Contest
 from ..draw import Draw, Drawn
 from ..table import K_WINNERS
@@ -24,10 +23,6 @@ _INPUTS = {
 }
 # In multiply-adds: what `topk` spends on an element, and `embedding_bag` on a term.
 _TOPK_COST, _BAG_COST = 500, 12
-
-
-def _k(draw: Draw, width: int) -> int:
-    return draw.count(1, width) if draw.chance(0.6) else max(round(width * draw.between(0.01, 0.6)), 1)
 
 
 def _rows(draw: Draw) -> tuple[int, int, str]:
@@ -47,7 +42,7 @@ def _top(scores: Tensor, k: int) -> Tensor:
 
 def k_winners(draw: Draw) -> Drawn:
     batch, width, kind = _rows(draw)
-    k = _k(draw, width)
+    k = draw.k(width)
 
     def build() -> Contest:
         x = _scores(draw, kind, batch, width)
@@ -68,7 +63,7 @@ def k_winners(draw: Draw) -> Drawn:
 def select_winners(draw: Draw) -> Drawn:
     draw.way = draw.way.replace("layer", "function")
     batch, width, kind = _rows(draw)
-    k = _k(draw, width)
+    k = draw.k(width)
 
     def build() -> Contest:
         x = _scores(draw, kind, batch, width)
@@ -99,7 +94,7 @@ def topk_linear(draw: Draw) -> Drawn:
         batch, inputs, outputs = draw.product()
         if draw.fits(batch * outputs * (inputs + _TOPK_COST), 0):
             break
-    k = _k(draw, outputs)
+    k = draw.k(outputs)
 
     def build() -> Contest:
         layer, x = TopKLinear(inputs, outputs, k=k, **draw.like), draw.normal(batch, inputs)
@@ -111,20 +106,15 @@ def topk_linear(draw: Draw) -> Drawn:
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
 
-def _winners(draw: Draw, batch: int, k: int, width: int) -> Winners:
-    winners = random_winners(batch, k, width, draw.device)
-    return Winners(winners.values.to(draw.dtype).requires_grad_(draw.backward), winners.indices, width)
-
-
 def winners_linear(draw: Draw) -> Drawn:
     while True:
         batch, inputs, outputs = draw.product()
-        k = _k(draw, inputs)
+        k = draw.k(inputs)
         if draw.fits(batch * k * outputs * _BAG_COST, 0):
             break
 
     def build() -> Contest:
-        layer, winners = WinnersLinear(inputs, outputs, **draw.like), _winners(draw, batch, k, inputs)
+        layer, winners = WinnersLinear(inputs, outputs, **draw.like), draw.winners(batch, k, inputs)
         weight, bias, indices = layer.weight, layer.bias, winners.indices
         assert bias is not None
         ours = Call.of(draw.call(layer, lambda x: functional.winners_linear(x, weight, bias)), winners, layer)
@@ -146,16 +136,16 @@ def wide_linear(draw: Draw) -> Drawn:
     trainable, selects = draw.chance(0.7 if draw.backward else 0.3), draw.chance(0.3)
     while True:
         batch, inputs, outputs = draw.batch(), draw.width(), draw.width()
-        fan_out, active = draw.count(1, min(outputs, 2048)), _k(draw, inputs)
+        fan_out, active = draw.count(1, min(outputs, 2048)), draw.k(inputs)
         if draw.fits(0, 6 * inputs * fan_out, 8 * batch * active * fan_out, 4 * batch * outputs):
             break
-    k = _k(draw, outputs) if selects else None
+    k = draw.k(outputs) if selects else None
 
     def build() -> Contest:
         layer = WideLinear(
             inputs, outputs, fan_out=fan_out, k=k, trainable=trainable, sparse_grad=trainable, **draw.like
         )
-        winners, (targets, weights) = _winners(draw, batch, active, inputs), stored_synapses(layer)
+        winners, (targets, weights) = draw.winners(batch, active, inputs), stored_synapses(layer)
         weights = weights.to(draw.dtype).requires_grad_(trainable)
         function = partial(
             functional.wide_linear,

@@ -1,0 +1,160 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sparsecl_kernels.benchmarks import case
+from sparsecl_kernels.benchmarks.case import assert_matches
+from sparsecl_kernels.benchmarks.sweep import table
+from sparsecl_kernels.benchmarks.sweep.contest import Call, Contest
+from sparsecl_kernels.benchmarks.sweep.draw import Drawn
+from sparsecl_kernels.benchmarks.sweep.ops import OPS
+from sparsecl_kernels.benchmarks.sweep.processes import Avx2Process
+from sparsecl_kernels.benchmarks.sweep.trial import choose_trials
+from sparsecl_kernels.runtime.extension import instruction_set
+
+CPU = torch.device("cpu")
+
+
+def trials(*queries, count=100, seed=5, without=("compiled avx2",), scale=0.2):
+    return choose_trials(seed, CPU, queries, without, count, scale)
+
+
+def labels(*queries, **options):
+    return [trial.draw()[2] for trial in trials(*queries, **options)]
+
+
+def takes(monkeypatch, ours, others):
+    def fixed(contenders, device, budget):
+        for run in contenders.values():
+            run()
+        return {name: [ours if name == "ours" else others] * 2 for name in contenders}
+
+    monkeypatch.setattr(case, "time_contenders", fixed)
+
+
+def test_a_case_depends_on_its_seed_and_number_alone():
+    everything = labels(count=200)
+    assert {label.split()[0] for label in everything} == set(OPS)
+    assert labels("masked", count=5) == [label for label in everything if label.startswith("masked")][:5]
+    assert labels(everything[77].split(":")[0]) == [everything[77]]
+    assert not set(labels(seed=6)) & set(everything)
+
+
+def test_every_way_of_calling_is_drawn_and_can_be_left_out():
+    words = (
+        "function",
+        "layer",
+        "compiled",
+        "backward",
+        "bfloat16",
+        " float16",
+        "one-thread",
+        "skewed",
+        "sorted",
+    )
+    assert all(word in "\n".join(labels(count=300, without=())) for word in words)
+    assert not any("backward" in label or "layer" in label for label in labels(without=["backward", "layer"]))
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("passes", ["forward", "backward"])
+def test_each_op_is_checked_and_its_rivals_run(monkeypatch, op, passes):
+    takes(monkeypatch, 1e-5, 1e-5)
+    query = op if op in ("topk_mask", "sparse_tenth") else f"{op} {passes}"
+    for trial in trials(query, count=2):
+        assert not trial.run(0).failure
+
+
+@pytest.mark.parametrize(
+    "op",
+    ["sparse_linear", "masked_linear", "conv2d", "winners_linear", "frozen_mask", "superpose", "dendrites"],
+)
+def test_rivals_do_our_job(op):
+    for trial in trials(f"{op} float32 forward", count=3):
+        contest = trial.draw()[1].build()
+        ours, *rivals = (call.forward(*call.inputs) for call in (contest.ours, *contest.rivals.values()))
+        for theirs in rivals:
+            assert_matches(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("ours", "others", "query", "margins"),
+    [
+        (25e-6, 5e-6, "masked forward", {table.SMALL: 0.8}),
+        (25e-6, 25e-6, "masked backward", {table.SMALL: 3}),
+        (400e-6, 160e-6, "masked", {table.LARGE: 0.5}),
+        (100e-6, 400e-6, "sparse_tenth", {table.LARGE: 5, table.AT_A_TENTH: 2}),
+    ],
+)
+def test_a_case_is_judged_by_its_rows(monkeypatch, ours, others, query, margins):
+    takes(monkeypatch, ours, others)
+    monkeypatch.setattr(table, "AVX2_SHARE", 1)
+    verdicts = trials(query, count=1)[0].run(0).verdicts
+    assert {verdict.row: verdict.margin for verdict in verdicts} == pytest.approx(margins)
+
+
+class WrongGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def test_failures_are_reported_and_the_rest_come_worst_first(sparsecl, monkeypatch, tmp_path):
+    def doubling(forward):
+        def draw_case(draw):
+            draw.way, draw.backward, draw.avx2 = "function", True, False
+            x = draw.normal(50)
+            contest = Contest(Call.of(forward, x), {"twice": Call.of(lambda x: x * 2, x)})
+            return Drawn("50", lambda: replace(contest, answer=lambda: x * 2))
+
+        return "toy", draw_case
+
+    toys = {
+        "right": lambda x: x + x,
+        "wrong": lambda x: x,
+        "gradient": WrongGradient.apply,
+        "broken": lambda x: x[99],
+    }
+    for name, forward in toys.items():
+        monkeypatch.setitem(OPS, name, doubling(forward))
+    times = iter([[1e-5], [4e-4]])
+    monkeypatch.setattr(case, "time_contenders", lambda *_: {"ours": next(times) * 2, "twice": [2e-4] * 2})
+    files = tmp_path / "a.json", tmp_path / "a.svg"
+    status, out, _ = sparsecl(
+        "bench", "--sweep", 1, "toy", "--count", 5, "--json", files[0], "--plot", files[1]
+    )
+
+    assert status == 1
+    assert out.index("right #1") < out.index("MISS 0.6") < out.index("right #0") < out.index("1 of 2")
+    written = json.loads(files[0].read_text())
+    assert [each["speedup"] for each in written["results"]] == pytest.approx([0.5, 20])
+    reasons = [each["reason"].split(":")[0] for each in written["failures"]]
+    assert reasons == ["WRONG ANSWER", "WRONG ANSWER", "did not run"]
+    assert "toy: 3.16x" in files[1].read_text()
+
+
+class AskingTrial:
+    def run(self, budget):
+        return instruction_set(), torch.backends.cpu.get_cpu_capability()
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+def test_the_other_process_holds_both_sides_to_avx2():
+    process = Avx2Process()
+    assert process.run(AskingTrial(), 0) == ("avx2", "AVX2")
+    process.close()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--sweep", 1, "sparse", "--without", "sparse"], "no drawn case matches"),
+        (["--sweep", 1, "--all"], "neither --smtx nor --all"),
+        (["--count", 5], "need --sweep"),
+    ],
+)
+def test_mistakes_are_named(sparsecl, arguments, cause):
+    status, out, err = sparsecl("bench", *arguments)
+    assert (status, out) == (1, "")
+    assert cause in err
