@@ -14,6 +14,7 @@ constexpr int kTriples = ceil_div(kWordBits, 3), kSums = 27;
 constexpr int kEntries = (kTriples - 1) * kSums + kSums / 3;  // the last triple is a pair
 constexpr int kMostVectors = kLanes == 16 ? 2 : 3;            // of samples, whose tables fit the cache
 constexpr i64 kMostOutputs = 1024;                            // whose sums stay in the L2 cache
+constexpr i64 kCodesAhead = 4;                                // between a prefetch and its use
 // A code is its entry times this, the most that a byte holds, so that an address needs little scaling.
 constexpr uint32_t kCodeStep = 8;
 
@@ -97,6 +98,35 @@ SPARSECL_INLINE void tabulate(const Floats (&inputs)[kWordBits + 1], Floats* tab
   }
 }
 
+// Adds the entries of one word's first `triples` to each output's sums, or starts those afresh.
+template <int kVectors, int kUsed = kTriples>
+void add_word(const Codes* codes, i64 groups, i64 triples, const Floats* tables, bool afresh, Floats* sums) {
+  if constexpr (constexpr int kFewer = (kUsed - 2) / 2 * 2; kFewer > 0)
+    if (triples <= kFewer) return add_word<kVectors, kFewer>(codes, groups, triples, tables, afresh, sums);
+  for (const Codes* end = codes + groups; codes < end; codes++) {
+    __builtin_prefetch(codes + kCodesAhead);
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kLanes; lane++, sums += kVectors) {
+      Floats halves[kVectors][2];
+#pragma GCC unroll 16
+      for (int triple = 0; triple < kUsed; triple++) {
+        const char* chosen = reinterpret_cast<const char*>(tables) + codes->offset(lane, triple) * kVectors;
+        asm("" : "+r"(chosen));  // one pointer a triple, so that no load needs an index
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; v++) {
+          const Floats entry = reinterpret_cast<const Floats*>(chosen)[triple * kSums * kVectors + v];
+          halves[v][triple % 2] = triple < 2 ? entry : halves[v][triple % 2] + entry;
+        }
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; v++) {
+        const Floats sum = halves[v][0] + halves[v][1];
+        sums[v] = afresh ? sum : sums[v] + sum;
+      }
+    }
+  }
+}
+
 template <class T>
 struct Product {
   const T* x;
@@ -110,38 +140,17 @@ struct Product {
     if constexpr (kVectors > 1)
       if (vectors < kVectors) return run<kVectors - 1>(block, first, vectors, sums);
     Floats tables[kEntries * kVectors];
-    std::fill_n(sums, block.groups * kLanes * kVectors, Floats{});
+    if (!block.words) std::fill_n(sums, block.groups * kLanes * kVectors, Floats{});
     for (i64 word = 0; word < block.words; word++) {
       for (int v = 0; v < kVectors; v++)
         tabulate_word(first + v * kLanes, word * kWordBits, tables + v, kVectors);
-      add_word<kVectors>(&block.at(word, 0), block.groups, tables, sums);
+      add_word<kVectors>(&block.at(word, 0), block.groups, ceil_div(inputs - word * kWordBits, 3), tables,
+                         !word, sums);
     }
     for (int v = 0; v < kVectors; v++)
       for (i64 group = 0; group < block.groups; group++)
         write(sums + group * kLanes * kVectors + v, kVectors, first + v * kLanes,
               block.first_output + group * kLanes);
-  }
-
-  template <int kVectors>
-  static SPARSECL_INLINE void add_word(const Codes* codes, i64 groups, const Floats* tables, Floats* sums) {
-    for (const Codes* end = codes + groups; codes < end; codes++) {
-      __builtin_prefetch(codes + 4);
-#pragma GCC unroll 1
-      for (int lane = 0; lane < kLanes; lane++, sums += kVectors) {
-        Floats halves[kVectors][2];
-#pragma GCC unroll 16
-        for (int triple = 0; triple < kTriples; triple++) {
-          const char* chosen = reinterpret_cast<const char*>(tables) + codes->offset(lane, triple) * kVectors;
-          asm("" : "+r"(chosen));  // one pointer a triple, so that no load needs an index
-#pragma GCC unroll 4
-          for (int v = 0; v < kVectors; v++) {
-            const Floats entry = reinterpret_cast<const Floats*>(chosen)[triple * kSums * kVectors + v];
-            halves[v][triple % 2] = triple < 2 ? entry : halves[v][triple % 2] + entry;
-          }
-        }
-        for (int v = 0; v < kVectors; v++) sums[v] += halves[v][0] + halves[v][1];
-      }
-    }
   }
 
   // Past the last sample it repeats that one, and past the last input it takes zeros.
@@ -172,7 +181,11 @@ struct Product {
     transpose(rows);
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; i++)
-      if (sample + i < batch) store(y + (sample + i) * outputs + output, rows[i], outputs - output);
+      if (sample + i < batch) {
+        T* const to = y + (sample + i) * outputs + output;
+        __builtin_prefetch(to + std::min<i64>(4 * kLanes, outputs - output), 1);
+        store(to, rows[i], outputs - output);
+      }
   }
 };
 
@@ -193,7 +206,7 @@ void signed_batch(Buffer x, Buffer words, Buffer negative, i64 batch, i64 inputs
     parallel_parts(parts, [&](i64 part) {
       const i64 begin = blocks * vectors * part / parts, end = blocks * vectors * (part + 1) / parts;
       const i64 most = ceil_div(groups, blocks), word_count = ceil_div(inputs, kWordBits);
-      const Scratch<Codes> codes(most * word_count + 4);
+      const Scratch<Codes> codes(most * word_count + kCodesAhead);
       const Scratch<Floats> sums(most * kLanes * kMostVectors);
       for (i64 index = begin / vectors; index * vectors < end; index++) {
         const i64 first = groups * index / blocks;

@@ -17,33 +17,47 @@ SPARSECL_INLINE Floats gather(LaneBits lanes, const float* from, Words indices) 
 #endif
 }
 
-// The output side: for each sample, `count` entries, which are all outputs or those `at` some.
+// The output side, of any float type: for each sample, `count` entries, which are all outputs or those `at`
+// some.
 struct OutputSide {
-  const float* entries;
-  const i64* at;
-  i64 count;
+  const Buffer& entries;
+  i64 batch, count;
   bool whole;
+  const i64* at;
 };
 
-// One sample's outputs at a time, as a whole row.
+// One sample's outputs at a time, as a whole row of float32.
 class OutputRow {
  public:
-  OutputRow(const OutputSide& side, i64 width) : side_(side), row_(side.whole ? 0 : width) {
+  OutputRow(const OutputSide& side, i64 width)
+      : side_(side),
+        in_place_(side.whole && side.entries.dtype == DType::kFloat32),
+        row_(in_place_ ? 0 : width + kLanes) {
     if (!side.whole) std::fill_n(row_.data(), width, 0.f);
   }
 
   const float* of(i64 sample) {
-    if (side_.whole) return side_.entries + sample * side_.count;
-    for (i64 entry = begin_; entry < end_; entry++) row_[side_.at[entry]] = 0;
-    begin_ = sample * side_.count, end_ = begin_ + side_.count;
-    for (i64 entry = begin_; entry < end_; entry++) row_[side_.at[entry]] = side_.entries[entry];
-    return row_.data();
+    const i64 count = side_.count, first = sample * count;
+    if (in_place_) return side_.entries.as<const float>(side_.batch * count) + first;
+    float* const row = row_.data();
+    with_float_type(side_.entries, [&](auto element) {
+      const auto* from = side_.entries.as<const decltype(element)>(side_.batch * count) + first;
+      if (side_.whole) {
+        for (i64 i = 0; i < count; i += kLanes) store(row + i, load(from + i, count - i));
+        return;
+      }
+      for (i64 i = 0; written_ && i < count; i++) row[written_[i]] = 0;
+      written_ = side_.at + first;
+      for (i64 i = 0; i < count; i++) row[written_[i]] = to_float(from[i]);
+    });
+    return row;
   }
 
  private:
-  const OutputSide side_;
+  const OutputSide& side_;
+  const bool in_place_;
   const Scratch<float> row_;
-  i64 begin_ = 0, end_ = 0;
+  const i64* written_ = nullptr;
 };
 
 // A place is one of the batch's inputs, and its slot is its row of `outer`. Either result may be null.
@@ -69,6 +83,7 @@ struct Walk {
           layer, std::max(sample * k, begin), std::min((sample + 1) * k, end),
           [&](i64 place) { return rows.unit(slot[place]); },
           [&](i64 place) { return uint64_t(slot[place] - first_slot) < uint64_t(last_slot - first_slot); });
+      if (firings.empty()) continue;
       const float* a = outputs.of(sample);
       if (layer.stripes <= kFewStripes)
         one_by_one(firings, a);
@@ -126,9 +141,8 @@ void wide_gradients(Buffer values, Buffer indices, Buffer at, Buffer a, Buffer w
   const Layer layer(sizes, seed, mask);
   const GradientRows rows(layer, listed);
   const i64 places = batch * k, count = at.present ? sampled : layer.width();
-  const OutputSide side{a.as<const float>(batch * count),
-                        at.present ? checked_indices(at, batch * count, layer.width()) : nullptr, count,
-                        !at.present};
+  const OutputSide side{a, batch, count, !at.present,
+                        at.present ? checked_indices(at, batch * count, layer.width()) : nullptr};
   const i64* slot = checked_indices(indices, places, rows.count);
   const float* value = outer.present ? values.as<const float>(places) : nullptr;
   float *to_dots = dots.as_optional<float>(places),

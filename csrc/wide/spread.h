@@ -29,12 +29,12 @@ class Firings {
   // Takes the wanted ones among the places from `begin` to `end`.
   template <class UnitAt, class IsWanted>
   void take(const Layer& layer, i64 begin, i64 end, UnitAt unit_at, IsWanted is_wanted) {
-    count_ = 0;
-    for (i64 place = begin; place < end; place++) {
-      all_[count_] = {layer.unit(unit_at(place)), place};
-      count_ += is_wanted(place);
-    }
-    if (count_) std::fill_n(&all_[count_], kAhead, all_[count_ - 1]);
+    Firing* const all = all_.data();
+    i64 count = 0;
+    for (i64 place = begin; place < end; place++) all[count].place = place, count += is_wanted(place);
+    for (i64 i = 0; i < count; i++) all[i].unit = layer.unit(unit_at(all[i].place));
+    if (count && layer.stripes > kFewStripes) std::fill_n(all + count, kAhead, all[count - 1]);
+    count_ = count;
   }
 
   // Those whose value is not zero.
@@ -44,7 +44,9 @@ class Firings {
         [=](i64 place) { return values[place] != 0; });
   }
 
-  // Calls `body(firing, one that comes later)`.
+  bool empty() const { return !count_; }
+
+  // Calls `body(firing, one that comes later)`. With few stripes, the second is not to be read.
   template <class Body>
   SPARSECL_INLINE void visit(Body&& body) const {
     for (const Firing *firing = all_.data(), *end = firing + count_; firing < end; firing++)

@@ -13,7 +13,7 @@ from ..formats.bit_mask import BitMask
 from ..ops.convolution import Size
 from ..ops.masked import apply_mask, masked_linear
 from ..ops.products import check_linear_shapes, operands
-from ..ops.supermask import check_rule, chosen_mask, scored_linear, signed_weight, supermask, supermask_linear
+from ..ops.supermask import check_rule, chosen_mask, scored_linear, signed_linear, signed_weight, supermask
 from ..ops.supermask.vectorised import is_mapped, mapped_linear
 from ..runtime.bits import word_count
 from ..runtime.checks import check_device, check_finite, check_floating, check_integer
@@ -263,7 +263,9 @@ class SupermaskLinear(SupermaskLayer):
         weight, words = self.weight, self.mask_words
         if weight is None:
             x = operands(input, self._like, None, "the layer")[0]
-            return supermask_linear(x, BitMask(words, self.weight_shape), self._negative(), self._scale)
+            check_linear_shapes(x, None, *self.weight_shape)
+            check_device("the mask", BitMask(words, self.weight_shape).words, "x", x)
+            return signed_linear(x, words, self._negative_words, self.out_features, self._scale)
         if self.frozen:
             return masked_linear(input, weight, self.mask, self.bias)
         check_floating("x", input)
@@ -279,8 +281,7 @@ class SupermaskLinear(SupermaskLayer):
     def _may_run_from_bits(self, x: Tensor, weight: Tensor) -> bool:
         """A CPU multiplies by the signs of seeded weights sooner than by their floats."""
         plain = x.dtype is weight.dtype and not (weight.requires_grad or torch._C._is_any_autocast_enabled())
-        seeded = self._buffers["seed"] is not None and self._buffers["bias"] is None
-        return plain and seeded and x.is_cpu and weight.is_cpu
+        return plain and x.is_cpu and weight.is_cpu and self.seed is not None and self.bias is None
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._describe_rule()}"

@@ -82,7 +82,7 @@ def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) 
     check_linear_shapes(x, None, *mask.shape)
     if torch._C._is_any_autocast_enabled():
         (x,) = autocast(x)
-    return _signed_linear(x, mask.words, negative.words, mask.shape[0], check_finite("scale", scale))
+    return signed_linear(x, mask.words, negative.words, mask.shape[0], check_finite("scale", scale))
 
 
 def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
@@ -220,7 +220,7 @@ _signed_weight = Op(
     lambda like, words, negative, count, scale: like.new_empty(count),
 )
 # x @ W.T and x @ W, for the signed matrix W. Each is the other's gradient.
-_signed_linear: Op = Op(
+signed_linear: Op = Op(
     __name__,
     "signed_linear(Tensor x, Tensor words, Tensor negative, SymInt outputs, float scale) -> Tensor",
     lambda x, words, negative, outputs, scale: new_output(x, outputs),
@@ -232,7 +232,7 @@ _signed_transposed: Op = Op(
     "signed_transposed(Tensor x, Tensor words, Tensor negative, SymInt inputs, float scale) -> Tensor",
     lambda x, words, negative, inputs, scale: new_output(x, inputs),
     _save_signed,
-    lambda ctx, grad: (_signed_linear(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
+    lambda ctx, grad: (signed_linear(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
 )
 # x @ W.T, or x @ W when transposed, for the W that the supermask op gives.
 _scored_product = Op(

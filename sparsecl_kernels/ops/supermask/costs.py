@@ -8,6 +8,8 @@ import torch
 
 from ...runtime.bits import WORD_BITS, word_count
 
+_DENSE_CALL = 20_000  # during which the other threads wait
+
 
 class Kernel(Enum):
     FEW_SAMPLES = auto()
@@ -17,7 +19,13 @@ class Kernel(Enum):
 
 @lru_cache(maxsize=4096)
 def choose(
-    extension: ModuleType, dtype: torch.dtype, batch: int, inputs: int, outputs: int, transposed: bool
+    extension: ModuleType,
+    threads: int,
+    dtype: torch.dtype,
+    batch: int,
+    inputs: int,
+    outputs: int,
+    transposed: bool,
 ) -> Kernel:
     """`inputs` and `outputs` are the product's, whichever way it reads the matrix."""
     lanes = extension.lanes
@@ -27,10 +35,10 @@ def choose(
         few, codes = batch * tiles * (7.4 * inputs + 70), tiles * words * 400
     else:
         few, codes = batch * (groups * (4.5 * words + 0.55 * lanes) + 7 * words), groups * (12 * words + 25)
-    lookups = groups * lanes * (0.7 + 0.125 * lanes)
-    many = codes + vectors * lanes * (words * (lookups / lanes + 8.5) + 2 * groups)
-    terms = batch * groups * (inputs * _dense_nanoseconds(extension, dtype) + 0.04 * lanes)
-    dense = 14_000 + 0.11 * inputs * outputs + terms
+    lookups = groups * (inputs + 4) / WORD_BITS * (0.7 + 0.125 * lanes)
+    many = codes + vectors * lanes * (lookups + 8.5 * words + 1.6 * groups)
+    terms = batch * (groups * (inputs * _dense_nanoseconds(extension, dtype) + 0.04 * lanes) + 0.1 * inputs)
+    dense = _DENSE_CALL * threads + 0.11 * inputs * outputs + terms
     costs = {Kernel.FEW_SAMPLES: few, Kernel.MANY_SAMPLES: many, Kernel.DENSE: dense}
     return min(costs, key=costs.__getitem__)
 

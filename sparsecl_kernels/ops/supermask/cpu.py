@@ -86,7 +86,7 @@ def _kernel_for(x: Tensor, width: int, transposed: bool) -> Kernel:
     *leading, inputs = x.shape
     if not inputs:
         return Kernel.FEW_SAMPLES
-    return choose(kernels(), x.dtype, math.prod(leading), inputs, width, transposed)
+    return choose(kernels(), torch.get_num_threads(), x.dtype, math.prod(leading), inputs, width, transposed)
 
 
 def _from_bits(

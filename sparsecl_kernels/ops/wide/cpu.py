@@ -1,4 +1,4 @@
-"""The wide ops on the C++ kernels, which take and give float32 but for the weights."""
+"""The wide ops on the C++ kernels, which take and give float32 but for weights and whole rows of outputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from .wiring import Wiring
 
 
 def _floats(x: Tensor) -> Tensor:
-    return x.float().contiguous()
+    return in_dtype(x, torch.float32).contiguous()
 
 
 def _testing_pays(indices: Tensor, at: Tensor, wiring: Sequence[int]) -> bool:
@@ -61,10 +61,9 @@ def wide_product(
         return _sampled(values, indices, at, layer, False)
     if at is not None:
         return chunked.product_at(values, indices, at, *layer, sparse_grad)
-    floats = _floats(values)
-    out = new_product(floats, None, wiring)
-    kernels().wide_product(floats, indices.contiguous(), *layer, *batch_and_k(indices), out)
-    return in_dtype(out, values.dtype)
+    out = new_product(values, None, wiring)
+    kernels().wide_product(_floats(values), indices.contiguous(), *layer, *batch_and_k(indices), out)
+    return out
 
 
 def wide_select(
@@ -165,4 +164,4 @@ def _follow(
 ) -> None:
     """Fills either gradient, or both, along every synapse of the inputs."""
     ends, sizes = (slots.contiguous(), contiguous(at)), (*batch_and_k(slots), a.shape[-1])
-    kernels().wide_gradients(values, *ends, _floats(a), *layer, contiguous(rows), *sizes, dots, outer)
+    kernels().wide_gradients(values, *ends, a.contiguous(), *layer, contiguous(rows), *sizes, dots, outer)
