@@ -37,7 +37,7 @@ def choose(
         few, codes = batch * (groups * (4.5 * words + 0.55 * lanes) + 7 * words), groups * (12 * words + 25)
     lookups = groups * (inputs + 4) / WORD_BITS * (0.7 + 0.125 * lanes)
     many = codes + vectors * lanes * (lookups + 8.5 * words + 1.6 * groups)
-    terms = batch * (groups * (inputs * _dense_nanoseconds(extension, dtype) + 0.04 * lanes) + 0.1 * inputs)
+    terms = batch * (groups * (inputs * _dense_nanoseconds(extension, dtype) + 0.025 * lanes * dtype.itemsize) + 0.1 * inputs)
     dense = _DENSE_CALL * threads + 0.11 * inputs * outputs + terms
     costs = {Kernel.FEW_SAMPLES: few, Kernel.MANY_SAMPLES: many, Kernel.DENSE: dense}
     return min(costs, key=costs.__getitem__)
@@ -47,7 +47,7 @@ def _dense_nanoseconds(extension: ModuleType, dtype: torch.dtype) -> float:
     """What torch's product spends on one vector of multiply-adds."""
     name, features = "bf16" if dtype is torch.bfloat16 else "fp16", extension.matrix_features()
     if dtype is torch.float32:
-        return 0.13
+        return 0.16
     if f"amx_{name}" in features:
         return 0.025
     if f"avx512_{name}" in features:
