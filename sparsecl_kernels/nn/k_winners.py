@@ -18,6 +18,13 @@ def _binary_entropy(p: Tensor) -> Tensor:
     return (torch.special.entr(p) + torch.special.entr(1 - p)) / math.log(2)
 
 
+def _rounded(value: float) -> int:
+    """`round`, halves to even, in the only steps that an exported program with dynamic sizes can save."""
+    even = 2 * math.trunc(value / 2)
+    rest = value - even
+    return even + 1 - math.trunc(1.5 - rest) + math.trunc(rest / 1.5)
+
+
 class _BoostedWinners(nn.Module):
     """Ranks `x * exp(-boost_strength * duty_cycle)`, so that units which seldom win are favoured."""
 
@@ -206,7 +213,7 @@ class KWinners2d(_BoostedWinners):
             raise ValueError(f"x must have shape (..., {self.channels}, height, width); got {tuple(x.shape)}")
         self.pixels = pixels = x.shape[-2] * x.shape[-1]
         n = self.channels if self.local else self.channels * pixels
-        k = round(n * self.percent_on * (1 if self.training else self.k_inference_factor))
+        k = _rounded(n * self.percent_on * (1 if self.training else self.k_inference_factor))
         start = x.dim() - 3
         out = self._compete(x, k, start, start + 1 if self.local else x.dim())
         if x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last):

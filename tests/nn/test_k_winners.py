@@ -1,4 +1,5 @@
 import copy
+import io
 import math
 import pickle
 
@@ -122,6 +123,23 @@ def test_export_func_grad_and_copies(make, shape):
     assert torch.equal(torch.func.grad(lambda x: layer(x).square().sum())(x), 2 * expected)
     assert torch.equal(pickle.loads(pickle.dumps(layer))(x), expected)
     assert torch.equal(torch.export.export(layer.eval(), (x,)).module()(x), layer(x))
+
+
+def test_an_export_with_a_dynamic_height_can_be_saved():
+    layer, file = KWinners2d(2, 0.25, k_inference_factor=1).eval(), io.BytesIO()
+    heights = ({2: torch.export.Dim("height", min=6, max=1000)},)
+    torch.export.save(torch.export.export(layer, (torch.randn(1, 2, 6, 3),), dynamic_shapes=heights), file)
+    loaded = torch.export.load(file).module()
+    for height in range(6, 16):
+        x = torch.rand(1, 2, height, 3) + 1
+        assert loaded(x).count_nonzero() == layer(x).count_nonzero() == round(1.5 * height)
+
+
+@pytest.mark.parametrize("percent_on", [0, 0.05, 0.1, 0.125, 0.3, 1])
+def test_k_is_rounded_as_python_rounds(percent_on):
+    for width in range(1, 61):
+        kept = KWinners2d(1, percent_on, 1)(torch.ones(1, 1, width)).count_nonzero()
+        assert kept == round(width * percent_on)
 
 
 def test_statistics_are_never_cast():
