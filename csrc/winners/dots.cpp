@@ -91,8 +91,10 @@ void dots_by_strips(const Table<T>& samples, const Table<T>& table, const i64* i
 // A whole strip must stay in the second-level cache.
 template <class T>
 bool strips_pay(const Table<T>& table, i64 batch, i64 k) {
-  return table.suits_strips() && table.rows * kStripRowBytes <= 1 << 20 && k >= kLanes &&
-         batch * k >= kReadsOfPackedRow * table.rows;
+  constexpr double kSummingLanes = .7;  // cycles for an entry in each strip
+  const double strips = ceil_div(table.columns, kStripColumns);
+  return table.rows * kStripRowBytes <= 1 << 20 &&
+         table.strips_pay(batch * k, 1, kSummingLanes * batch * round_up(k, kLanes) * strips);
 }
 
 void winners_dots(Buffer a, Buffer indices, Buffer weight, i64 batch, i64 k, i64 units, i64 features,

@@ -1,8 +1,5 @@
 // The gathering product and its outer product.
-#include <numeric>
-
 #include "exported.h"
-#include "indices.h"
 #include "tiled.h"
 
 namespace sparsecl::winners {
@@ -48,7 +45,7 @@ void sum_bags(const Bags<T>& bags, const Table<T>& table, const T* bias, T* out)
   if (const i64 rows = tile_rows(bags, table)) return sum_by_tiles(bags, table, rows, bias, out);
 
   const i64 vectors = ceil_div(table.columns, kLanes);
-  const i64 parts = part_count((bags.start(bags.count) + bags.count) * vectors * kLanes, kProductsPerThread);
+  const i64 parts = part_count((bags.entries() + bags.count) * vectors * kLanes, kProductsPerThread);
   const bool share_columns = bags.count < 4 * parts && vectors >= 4 * parts;
   const i64 runs = round_up(ceil_div(vectors, kMostVectors), share_columns ? parts : 1);
   const auto column = [&](i64 run) { return std::min(vectors * run / runs * kLanes, table.columns); };
@@ -60,7 +57,8 @@ void sum_bags(const Bags<T>& bags, const Table<T>& table, const T* bias, T* out)
   };
   parallel_parts(parts, [&](i64 part) {
     if (share_columns) return sum_block(0, bags.count, runs * part / parts, runs * (part + 1) / parts);
-    sum_block(bags.boundary(part, parts), bags.boundary(part + 1, parts), 0, runs);
+    const sparse::Range own = bags.share(part, parts);
+    sum_block(own.begin, own.end, 0, runs);
   });
 }
 
@@ -68,35 +66,65 @@ void winners_product(Buffer values, Buffer indices, Buffer weight, Buffer bias, 
                      i64 features, Buffer out) {
   with_float_type(values, [&](auto element) {
     using T = decltype(element);
-    const Bags<T> bags{batch, k, nullptr, checked_indices(indices, batch * k, units),
-                       values.as<const T>(batch * k)};
+    const Bags<T> bags = sample_bags<T>(values, indices, batch, k, units);
     const Table<T> table{weight.as<const T>(units * features), units, features};
     sum_bags(bags, table, bias.as_optional<const T>(features), out.as<T>(batch * features));
   });
 }
 
+// The entries bucketed by unit. The counting sort is stable, so each unit sums its samples in one order.
+template <class T>
+class UnitBags {
+ public:
+  UnitBags(const Bags<T>& by_sample, i64 units)
+      : units_(units), starts_(units + 1), samples_(by_sample.entries()), factors_(by_sample.entries()) {
+    const i64 batch = by_sample.count, k = by_sample.size, *unit = by_sample.rows;
+    const i64 parts =
+        std::min(part_count(batch * k, std::max(sparse::kEntriesPerThread, units)), batch + !batch);
+    const Scratch<i64> cursors(parts * units);  // each thread's counts at first
+    parallel_parts(parts, [&](i64 part) {
+      const sparse::Range own = sparse::share(batch, part, parts);
+      i64* counts = cursors.data() + part * units;
+      std::fill_n(counts, units, 0);
+      for (i64 entry = own.begin * k, end = own.end * k; entry < end; entry++) counts[unit[entry]]++;
+    });
+    starts_[0] = 0;
+    for (i64 u = 0, next = 0; u < units; starts_[++u] = next)
+      for (i64 part = 0; part < parts; part++) next += std::exchange(cursors[part * units + u], next);
+    parallel_parts(parts, [&](i64 part) {
+      const sparse::Range own = sparse::share(batch, part, parts);
+      i64 *cursor = cursors.data() + part * units, *samples = samples_.data();
+      T* factors = factors_.data();
+      for (i64 sample = own.begin; sample < own.end; sample++)
+        for (i64 entry = sample * k, end = entry + k; entry < end; entry++) {
+          const i64 place = cursor[unit[entry]]++;
+          samples[place] = sample, factors[place] = by_sample.factors[entry];
+        }
+    });
+  }
+
+  Bags<T> bags() const { return {units_, 0, starts_.data(), samples_.data(), factors_.data()}; }
+
+ private:
+  const i64 units_;
+  const Scratch<i64> starts_, samples_;
+  const Scratch<T> factors_;
+};
+
 void winners_outer(Buffer values, Buffer indices, Buffer a, i64 batch, i64 k, i64 units, i64 features,
                    Buffer out) {
   with_float_type(values, [&](auto element) {
     using T = decltype(element);
-    const i64 entries = batch * k, *unit = checked_indices(indices, entries, units);
-    const T* value = values.as<const T>(entries);
-
-    // A stable counting sort, so each unit sums its samples in one order.
-    const Scratch<i64> starts(units + 2), samples(entries);
-    const Scratch<T> factors(entries);
-    std::fill_n(starts.data(), units + 2, 0);
-    for (i64 entry = 0; entry < entries; entry++) starts[unit[entry] + 2]++;
-    std::partial_sum(starts.data(), starts.data() + units + 2, starts.data());
-    for (i64 sample = 0; sample < batch; sample++)
-      for (i64 entry = sample * k; entry < (sample + 1) * k; entry++) {
-        const i64 place = starts[unit[entry] + 1]++;
-        samples[place] = sample, factors[place] = value[entry];
-      }
-
-    const Bags<T> bags{units, 0, starts.data(), samples.data(), factors.data()};
+    const Bags<T> bags = sample_bags<T>(values, indices, batch, k, units);
     const Table<T> table{a.as<const T>(batch * features), batch, features};
-    sum_bags<T>(bags, table, nullptr, out.as<T>(units * features));
+    T* sums = out.as<T>(units * features);
+    if (features != 1) return sum_bags<T>(UnitBags<T>(bags, units).bags(), table, nullptr, sums);
+    // A bias's gradient would not repay the sort.
+    const Scratch<float> row(units);
+    std::fill_n(row.data(), units, 0.f);
+    for (i64 sample = 0; sample < batch; sample++)
+      add_winners(bags, sample, to_float(table.data[sample]), row.data());
+    round_row(row.data(), units, sums);
   });
 }
 

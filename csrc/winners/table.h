@@ -10,7 +10,6 @@ constexpr i64 kProductsPerThread = 1 << 16;
 constexpr size_t kCacheLine = 64;
 constexpr int kStripVectors = kLanes == 16 ? 4 : 8;
 constexpr i64 kStripColumns = kStripVectors * kLanes, kStripRowBytes = kStripColumns * sizeof(float);
-constexpr i64 kReadsOfPackedRow = 4;  // the fewest that repay the copy
 
 template <class T>
 struct Table {
@@ -31,10 +30,27 @@ struct Table {
     columns - first >= kStripColumns ? copy(kStripColumns) : copy(columns - first);
   }
 
-  // Whether packing could pay: not for a table that is in cache as it lies, or that has too few strips.
-  bool suits_strips() const {
-    constexpr i64 kCached = 768 << 10;
-    return rows * columns * i64(sizeof(T)) > kCached && columns >= kStripColumns * thread_count();
+  // Whether `reads` of rows take fewer cycles from strips that are packed `copies` times, if that adds
+  // `extra`.
+  bool strips_pay(double reads, i64 copies, double extra) const {
+    constexpr double kFromStrip = kLanes == 16 ? .85 : .7, kPacking = 2.5;  // a vector
+    const i64 strips = ceil_div(columns, kStripColumns);
+    const double direct = std::max(1., line_cycles() * sizeof(T) * kLanes / kCacheLine);
+    const double vectors = double(round_up(strips * copies, thread_count())) / copies * kStripVectors;
+    return vectors * (reads * kFromStrip + copies * rows * (direct + kPacking)) + extra <
+           reads * ceil_div(columns, kLanes) * direct;
+  }
+
+ private:
+  // What one core spends on a cache line of the table where it lies.
+  double line_cycles() const {
+    const i64 bytes = rows * columns * sizeof(T);
+    if (bytes <= 32 << 10) return 1;
+    if (bytes <= 1 << 20) return kLanes == 16 ? 1.6 : 2;
+#ifdef __x86_64__
+    if (__builtin_cpu_is("intel") && bytes > 2 << 20) return 4;  // its third-level cache is further away
+#endif
+    return 2.5;
   }
 };
 

@@ -10,24 +10,24 @@
 namespace sparsecl::winners {
 
 // Bags are sorted in groups, and a band of groups keeps its sums in the second-level cache.
-constexpr i64 kGroupBags = 128, kBandGroups = 8, kBandBags = kBandGroups * kGroupBags;
+constexpr i64 kFewestInGroup = 16, kMostInGroup = 128, kBandBags = 1024;
+constexpr i64 kTallestTable = 1 << 23;  // so that a row's tile is found without a division
 
 // The height of a tile, or 0 where tiles do not pay.
 template <class T>
 i64 tile_rows(const Bags<T>& bags, const Table<T>& table) {
-  constexpr i64 kTallest = (512 << 10) / kStripRowBytes, kEntriesPerVisit = 8, kMostBagsPerRow = 8;
-  if (!table.suits_strips() || !bags.count || table.rows > UINT32_MAX) return 0;
-  const i64 entries = bags.start(bags.count);
+  constexpr i64 kTallest = (512 << 10) / kStripRowBytes, kEntriesPerVisit = 8;
+  constexpr double kSorting = 17, kVisit = 6, kStart = 30000;  // cycles: an entry, a bag at a tile, a call
+  const i64 entries = bags.entries();
+  if (!entries || entries > UINT32_MAX || table.rows > kTallestTable) return 0;
   const double density = double(entries) / bags.count / table.rows;
-  if (density * std::min(bags.count, kBandBags) < kReadsOfPackedRow || entries > UINT32_MAX ||
-      density * std::min(table.rows, kTallest) < kEntriesPerVisit)
-    return 0;
-  if (bags.count > kBandBags && bags.count > kMostBagsPerRow * table.rows) return 0;  // bound by its writes
-  const i64 rows =
-      std::max<i64>(sparse::level1_cache_bytes() * 3 / 4 / kStripRowBytes, kEntriesPerVisit / density);
+  const i64 wanted = std::clamp<double>(kEntriesPerVisit / density,
+                                        sparse::level1_cache_bytes() * 3 / 4 / kStripRowBytes, kTallest);
   // A short table is best taken whole, which spares the partial sums.
-  return table.rows <= std::min(4 * rows, kTallest) ? table.rows
-                                                    : ceil_div(table.rows, ceil_div(table.rows, rows));
+  const i64 tiles = table.rows <= std::min(4 * wanted, kTallest) ? 1 : ceil_div(table.rows, wanted);
+  const double visits = double(bags.count) * tiles * ceil_div(table.columns, kStripColumns);
+  const double extra = kStart + kSorting * entries + kVisit * visits;
+  return table.strips_pay(entries, ceil_div(bags.count, kBandBags), extra) ? ceil_div(table.rows, tiles) : 0;
 }
 
 // A group's entries by tile, and its bags by their number of entries there, so that loop exits are predicted.
@@ -48,10 +48,13 @@ struct TiledGroup {
   template <class T>
   void fill(const Bags<T>& bags, i64 first_bag, uint32_t rows, i64 tiles) {
     constexpr uint32_t kLongest = 127;
-    const auto for_each_entry = [&](auto body) {
+    const uint64_t reciprocal = ceil_div(i64(1) << 40, rows);
+    const auto for_each_entry = [&, size = size](auto body) {
       for (i64 bag = 0; bag < size; bag++)
-        for (i64 e = bags.start(first_bag + bag), end = bags.start(first_bag + bag + 1); e < end; e++)
-          body(e, uint32_t(bags.rows[e]) / rows * size + bag, uint32_t(bags.rows[e]) % rows);
+        for (i64 e = bags.start(first_bag + bag), end = bags.start(first_bag + bag + 1); e < end; e++) {
+          const uint32_t tile = bags.rows[e] * reciprocal >> 40;
+          body(e, tile * size + bag, bags.rows[e] - tile * rows);
+        }
     };
     const Scratch<uint32_t> cells(tiles * size);  // lengths at first, then cursors
     std::fill_n(cells.data(), tiles * size, 0);
@@ -64,7 +67,7 @@ struct TiledGroup {
       for (i64 bag = 0; bag < size; bag++)
         sorted[places[std::min(own[bag], kLongest)]++] = {uint32_t((first_bag + bag) % kBandBags), own[bag]};
       tile_starts[tile] = next;
-      for (i64 i = 0; i < size; i++) next += std::exchange(own[sorted[i].bag % kGroupBags], next);
+      for (i64 i = 0; i < size; i++) next += std::exchange(own[sorted[i].bag - first_bag % kBandBags], next);
     }
     for_each_entry([&](i64 e, i64 cell, uint32_t row) {
       entries[cells[cell]++] = {uint32_t(row * kStripRowBytes), to_float(bags.factors[e])};
@@ -131,27 +134,30 @@ void sum_strip(const TiledGroup* groups, const TiledGroup* end, const Table<T>& 
 
 template <class T>
 void sum_by_tiles(const Bags<T>& bags, const Table<T>& table, i64 rows, const T* bias, T* out) {
-  const i64 tiles = ceil_div(table.rows, rows), count = ceil_div(bags.count, kGroupBags);
-  const Scratch<TiledGroup::Entry> entries(bags.start(bags.count));
+  i64 group_bags = kMostInGroup;
+  while (group_bags > kFewestInGroup && bags.count < 2 * group_bags * thread_count()) group_bags /= 2;
+  const i64 tiles = ceil_div(table.rows, rows), count = ceil_div(bags.count, group_bags);
+  const i64 band_groups = kBandBags / group_bags;
+  const Scratch<TiledGroup::Entry> entries(bags.entries());
   const Scratch<TiledGroup::Visit> visits(bags.count * tiles);
   const Scratch<uint32_t> tile_starts(count * tiles);
   std::vector<TiledGroup> groups(count);
   parallel_parts(count, [&](i64 group) {
-    const i64 bag = group * kGroupBags;
-    groups[group] = {std::min(kGroupBags, bags.count - bag), &entries[bags.start(bag)], &visits[bag * tiles],
+    const i64 bag = group * group_bags;
+    groups[group] = {std::min(group_bags, bags.count - bag), &entries[bags.start(bag)], &visits[bag * tiles],
                      &tile_starts[group * tiles]};
     groups[group].fill(bags, bag, rows, tiles);
   });
 
-  const i64 bands = ceil_div(count, kBandGroups), strips = ceil_div(table.columns, kStripColumns);
+  const i64 bands = ceil_div(count, band_groups), strips = ceil_div(table.columns, kStripColumns);
   parallel_for(bands * strips, 1, [&](i64 begin, i64 end) {
     const Scratch<float> packed(rows * kStripColumns);
     const Scratch<Floats> totals(std::min(bags.count, kBandBags) * kStripVectors);
     for (i64 task = begin; task < end; task++) {
-      const i64 first = task % strips * kStripColumns, group = task / strips * kBandGroups;
-      sum_strip(&groups[group], groups.data() + std::min(group + kBandGroups, count), table, rows, first,
+      const i64 first = task % strips * kStripColumns, group = task / strips * band_groups;
+      sum_strip(&groups[group], groups.data() + std::min(group + band_groups, count), table, rows, first,
                 bias ? bias + first : nullptr, packed.data(), totals.data(),
-                out + group * kGroupBags * table.columns + first);
+                out + group * group_bags * table.columns + first);
     }
   });
 }

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import sparsecl_kernels as sk
 from sparsecl_kernels.functional import topk_linear, winners_linear
 from sparsecl_kernels.ops import winners as ops
-from sparsecl_kernels.ops.winners import encoder, rows, screening
+from sparsecl_kernels.ops.winners import cpu, encoder, rows, screening
 
 from ..support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, saved_bytes, seeds
 
@@ -21,6 +21,10 @@ leading_shapes = st.sampled_from([(), (0,), (1,), (5,), (2, 3), (3, 0)])
 def whole_numbers(*shape, **like):
     """Small enough that their products' sums are exact in any order, and often tie."""
     return torch.randint(-2, 3, shape).to(**like).requires_grad_()
+
+
+def dense_route(taken):
+    return mock.patch.object(cpu, "_dense_pays", return_value=taken)
 
 
 def check_decoder(
@@ -52,10 +56,10 @@ def test_decoder_equals_the_dense_formula(device, leading, k, units, features, d
 @pytest.mark.parametrize(
     ("batch", "k", "units", "features"),
     [
-        (90, 37, 400, 531),
+        (150, 300, 700, 1500),
         (1, 700, 5000, 777),
         (700, 3, 4000, 499),
-        (1100, 30, 700, 300),
+        (1100, 60, 300, 1130),
         (2000, 50, 9000, 3),
         (70, 150, 200, 1030),
     ],
@@ -63,7 +67,32 @@ def test_decoder_equals_the_dense_formula(device, leading, k, units, features, d
 )
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_decoder_on_threads(threaded, batch, k, units, features, dtype):
-    check_decoder((batch,), k, units, features, dtype)
+    with dense_route(False):
+        check_decoder((batch,), k, units, features, dtype)
+
+
+@pytest.mark.parametrize(("leading", "features"), [((), 5), ((2, 3), 1), ((300,), 21)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_decoder_through_dense_rows(threaded, leading, features, dtype):
+    with dense_route(True):
+        check_decoder(leading, 170, 203, features, dtype, indices=torch.rand(*leading, 203).topk(170).indices)
+
+
+def test_dense_rows_keep_what_losers_hold_out_of_the_result(threaded):
+    values, indices = torch.ones(2, 3), torch.tensor([[1, 2, 2], [3, 1, 2]])
+    weight, a = torch.ones(4, 2), torch.ones(2, 2)
+    with dense_route(True):
+        assert ops.winners_outer(values, indices, a, 4)[:, 0].tolist() == [0, 2, 3, 1]
+        weight[0, 0], weight[3, 1], a[1, 1] = torch.nan, torch.inf, torch.inf
+        assert winners_linear(sk.Winners(values, indices, 4), weight).tolist() == [[3, 3], [3, torch.inf]]
+        assert ops.winners_outer(values, indices, a, 4)[0].tolist() == [0, 0]
+        assert ops.winners_dots(a, indices, weight)[0].tolist() == [2, 2, 2]
+        for call in (
+            lambda: winners_linear(sk.Winners(values, indices + 1, 4), weight),
+            lambda: ops.winners_dots(a, indices + 1, weight),
+        ):
+            with pytest.raises(IndexError, match="below the width, 4; got 4"):
+                call()
 
 
 def test_no_sample_is_dropped_when_all_choose_the_same_units(threaded):

@@ -1,13 +1,21 @@
 """Products with sparse activations on the C++ kernels."""
 
 import math
+from functools import lru_cache
+from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
-from ..products import as_matrix, new_output
+from ..products import as_matrix, dense_outer, dense_product, new_output
+from ..selection.cpu import select_winners
+from ..sparse.costs import _dense_cycles
 from . import encoder, screening
+
+# Rough cycles: for a winner in each kernel, whatever the features, and for a call of torch's product.
+_PRODUCT, _DOTS, _OUTER, _TORCH_CALL = 3, 7, 21, 170_000
 
 
 def batch_and_k(indices: Tensor) -> tuple[int, int]:
@@ -21,27 +29,68 @@ def topk_product(
     if dead is None and (count := screening.candidates_needed(x, weight, k)):
         values, indices = screening.screened_topk(as_matrix(x), weight, bias, k, relu, count)
         return encoder.joined([values], x), encoder.joined([indices], x)
+    if dead is None and encoder.fits_one_chunk(x, weight):
+        return select_winners(encoder.scores_of(x, weight, bias), None, k, relu)
     return encoder.topk_product(x, weight, bias, k, relu, dead, dead_k)
 
 
 def winners_product(
     values: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, sparse_grad: bool
 ) -> Tensor:
-    out = new_output(values, weight.shape[1])
+    batch, k = batch_and_k(indices)
+    units, features = weight.shape
+    if _dense_pays(kernels(), _PRODUCT, values.dtype, batch, k, units, features):
+        out = dense_product(_to_dense(values, indices, units), weight, bias, True)
+        if _is_unspoiled(out):
+            return out
+    out = new_output(values, features)
     inputs = values.contiguous(), indices.contiguous(), weight.contiguous(), contiguous(bias)
-    kernels().winners_product(*inputs, *batch_and_k(indices), *weight.shape, out)
+    kernels().winners_product(*inputs, batch, k, units, features, out)
     return out
 
 
 def winners_dots(a: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
+    sizes = *batch_and_k(indices), *weight.shape
     out = a.new_empty(indices.shape)
-    inputs = a.contiguous(), indices.contiguous(), weight.contiguous()
-    kernels().winners_dots(*inputs, *batch_and_k(indices), *weight.shape, out)
+    if _dense_pays(kernels(), _DOTS, a.dtype, *sizes):
+        kernels().winners_of_dense(
+            dense_product(a, weight, None, False), indices.contiguous(), *sizes[:3], out
+        )
+    else:
+        kernels().winners_dots(a.contiguous(), indices.contiguous(), weight.contiguous(), *sizes, out)
     return out
 
 
 def winners_outer(values: Tensor, indices: Tensor, a: Tensor, units: int) -> Tensor:
-    out = values.new_empty((units, a.shape[-1]))
-    inputs = values.contiguous(), indices.contiguous(), a.contiguous()
-    kernels().winners_outer(*inputs, *batch_and_k(indices), *out.shape, out)
+    sizes = *batch_and_k(indices), units, a.shape[-1]
+    if a.shape[-1] > 1 and _dense_pays(kernels(), _OUTER, values.dtype, *sizes):
+        out = dense_outer(_to_dense(values, indices, units), a)
+        if _is_unspoiled(out):
+            return out
+    out = values.new_empty(sizes[2:])
+    kernels().winners_outer(values.contiguous(), indices.contiguous(), a.contiguous(), *sizes, out)
     return out
+
+
+@lru_cache(maxsize=4096)
+def _dense_pays(
+    extension: ModuleType, per_winner: int, dtype: torch.dtype, batch: int, k: int, units: int, features: int
+) -> bool:
+    """Whether so many units win that torch's product on whole rows takes fewer cycles."""
+    vectors = math.ceil(features / extension.lanes)
+    sparse = batch * k * (per_winner + 1.05 * vectors + min(vectors, 16) * dtype.itemsize / 8)
+    moved = batch * (2 * k + units + 4 * vectors) + units * vectors * 2 * dtype.itemsize
+    return _TORCH_CALL + moved + 1.25 * batch * units * vectors * _dense_cycles(
+        extension, dtype
+    ) < sparse * bool(features)
+
+
+def _to_dense(values: Tensor, indices: Tensor, units: int) -> Tensor:
+    dense = new_output(values, units)
+    kernels().winners_to_dense(values.contiguous(), indices.contiguous(), *batch_and_k(indices), units, dense)
+    return dense
+
+
+def _is_unspoiled(out: Tensor) -> bool:
+    """A loser's zero times an infinity or NaN would spoil a whole column, and so the first row."""
+    return math.isfinite(as_matrix(out)[0].sum(dtype=torch.float32))

@@ -1,9 +1,14 @@
 """The top-k encoder's forward for every back end: a dense product and a selection, a tile at a time."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ...formats.winners import Winners
+from ...runtime.backend import chosen_backend
+from ...runtime.extension import kernels
 from .. import selection
 from ..products import as_matrix, dense_product
 from ..selection import select_winners
@@ -22,6 +27,10 @@ def chunk_rows(like: Tensor, width: int) -> int:
     return max(budget // max(width * like.element_size(), 1), 1)
 
 
+def fits_one_chunk(x: Tensor, weight: Tensor) -> bool:
+    return math.prod(x.shape[:-1]) <= chunk_rows(x, weight.shape[0])
+
+
 def joined(parts: list[Tensor], like: Tensor) -> Tensor:
     """The chunks' results as one, with the leading dimensions of `like`."""
     whole = _cat(parts, 0)
@@ -32,12 +41,9 @@ def topk_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, k: int, relu: bool, dead: Tensor | None, dead_k: int
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` winners and, after them, its `dead_k` winners with all but the `dead` units at -inf."""
+    if dead is None and fits_one_chunk(x, weight):
+        return selection._select_winners(scores_of(x, weight, bias), None, k, relu)
     matrix, width = as_matrix(x), weight.shape[0]
-    if dead is None and matrix.shape[0] <= chunk_rows(x, width):
-        scores = scores_of(matrix, weight, bias)
-        return selection._select_winners(
-            scores if x.dim() == 2 else scores.view(*x.shape[:-1], width), None, k, relu
-        )
     fewest = min(matrix.shape[0], _CPU_FEWEST_ROWS if x.is_cpu else _GPU_FEWEST_ROWS)
     columns = min(max(chunk_rows(x, fewest), _COLUMNS_PER_WINNER * max(k, dead_k)), width)
     rows = chunk_rows(x, columns)
@@ -47,12 +53,19 @@ def topk_product(
 
 
 def scores_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` on a matrix. In float32, torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
-    large = x.shape[0] >= 16 and x.shape[0] * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT
-    if large and x.is_cpu and x.dtype is torch.float32 and has_onednn():
+    """`linear`. In float32, torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
+    if x.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT and _suits_onednn(x, weight):
         bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    if x.is_cpu and not torch._C._is_any_autocast_enabled():
+        return linear(x, weight, bias)
     return dense_product(x, weight, bias, False)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not (x.is_cpu and x.dtype is torch.float32 and x.numel() >= 16 * weight.shape[1] and has_onednn()):
+        return False
+    return chosen_backend() != "reference" and "avx512_amd" in kernels().matrix_features()
 
 
 def has_onednn() -> bool:
