@@ -47,7 +47,7 @@ class Ranking {
   // Where `inner` is more than 1, among threads.
   void mark_side_by_side(uint32_t* words) const {
     const i64 n = shape.n;
-    if (shape.inner < kLanes)
+    if (3 * shape.inner < kLanes + 3)  // beyond that, a transposition is quicker
       return parallel_for(shape.outer, kElementsPerThread / (n * shape.inner),
                           [&](i64 begin, i64 end) { mark_interleaved(begin, end, words); });
     parallel_for(shape.outer * ceil_div(shape.inner, kLanes), kElementsPerThread / (n * kLanes),
@@ -73,14 +73,12 @@ class Ranking {
     n < kLongRow ? multiply(0, units) : parallel_for(units, kElementsPerThread / run, multiply);
   }
 
-  // Competitor j of kLanes contests, from element `at` on.
-  SPARSECL_INLINE Floats lane_ranks(i64 at, i64 j) const {
-    const Floats v = load(x + at);
+  // Competitor j of up to kLanes contests, from element `at` on, with `left` elements to the tensor's end.
+  SPARSECL_INLINE Floats lane_ranks(i64 at, i64 left, i64 j) const {
+    const Floats v = load(x + at, left);
     if (!boost_) return v;
-    return v * (boost_each_ ? load(boost_ + at) : splat(boost_[run_ == 1 ? j : j / run_]));
+    return v * (boost_each_ ? load(boost_ + at, left) : splat(boost_[run_ == 1 ? j : j / run_]));
   }
-
-  i64 row_stride() const { return key_stride(shape.n); }
 
   // Marks `count` rows of ranks. Word w of row r goes to `words(r)[w * inner]`.
   template <class WordsOf>
@@ -88,7 +86,7 @@ class Ranking {
     const i64 inner = shape.inner, row_words = word_count(shape.n);
     for (i64 first = 0, together = selector.rows_together(); first < count; first += together) {
       const i64 rows = std::min(together, count - first);
-      selector.mark_rows(ranks + first * row_stride(), row_stride(), rows);
+      selector.mark_rows(ranks + first * key_stride(shape.n), key_stride(shape.n), rows);
       for (i64 row = 0; row < rows; row++) {
         uint32_t* to = words(first + row);
         for (i64 w = 0; w < row_words; w++) to[w * inner] = selector.marked(row)[w];
@@ -96,44 +94,44 @@ class Ranking {
     }
   }
 
-  // A strip is kLanes neighbouring contests. A sample's last strip overlaps the one before it.
+  // A strip is up to kLanes neighbouring contests.
   void mark_strips(i64 begin, i64 end, uint32_t* words) const {
     const Ranking self = *this;  // a local copy stays in registers across the stores
-    const i64 n = shape.n, inner = shape.inner, strips = ceil_div(inner, kLanes), stride = row_stride();
+    const i64 n = shape.n, inner = shape.inner, strips = ceil_div(inner, kLanes), stride = key_stride(n);
     Selector selector(n, k_);
     Room<float> turned;
     for (i64 task = begin; task < end; task++) {
-      const i64 sample = task / strips, own = task % strips * kLanes, first = std::min(own, inner - kLanes);
-      const i64 at = sample * n * inner + first, shared = own - first, lanes = kLanes - shared;
-      uint32_t* to = words + sample * word_count(n) * inner + own;
+      const i64 sample = task / strips, first = task % strips * kLanes,
+                lanes = std::min<i64>(inner - first, kLanes);
+      const auto ranks_of = [&self, inner, at = sample * n * inner + first, size = shape.size()](i64 j) {
+        return self.lane_ranks(at + j * inner, size - at - j * inner, j);
+      };
+      uint32_t* to = words + sample * word_count(n) * inner + first;
       if (selector.suits_lanes(lanes)) {
         Ints* keys = selector.lane_keys();
-        for (i64 j = 0; j < n; j++) keys[j] = value_keys(self.lane_ranks(at + j * inner, j));
+        for (i64 j = 0; j < n; j++) keys[j] = value_keys(ranks_of(j));
         const Words* marked = selector.mark_lanes();
-        for (i64 w = 0; w < word_count(n); w++)
-          store(to + w * inner, permute(marked[w], kLane + int32_t(shared)), lanes);
+        for (i64 w = 0; w < word_count(n); w++) store(to + w * inner, marked[w], lanes);
         continue;
       }
-      float* ranks = turned.of(kLanes * stride);
+      float* ranks = turned.of(lanes * stride);
       for (i64 j = 0; j < n; j += kLanes) {
         Floats square[kLanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++) {
-          const i64 competitor = std::min(j + i, n - 1);
-          square[i] = self.lane_ranks(at + competitor * inner, competitor);
-        }
+        for (int i = 0; i < kLanes; i++) square[i] = ranks_of(std::min(j + i, n - 1));
         transpose(square);
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++) store(ranks + i * stride + j, square[i]);
+        for (int i = 0; i < kLanes; i++)
+          if (i < lanes) store(ranks + i * stride + j, square[i]);
       }
-      mark_turned(selector, ranks + shared * stride, lanes, [=](i64 lane) { return to + lane; });
+      mark_turned(selector, ranks, lanes, [=](i64 lane) { return to + lane; });
     }
   }
 
-  // Turns a sample whose contests are fewer than the lanes into a row for each.
+  // Turns a sample of a few contests into a row for each.
   void deinterleave(i64 sample, float* ranks) const {
     const int inner = shape.inner;
-    const i64 n = shape.n, stride = row_stride(), size = shape.size();
+    const i64 n = shape.n, stride = key_stride(shape.n), size = shape.size();
     for (i64 j = 0, at = sample * n * inner; j < n; j += kLanes) {
       Floats block[kLanes];
       for (int v = 0; v < inner; v++, at += kLanes) {
@@ -156,10 +154,10 @@ class Ranking {
     const i64 inner = shape.inner, sample_words = word_count(shape.n) * inner;
     Selector selector(shape.n, k_);
     const i64 together = std::max<i64>(selector.rows_together() / inner, 1);
-    const Scratch<float> ranks(together * inner * row_stride());
+    const Scratch<float> ranks(together * inner * key_stride(shape.n));
     for (i64 first = begin; first < end; first += together) {
       const i64 samples = std::min(together, end - first);
-      for (i64 i = 0; i < samples; i++) deinterleave(first + i, &ranks[i * inner * row_stride()]);
+      for (i64 i = 0; i < samples; i++) deinterleave(first + i, &ranks[i * inner * key_stride(shape.n)]);
       mark_turned(selector, ranks.data(), samples * inner, [=](uint32_t row) {
         return words + (first + row / uint32_t(inner)) * sample_words + row % uint32_t(inner);
       });

@@ -69,6 +69,12 @@ void keep_winners(Buffer x, Buffer bits, i64 outer, i64 n, i64 inner, Buffer out
   });
 }
 
+// `list_marked` for the k bits of one or two words, in a loop whose end is predicted.
+SPARSECL_INLINE void list_few(const uint32_t* words, i64 n, i64 k, i64* positions) {
+  uint64_t bits = words[0] | (n > kWordBits ? uint64_t(words[1]) << kWordBits : 0);
+  for (i64 i = 0; i < k; i++, bits &= bits - 1) positions[i] = __builtin_ctzll(bits);
+}
+
 void select_winners(Buffer x, Buffer boost, i64 k, i64 n, bool relu, Buffer values, Buffer indices) {
   if (!values.size) return;
   require(n > 0, "k must be between 0 and the number of competitors");
@@ -79,8 +85,11 @@ void select_winners(Buffer x, Buffer boost, i64 k, i64 n, bool relu, Buffer valu
     T* chosen = values.as<T>(shape.outer * k);
     i64* positions = indices.as<i64>(shape.outer * k);
     const auto list = [=, from = ranking.x](i64 first, i64 rows, const Selector& selector) {
-      for (i64 row = 0; row < rows; row++)
-        list_marked(selector.marked(row), n, positions + (first + row) * k);
+      for (i64 row = 0; row < rows; row++) {
+        i64* own = positions + (first + row) * k;
+        n <= 64 && k <= 16 ? list_few(selector.marked(row), n, k, own)
+                           : list_marked(selector.marked(row), n, own);
+      }
       for (i64 row = first; row < first + rows; row++)
         for (i64 i = row * k; i < (row + 1) * k; i++) chosen[i] = from[row * n + positions[i]];
       if (!relu) return;

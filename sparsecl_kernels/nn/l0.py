@@ -63,6 +63,8 @@ class GatedLayer(nn.Module):
         """The expected number of weights behind open gates, biases apart: a scalar, in float32 at least."""
         wide = torch.promote_types(self.log_alpha.dtype, torch.float32)
         open_gates = expected_l0(self.log_alpha, temperature=self.temperature, dtype=wide)
+        if self.gates == "weight":
+            return open_gates
         return open_gates * (self.weight.numel() // self.log_alpha.numel())
 
     def _sample(self, weight: Tensor | None = None) -> Tensor:

@@ -94,10 +94,18 @@ def _factors(boost: Tensor | None, x: Tensor, dim: int) -> Tensor | None:
     check_device("boost", boost, "x", x)
     if boost.is_complex():
         raise TypeError(f"boost must be real; got {boost.dtype}")
+    dtype = working_dtype(x)
+    if (
+        dim == x.dim() - 1
+        and boost.shape == x.shape[-1:]
+        and boost.dtype is dtype
+        and not boost.requires_grad
+    ):
+        return boost.contiguous()
     sizes = (1,) * (x.dim() - boost.dim()) + tuple(boost.shape)
     if len(sizes) > x.dim() or any(size != 1 and size != x.shape[at] for at, size in enumerate(sizes)):
         raise ValueError(f"boost must broadcast to x's shape {tuple(x.shape)}; got {tuple(boost.shape)}")
-    boost = boost.detach().to(working_dtype(x))
+    boost = boost.detach().to(dtype)
     if any(size != 1 for size in sizes[:dim] + sizes[dim + 1 :]):
         return boost.expand(x.shape).contiguous()
     return (boost if boost.shape == (x.shape[dim],) else boost.reshape(-1).expand(x.shape[dim])).contiguous()
@@ -106,13 +114,13 @@ def _factors(boost: Tensor | None, x: Tensor, dim: int) -> Tensor | None:
 def new_k_winners(x: Tensor, start: int, stop: int, count: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The uninitialised outputs of the k-winners op."""
     outer, n, inner = contest_shape(x, start, stop)
-    bits = x.new_empty((outer, word_count(n), inner), dtype=torch.int32)
+    bits = x.new_empty(outer, word_count(n), inner, dtype=torch.int32)
     return new_like(x), bits, x.new_empty(x.shape[start] if count else 0, dtype=torch.int64)
 
 
 def new_selection(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    shape = (*x.shape[:-1], k)
-    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+    values = x.new_empty(*x.shape[:-1], k)
+    return values, torch.empty_like(values, dtype=torch.int64)
 
 
 def new_masks(scores: list[Tensor]) -> list[Tensor]:
