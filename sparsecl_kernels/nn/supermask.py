@@ -11,12 +11,22 @@ from torch.nn.functional import conv2d, linear
 
 from ..formats.bit_mask import BitMask
 from ..ops.convolution import Size
+from ..ops.dense import quick_linear
 from ..ops.masked import apply_mask, masked_linear
 from ..ops.products import check_linear_shapes, operands
-from ..ops.supermask import check_rule, chosen_mask, scored_linear, signed_linear, signed_weight, supermask
+from ..ops.supermask import (
+    check_rule,
+    chosen_mask,
+    scored_linear,
+    scored_product,
+    signed_linear,
+    signed_weight,
+    supermask,
+)
 from ..ops.supermask.vectorised import is_mapped, mapped_linear
 from ..runtime.bits import word_count
 from ..runtime.checks import check_device, check_finite, check_floating, check_integer
+from ..runtime.op import is_transformed
 from ..runtime.philox import draw_seed, random_words
 from .convolution import Convolution, convolution_settings
 from .structured import StructuredLayer, check_entries, checked_features, current, dense_linear, linear_weight
@@ -274,9 +284,14 @@ class SupermaskLinear(SupermaskLayer):
             x, weight, bias = operands(input, weight, self.bias, "the layer")
             out = mapped_linear(x, weight, words)
             return out if bias is None else out + bias
-        if words is None and self._may_run_from_bits(input, weight):
+        # torch's own product has a batching rule and a forward-mode derivative.
+        transformed = not torch.compiler.is_compiling() and is_transformed()
+        if not transformed and self._may_run_from_bits(input, weight):
+            if words is not None:  # by the same sums, so that a stored task answers as it did when learned
+                return scored_product(input, weight, weight, self.mask.words, 0.0, False)
             return scored_linear(input, weight, self._ranked(), self.density, self.threshold)
-        return linear(*operands(input, self._masked_weight(), self.bias, "the layer"))
+        product = linear if transformed else quick_linear
+        return product(*operands(input, self._masked_weight(), self.bias, "the layer"))
 
     def _may_run_from_bits(self, x: Tensor, weight: Tensor) -> bool:
         """A CPU multiplies by the signs of seeded weights sooner than by their floats."""

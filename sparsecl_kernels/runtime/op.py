@@ -65,7 +65,7 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         if is_compiling():
             return self.overload(*args)
-        if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if is_transformed():
             # `register_autograd` refuses `torch.func`, and would drop a tangent where this raises.
             return self._transform(*args) if self._differentiable else self.overload(*args)
         if _len_torch_dispatch_stack() or _is_tracing() or _profiler_enabled():
@@ -126,6 +126,11 @@ class Op:
         # `Function.apply` adds only what `torch.func` needs to its base's.
         record = super(Function, function(forward=run_and_save)).apply  # type: ignore[misc]
         return record, function(forward=dispatch, setup_context=save).apply
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Not for compiled code."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _are_ordinary(tensors: Iterable[Tensor | None]) -> bool:

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.functional import linear
 
 import sparsecl_kernels as sk
@@ -32,6 +33,15 @@ def test_a_seed_always_gives_the_same_weights(device):
         -1334394503,
         -1527439163,
     ]
+
+
+@pytest.mark.filterwarnings("error:.*batching rule")
+def test_a_learning_layer_maps_over_inputs_and_carries_their_tangents():
+    layer, (x, tangent) = SupermaskLinear(37, 11), torch.randn(2, 5, 37)
+    torch.testing.assert_close(torch.vmap(layer)(x), layer(x))
+    with forward_ad.dual_level():
+        carried = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, tangent))).tangent
+    torch.testing.assert_close(carried, layer(tangent))
 
 
 def test_seeds_follow_the_global_one():

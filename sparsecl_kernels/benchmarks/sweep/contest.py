@@ -58,7 +58,7 @@ class Contest:
     def _check(self, ours: Call, backward: bool) -> None:
         got = self._from_the_start(ours)
         with use_backend("reference"):
-            want = self._from_the_start(self.ours) if self.answer is None else self.answer()
+            want: Any = self._from_the_start(self.ours) if self.answer is None else self.answer()
         if isinstance(got, Winners) and isinstance(want, Tensor):
             want = _same_winners(got, want)
         if isinstance(got, BitMask):

@@ -33,7 +33,7 @@ def scored_linear(
     x: Tensor, weight: Tensor, scores: Tensor, density: float | None, threshold: float | None
 ) -> Tensor:
     """Unchecked `linear(x, supermask(weight, scores, ...))`, for a `weight` that needs no gradient."""
-    return _scored_product(x, weight, scores, *_rule(weight, scores, density, threshold), False)
+    return scored_product(x, weight, scores, *_rule(weight, scores, density, threshold), False)
 
 
 def _rule(
@@ -183,7 +183,7 @@ def _scored_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, scores, words = ctx.saved_tensors
     grad_x = grad_scores = None
     if scores is not None:
-        grad_x = _scored_product(grad, weight, scores, words, ctx.threshold, not ctx.transposed)
+        grad_x = scored_product(grad, weight, scores, words, ctx.threshold, not ctx.transposed)
     if x is not None:
         a, b = (x, grad) if ctx.transposed else (grad, x)
         if torch.is_grad_enabled():  # this gradient may be differentiated in turn
@@ -235,7 +235,7 @@ _signed_transposed: Op = Op(
     lambda ctx, grad: (signed_linear(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
 )
 # x @ W.T, or x @ W when transposed, for the W that the supermask op gives.
-_scored_product = Op(
+scored_product = Op(
     __name__,
     "scored_product(Tensor x, Tensor weight, Tensor scores, Tensor? words, float threshold, bool transposed)"
     " -> Tensor",

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from .. import supermask as ops
+from ..dense.cpu import dense_linear
 from ..products import as_matrix
-from ..winners.encoder import scores_of
 
 
 def product(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-    out = scores_of(as_matrix(x), weight.T if transposed else weight, None)
+    out = dense_linear(as_matrix(x), weight.T if transposed else weight, None)
     # A view could not be written to in place once autograd has returned it.
     return out if x.dim() == 2 else out.resize_(*x.shape[:-1], out.shape[1])
 

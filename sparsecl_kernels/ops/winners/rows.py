@@ -8,7 +8,7 @@ from torch import Tensor
 from ...runtime.backend import backend_module
 from ...runtime.checks import check_device, check_floating
 from ...runtime.extension import kernels
-from ...runtime.op import new_like
+from ...runtime.op import is_transformed, new_like
 from ..products import autocast
 
 _UNITS_WORTH_A_SORTED_INDEX = 4096
@@ -45,7 +45,7 @@ def distinct_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
     if not indices.is_cpu or type(indices) is not Tensor:
         return padded_rows(indices, units)
     count = indices.numel()
-    wrapped = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+    wrapped = is_transformed() or torch._C._len_torch_dispatch_stack()
     if units > _UNITS_WORTH_A_SORTED_INDEX * count or wrapped or backend_module(indices) != "cpu":
         return indices.unique(return_inverse=True)
     rows, slots = indices.new_empty(count), new_like(indices)

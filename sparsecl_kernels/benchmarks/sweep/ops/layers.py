@@ -42,8 +42,9 @@ def dendritic(draw: Draw) -> Drawn:
     active = draw.k(inputs) if draw.chance(0.5) else None
 
     def build() -> Contest:
-        sizes = {"segments": segments, "context_features": features}
-        layer = DendriticLinear(inputs, outputs, density=density, **sizes, **draw.like)
+        layer = DendriticLinear(
+            inputs, outputs, density=density, segments=segments, context_features=features, **draw.like
+        )
         context, x = torch.randn(features, **draw.like), draw.normal(batch, inputs)
         given = x if active is None else draw.winners(batch, active, inputs)
 
