@@ -95,6 +95,12 @@ def test_a_case_is_judged_by_its_rows(monkeypatch, ours, others, query, margins)
     assert {verdict.row: verdict.margin for verdict in verdicts} == pytest.approx(margins)
 
 
+def test_the_mean_is_of_the_ratios_measured_and_allows_for_avx2():
+    cases = [table.ratio_verdict(table.AT_A_TENTH, *each, "dense") for each in ((2, 2 * 0.75), (8, 2 * 0.75))]
+    mean = table.mean_at_a_tenth(cases)
+    assert (mean.figure, mean.margin) == ("4.00x dense", pytest.approx(4 / (3.5 * 0.75)))
+
+
 class WrongGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
     backward = staticmethod(lambda ctx, grad: grad)

@@ -1,6 +1,5 @@
 """A sweep's outcomes, worst first, as tables and as JSON."""
 
-import statistics
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -42,10 +41,8 @@ class SweepReport:
     def rows(self) -> dict[str, list[Verdict]]:
         """The verdicts under each row of the table that has any."""
         verdicts = [verdict for outcome in self.results for verdict in outcome.verdicts] + self.others
-        if margins := [verdict.margin for verdict in verdicts if verdict.row == table.AT_A_TENTH]:
-            # A margin is over 2x, less AVX2's allowance.
-            mean = 2 * statistics.geometric_mean(margins)
-            verdicts.append(table.ratio_verdict(table.MEAN_AT_A_TENTH, mean, 3.5, "dense"))
+        if tenths := [each for each in verdicts if each.row == table.AT_A_TENTH]:
+            verdicts.append(table.mean_at_a_tenth(tenths))
         rows = {row: [verdict for verdict in verdicts if verdict.row == row] for row in table.ROWS}
         return {row: members for row, members in rows.items() if members}
 

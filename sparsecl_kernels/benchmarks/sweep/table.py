@@ -1,6 +1,7 @@
 """The targets that hold at any size, and how a measured case fares against them."""
 
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...runtime.units import format_number
@@ -33,6 +34,7 @@ ROWS = (
 
 SMALL_CALL = 100e-6
 AVX2_SHARE = 0.75
+LEAST_AT_A_TENTH = 2
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,18 @@ class Verdict:
     row: str
     margin: float
     figure: str
+    ratio: float | None = None
 
 
 def ratio_verdict(row: str, ratio: float, target: float, rival: str) -> Verdict:
-    return Verdict(row, ratio / target, f"{format_number(ratio)}x {rival}")
+    return Verdict(row, ratio / target, f"{format_number(ratio)}x {rival}", ratio)
+
+
+def mean_at_a_tenth(verdicts: Sequence[Verdict]) -> Verdict:
+    """Each case owes the share of the mean's target that it owed of its own."""
+    ratio = statistics.geometric_mean(each.ratio or 0 for each in verdicts)
+    margin = statistics.geometric_mean(each.margin for each in verdicts) * LEAST_AT_A_TENTH / 3.5
+    return Verdict(MEAN_AT_A_TENTH, margin, f"{format_number(ratio)}x dense", ratio)
 
 
 def overhead_verdict(row: str, ours: float, theirs: float, rival: str, backward: bool) -> Verdict:

@@ -87,7 +87,7 @@ class Trial:
                 Verdict(table.FIRST_CALL, 20 / forwards, f"first call {format_number(forwards)} dense")
             )
         if on_cpu and torch.get_num_threads() > 1 and result.seconds["ours"] > _WORTH_TWO_THREADS:
-            gain = _seconds_on(1, race.ours) / _seconds_on(2, race.ours)
+            gain = _gain_from_two_threads(race.ours, budget)
             verdicts.append(table.ratio_verdict(table.TWO_THREADS, gain, 1.7, "one thread"))
         if not on_cpu and result.seconds[best] <= table.SMALL_CALL:
             host = time_race(result.case, replace(race, on_host=True), self.device, budget).seconds
@@ -127,9 +127,13 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(previous)
 
 
-def _seconds_on(threads: int, run: Contender) -> float:
-    with _threads(threads):
-        return statistics.median(time_contenders({"ours": run}, torch.device("cpu"), 0)["ours"])
+def _gain_from_two_threads(run: Contender, budget: float) -> float:
+    """In turns of several calls, since a change of threads makes torch rebuild its pools."""
+    seconds: dict[int, list[float]] = {1: [], 2: []}
+    for threads in 1, 2, 1, 2:
+        with _threads(threads):
+            seconds[threads] += time_contenders({"ours": run}, torch.device("cpu"), budget / 4)["ours"]
+    return statistics.median(seconds[1]) / statistics.median(seconds[2])
 
 
 def _once(run: Contender) -> float:

@@ -37,8 +37,8 @@ def choose(
         few, codes = batch * (groups * (4.5 * words + 0.55 * lanes) + 7 * words), groups * (12 * words + 25)
     lookups = groups * (inputs + 4) / WORD_BITS * (0.7 + 0.125 * lanes)
     many = codes + vectors * lanes * (lookups + 8.5 * words + 1.6 * groups)
-    terms = batch * (groups * (inputs * _dense_nanoseconds(extension, dtype) + 0.025 * lanes * dtype.itemsize) + 0.1 * inputs)
-    dense = _DENSE_CALL * threads + 0.11 * inputs * outputs + terms
+    vector = inputs * _dense_nanoseconds(extension, dtype) + 0.025 * lanes * dtype.itemsize
+    dense = _DENSE_CALL * threads + 0.11 * inputs * outputs + batch * (groups * vector + 0.1 * inputs)
     costs = {Kernel.FEW_SAMPLES: few, Kernel.MANY_SAMPLES: many, Kernel.DENSE: dense}
     return min(costs, key=costs.__getitem__)
 

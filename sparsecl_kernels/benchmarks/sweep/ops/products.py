@@ -15,7 +15,7 @@ from ....baselines.models import PackedLinear
 from ....nn import MaskedConv2d, MaskedLinear, SparseConv2d, SparseLinear
 from ..contest import Call, Contest
 from ..draw import Draw, Drawn
-from ..table import AT_A_TENTH, AT_BATCH_256, TRAINING
+from ..table import AT_A_TENTH, AT_BATCH_256, LEAST_AT_A_TENTH, TRAINING
 
 _OVER_DENSE_AT_BATCH_256 = {0.5: 1.1, 0.3: 1.9, 0.1: 4.5, 0.02: 13}
 
@@ -26,7 +26,7 @@ def sparse(draw: Draw) -> Drawn:
 
 def sparse_at_a_tenth(draw: Draw) -> Drawn:
     draw.dtype, draw.backward = torch.float32, False
-    return _sparse(draw, *_from_512(draw, None), 0.1, False, {AT_A_TENTH: 2})
+    return _sparse(draw, *_from_512(draw, None), 0.1, False, {AT_A_TENTH: LEAST_AT_A_TENTH})
 
 
 def sparse_at_batch_256(draw: Draw) -> Drawn:

@@ -134,10 +134,12 @@ def winners_linear(draw: Draw) -> Drawn:
 
 def wide_linear(draw: Draw) -> Drawn:
     trainable, selects = draw.chance(0.7 if draw.backward else 0.3), draw.chance(0.3)
+    fewest_terms = draw.pick([1, 50_000])  # five free sizes would otherwise make nearly every case tiny
     while True:
         batch, inputs, outputs = draw.batch(), draw.width(), draw.width()
         fan_out, active = draw.count(1, min(outputs, 2048)), draw.k(inputs)
-        if draw.fits(0, 6 * inputs * fan_out, 8 * batch * active * fan_out, 4 * batch * outputs):
+        terms = batch * active * fan_out
+        if terms >= fewest_terms and draw.fits(0, 4 * inputs * fan_out, 4 * terms, 2 * batch * outputs):
             break
     k = draw.k(outputs) if selects else None
 
