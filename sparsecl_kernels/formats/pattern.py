@@ -44,7 +44,7 @@ class Pattern:
         cls, crow: Tensor, col: Tensor, shape: Sequence[int], block: Sequence[int] | None = None
     ) -> "Pattern":
         """From integer row offsets `(rows + 1,)` and columns `(nnz,)`, strictly ascending in each row."""
-        rows, columns = _checked_shape(shape)
+        rows, columns = checked_shape(shape)
         check_csr(crow, col, rows, columns)
         return _with_block(narrowed(crow, col, (rows, columns)), block)
 
@@ -100,7 +100,7 @@ def narrowed(crow: Tensor, col: Tensor, shape: Sequence[int], block: Block | Non
 
 def from_positions(positions: Tensor, shape: Sequence[int], block: Sequence[int] | None = None) -> Pattern:
     """From strictly ascending int64 positions in the flattened matrix."""
-    rows, columns = _checked_shape(shape)
+    rows, columns = checked_shape(shape)
     crow = torch.searchsorted(
         positions.contiguous(), torch.arange(rows + 1, device=positions.device) * columns
     )
@@ -144,10 +144,10 @@ def check_csr(crow: Tensor, col: Tensor, rows: int, columns: int) -> None:
         raise ValueError(f"col must be strictly ascending in each row; row {row} is not")
 
 
-def _checked_shape(shape: Sequence[int]) -> tuple[int, int]:
+def checked_shape(shape: Sequence[int]) -> tuple[int, int]:
     if not isinstance(shape, Sequence) or len(shape) != 2:
         raise ValueError(f"shape must be (rows, columns); got {shape!r}")
-    rows, columns = (check_integer("each side of shape", side, 0, _LARGEST_SIDE) for side in shape)
+    rows, columns = (check_integer("each side of a pattern's shape", side, 0, _LARGEST_SIDE) for side in shape)
     return rows, columns
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .pattern import UNSTRUCTURED, Block, Pattern, index_dtypes, narrowed
+from .pattern import UNSTRUCTURED, Block, Pattern, checked_shape, index_dtypes, narrowed
 
 _SCORES_AT_ONCE = 1 << 20
 
@@ -16,7 +16,7 @@ def random_pattern(
     Which rows get the narrow block at the right edge is fixed, so that `nnz` follows from the arguments, as
     the meta device and distributed training need.
     """
-    (rows, columns), (height, width) = shape, block or UNSTRUCTURED
+    (rows, columns), (height, width) = checked_shape(shape), block or UNSTRUCTURED
     whole, edge = divmod(columns, width)
     down, across = -(-rows // height), whole + bool(edge)
     count = min(across, max(1, round(density * across)))
