@@ -97,10 +97,13 @@ class RunFolder:
         """An entry a line, which keeps thousands of accuracies readable."""
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in contents.items()]
         draft = self.path / f".{name}.draft"
-        with draft.open("w", encoding="utf-8") as file:
-            file.write("{\n" + ",\n".join(lines) + "\n}\n")
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write("{\n" + ",\n".join(lines) + "\n}\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:  # a full disk names no file
+            raise OSError(f"cannot write {self.path / name}: {error}") from error
         draft.replace(self.path / name)
 
     def _record(self, number: int) -> Path:

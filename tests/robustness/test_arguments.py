@@ -10,11 +10,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import sparsecl_kernels as sk
 
-from .calls import CALLS
+from . import calls
+from .method_calls import METHOD_CALLS
 from .spoiling import HUGE, is_clear, junk, spoiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+CALLS = calls.CALLS | METHOD_CALLS
 PAIRS = 10
 CONTAINERS = sk.BitMask | sk.MaskStack | sk.Pattern | sk.Winners
 
@@ -53,7 +55,12 @@ def changes(call):
         if name == "dtype":
             yield name, "int64", torch.int64, "KWinners" not in str(call.function)
         elif not (isinstance(value, bool) or name == "device"):
-            yield from ((name, *each, False) for each in spoiled(value).items())
+            endless = HUGE if name in ("steps", "rounds") else ()  # counts of work, which take no memory
+            yield from (
+                (name, how, each, False)
+                for how, each in spoiled(value).items()
+                if how not in map(str, endless)
+            )
             yield from (
                 (name, *each, True) for each in junk(value).items() if (name, each[0]) != ("path", "text")
             )
@@ -119,4 +126,5 @@ def test_every_public_name_is_in_the_table():
             if method[0] != "_" and method != "to" and function.__module__.startswith("sparsecl_kernels"):
                 takes_arguments = inspect.signature(function).parameters.keys() - {"self"}
                 wanted |= {f"{name}.{method}"} if takes_arguments else set()
+    wanted |= set(sk.methods.__all__) - {"CapacityError", "Episode", "OnlineClassifier"}  # which others make
     assert not wanted - {name.partition("-")[0] for name in CALLS}

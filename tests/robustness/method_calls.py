@@ -1,0 +1,105 @@
+"""A good call of each name in `sk.methods`."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import sparsecl_kernels as sk
+from sparsecl_kernels import methods as M
+
+from .calls import Call, built, call, flags, mlp, rows
+
+
+def labels():
+    return torch.tensor([0, 1, 2])
+
+
+def bayesian():
+    return nn.Sequential(sk.nn.BayesianLinear(6, 4))
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU())
+
+
+def supermasks():
+    return nn.Sequential(sk.nn.SupermaskLinear(6, 8), nn.ReLU(), sk.nn.SupermaskLinear(8, 5))
+
+
+def finished():
+    model = M.SupSup(supermasks(), 3)
+    for _ in range(2):
+        model.begin_task()
+        model.end_task()
+    return model
+
+
+def snipping():
+    return call(M.snip_, model=(model := mlp()), density=0.5, loss=model(rows()).square().sum())
+
+
+def masks():
+    return [sk.BitMask.from_bool(flags(4, 6))]
+
+
+def continual(name, make=perceptron, **arguments):
+    return lambda: Call(getattr(M, name), {"model": make(), "head": nn.Linear(8, 3), **arguments})
+
+
+def on_a_model(name, make=mlp, **arguments):
+    return lambda: Call(getattr(M, name), {"model": make(), **arguments})
+
+
+_ANCHORED = {"strength": 1.0, "decay": 1.0, "anchors": "latest", "damping": 0.1}
+_BAYESIAN = {"samples": 1, "divergence_weight": 0.1}
+
+METHOD_CALLS = {
+    "SupSup": on_a_model("SupSup", supermasks, num_classes=3),
+    "SupSup.forward": lambda: call(finished().forward, x=rows(), task=1),
+    "SupSup.forward-each": lambda: call(finished().forward, x=rows(), task=torch.tensor([0, 1, 0])),
+    "SupSup.infer_task": lambda: call(finished().infer_task, x=rows(), gamma=0.5, mode="gamma"),
+    "SupSup.add_task": lambda: call((model := finished()).add_task, state=model.task_state(0)),
+    "ScoreTrainer": on_a_model("ScoreTrainer", supermasks),
+    "TaskStream": lambda: call(M.TaskStream, supsup=finished(), rates=[0.1, 0.1]),
+    "warm_then_fall": lambda: call(M.warm_then_fall, steps=10),
+    "edge_popup_": on_a_model("edge_popup_"),
+    "piggyback_": on_a_model("piggyback_"),
+    "DPF": on_a_model("DPF", density=0.5, steps=10),
+    "cubic_density": lambda: call(M.cubic_density, step=3, steps=10, density=0.5),
+    "EarlyBird": on_a_model("EarlyBird"),
+    "mask_distance": lambda: call(M.mask_distance, first=masks(), second=masks()),
+    "KWTA": lambda: call(M.KWTA, density=0.5),
+    "KWTA.forward": lambda: call(M.KWTA(0.5).forward, x=rows()),
+    "k_wta_": on_a_model("k_wta_"),
+    "sparse_cnn": lambda: call(M.sparse_cnn, image_shape=(1, 8, 8), channels=(2,), hidden=(4,)),
+    "pgd": lambda: call(M.pgd, model=nn.Linear(6, 3), x=rows(), labels=labels(), radius=0.1, steps=1),
+    "with_pixel_noise": lambda: call(M.with_pixel_noise, x=rows(), share=0.5, value=1.0),
+    "clamp_gates_": on_a_model("clamp_gates_", lambda: built("L0Linear")),
+    "export_l0": on_a_model("export_l0", lambda: built("L0Linear")),
+    "expected_flops": lambda: call(lambda model: M.expected_flops(model, rows()), model=built("L0Linear")),
+    "layerwise_l0_penalty": on_a_model("layerwise_l0_penalty", lambda: built("L0Linear"), strengths=[0.1]),
+    "RewindPoint": on_a_model("RewindPoint"),
+    "prune_and_rewind_": on_a_model("prune_and_rewind_", density=0.5),
+    "pruning_rounds": lambda: call(M.pruning_rounds, density=0.5, rounds=2),
+    "retraining_rates": lambda: call(M.retraining_rates, rates=[0.1, 0.2], steps=1),
+    "orthogonal_init_": on_a_model("orthogonal_init_"),
+    "repair_isometry_": on_a_model("repair_isometry_", lambda: built("SparseLinear"), steps=1),
+    "snip_": snipping,
+    **{name: continual(name) for name in ("Continual", "Joint", "Selfless", "CLNP")},
+    **{name: continual(name, **_ANCHORED) for name in ("EWC", "SI", "MAS")},
+    **{name: continual(name, bayesian, **_BAYESIAN) for name in ("UCB", "UCBPrune")},
+    "Dendrites": continual("Dendrites", lambda: sk.nn.DendriticLinear(6, 8, segments=2, context_features=6)),
+    "Continual.learn": lambda: call(
+        M.Continual(mlp()).learn, data=TensorDataset(rows(), labels()), epochs=1.0
+    ),
+    "OML": lambda: call(M.OML, representation=perceptron(), head=nn.Linear(8, 3)),
+    "ANML": lambda: call(M.ANML, prediction=perceptron(), modulator=perceptron(), head=nn.Linear(8, 3)),
+    "Episodes": lambda: call(
+        M.Episodes,
+        data=TensorDataset(torch.randn(40, 6), torch.arange(40) % 4),
+        classes=2,
+        shots=2,
+        queries=2,
+        remember=2,
+    ),
+}

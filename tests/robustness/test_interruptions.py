@@ -1,0 +1,165 @@
+"""A kill, Ctrl-C or a full disk, at any moment, loses nothing that was finished."""
+
+import dataclasses
+import itertools
+import json
+import multiprocessing
+import signal
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import sparsecl_kernels as sk
+from sparsecl_kernels.cli import main
+from sparsecl_kernels.experiments.learners import METHODS, learner_class
+from sparsecl_kernels.experiments.runner import Request, Run
+from sparsecl_kernels.experiments.sequential import SequentialLearner
+from sparsecl_kernels.models.file_format import read
+
+from ..experiments.files import arrays, write_npz
+from .capped import full_disk
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+forks = pytest.mark.skipif(torch.cuda.is_available(), reason="torch cannot fork after training on a GPU")
+
+TINY = {"hidden": "24,16", "recruits": "6,4", "epochs": "1", "batch": "16", "percent_on": "0.25"}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_npz(tmp_path_factory.mktemp("data") / "toy.npz", *arrays(6, 60, 24))
+
+
+def tiny(method):
+    fields = {field.name for field in dataclasses.fields(learner_class(method).Settings)}
+    return {name: text for name, text in TINY.items() if name in fields}
+
+
+def request_for(method, data, tasks=2, scenario="split"):
+    return Request(method, scenario, tasks, data, settings=tiny(method))
+
+
+def outcome(out):
+    tensors = read(out / "model.safetensors").tensors
+    accuracies = json.loads((out / "result.json").read_text())["accuracy_matrix"]
+    return accuracies, {key: each.tolist() for key, each in tensors.items()}
+
+
+def in_a_process(work):
+    """The exit status of `work`, which is negative for a signal."""
+
+    def alone():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        work()
+
+    process = multiprocessing.get_context("fork").Process(target=alone, daemon=True)
+    process.start()
+    process.join(60)
+    return process.exitcode
+
+
+def struck(work, number, count, events=("os.rename", "os.remove", "os.rmdir")):
+    """`work`, with the signal sent just before it changes the disk's listing for the `count`th time."""
+    seen = itertools.count(1)
+
+    def watch(event, _):
+        if event in events and next(seen) == count:
+            signal.raise_signal(number)
+
+    return in_a_process(lambda: (sys.addaudithook(watch), work()))
+
+
+def test_a_kill_during_save_leaves_the_old_file_or_the_new(tmp_path):
+    old, new, path, found = nn.Linear(3, 3), nn.Linear(3, 3), tmp_path / "model", set()
+    for count in itertools.count(1):
+        sk.save(old, path)
+        if not struck(lambda: sk.save(new, path), signal.SIGKILL, count):
+            break
+        weight = sk.load(nn.Linear(3, 3), path).weight
+        found.add([weight.equal(each.weight) for each in (old, new)].index(True))
+    assert found == {0, 1}
+
+
+def test_a_full_disk_during_save_names_the_file_and_keeps_the_old(tmp_path):
+    sk.save(old := nn.Linear(3, 3), path := tmp_path / "model")
+    with full_disk(1000), pytest.raises(OSError, match=r"cannot write .*model"):
+        sk.save(nn.Linear(30, 30), path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert sk.load(nn.Linear(3, 3), path).weight.equal(old.weight)
+
+
+@forks
+def test_a_run_that_is_killed_at_any_write_resumes(data, tmp_path):
+    request, finished = request_for("finetune", data), []
+    Run(request, tmp_path / "whole").finish()
+    for count in itertools.count(1):
+        out = tmp_path / str(count)
+        if not struck(lambda out=out: Run(request, out).finish(), signal.SIGKILL, count, ["os.rename"]):
+            break
+        finished.append((resumed := Run(request, out, resume=True)).learned)
+        resumed.finish()
+        assert outcome(out) == outcome(tmp_path / "whole")
+        assert not list(out.rglob(".saving-*"))
+    assert finished == [0, 0, 0, 1, 1, 2, 2]
+
+
+def command(data, out, *more):
+    settings = [f"--set={name}={text}" for name, text in tiny("finetune").items()]
+    main(
+        [
+            "run",
+            "finetune",
+            "--scenario=split",
+            "--tasks=2",
+            f"--data={data}",
+            f"--out={out}",
+            *settings,
+            *more,
+        ]
+    )
+
+
+@forks
+def test_ctrl_c_says_how_to_go_on(data, tmp_path, capfd):
+    assert struck(lambda: command(data, tmp_path), signal.SIGINT, 4, ["os.rename"]) == 130
+    message = capfd.readouterr().err
+    assert "--resume goes on" in message
+    assert "Traceback" not in message
+    assert Run(request_for("finetune", data), tmp_path, resume=True).learned == 1
+
+
+def test_a_full_disk_stops_a_run_with_a_message(data, tmp_path, capsys):
+    Run(request := request_for("finetune", data), tmp_path / "whole").finish()
+    for room in 100, 2000:  # too little for the settings, then for the weights
+        with full_disk(room), pytest.raises(SystemExit, match="1"):
+            command(data, tmp_path / "full", "--resume")
+        assert f"cannot write {tmp_path / 'full'}" in capsys.readouterr().err
+    Run(request, tmp_path / "full", resume=True).finish()
+    assert outcome(tmp_path / "full") == outcome(tmp_path / "whole")
+
+
+def test_two_runs_never_share_a_folder(data, tmp_path):
+    def second():
+        with pytest.raises(ValueError, match="another run is writing"):
+            Run(first.request, tmp_path, resume=True)
+
+    first = Run(request_for("finetune", data), tmp_path)
+    assert in_a_process(second) == 0
+
+
+@pytest.mark.parametrize("scenario", ["split", "permuted"])
+@pytest.mark.parametrize(
+    "method", [each for each in METHODS if issubclass(learner_class(each), SequentialLearner)]
+)
+def test_a_method_that_is_stopped_after_each_task_ends_as_an_unbroken_one(method, scenario, data, tmp_path):
+    def stop():
+        raise KeyboardInterrupt
+
+    Run(request := request_for(method, data, 3, scenario), tmp_path / "whole").finish()
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            Run(request, tmp_path / "broken", resume=True).finish(stop)
+    Run(request, tmp_path / "broken", resume=True).finish()
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
