@@ -22,7 +22,7 @@ class Batches:
 
     def __init__(self, data: Data, size: int, device: torch.device) -> None:
         self.size, self.device = check_integer("batch_size", size, 1), device
-        if isinstance(data, Iterator | Tensor) or not isinstance(data, Dataset | Iterable):
+        if isinstance(data, Iterator | Tensor | str) or not isinstance(data, Dataset | Iterable):
             raise TypeError(
                 "data must be a Dataset, a DataLoader or a list of batches, which can be read more than "
                 f"once; got {type(data).__name__}"

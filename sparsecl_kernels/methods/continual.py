@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from ..runtime.checks import check_integer, check_real
+from ..runtime.checks import check_callable, check_integer, check_real
 from .batches import Batches, Data
 from .memory import Memory
 from .task_inference import evaluating
@@ -45,6 +45,7 @@ class Continual(nn.Module):
             raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
         if not isinstance(head, nn.Module | None):
             raise TypeError(f"head must be a torch.nn.Module or None; got {type(head).__name__}")
+        check_callable("criterion", criterion)
         self.model, self.criterion = model, criterion
         self.heads = nn.ModuleList([] if head is None else [head])
         if next(self.parameters(), None) is None:

@@ -8,6 +8,7 @@ from torch import nn
 from ..models.tree import check_model, named_layers, obstacles, replace
 from ..nn.convolution import convolution_settings
 from ..nn.supermask import SupermaskConv2d, SupermaskLinear
+from ..runtime.checks import check_callable, check_fraction
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -19,6 +20,7 @@ def edge_popup_(model: Model, density: float = 0.5, *, filter_fn: Filter | None 
     Linear and convolutional layers become seeded supermask layers of that density, with no bias, and every
     other parameter is frozen. Layers that `filter_fn(module, name)` refuses train as before.
     """
+    check_fraction("density", density)
 
     def seeded(layer: Any) -> nn.Module:
         options = {"density": density, "device": layer.weight.device, "dtype": layer.weight.dtype}
@@ -45,6 +47,8 @@ def piggyback_(model: Model, *, filter_fn: Filter | None = None) -> Model:
 def _swap(model: Model, convert: Callable[[Any], nn.Module], filter_fn: Filter | None) -> Model:
     """Layers that cannot be swapped, such as tied ones, are frozen with the rest."""
     check_model(model)
+    if filter_fn is not None:
+        check_callable("filter_fn", filter_fn)
     layers, stuck = named_layers(model), obstacles(model)
     refused = [each for each, names in layers.items() if filter_fn and not filter_fn(each, names[0])]
     successors: dict[nn.Module, nn.Module] = {

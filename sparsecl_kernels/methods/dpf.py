@@ -5,13 +5,15 @@ from typing import Any
 from torch import nn
 
 from ..models.sparsify import sparsify_
-from ..runtime.checks import check_integer
+from ..runtime.checks import check_fraction, check_integer
 from .pruning import Filter, checked_density, largest_overall, make_sparse_, prunable_layers
 
 
 def cubic_density(step: int, steps: int, density: float) -> float:
     """Falls from 1 at step 0 to `density` at `steps`, fastest at first, and stays there."""
-    return density + (1 - density) * max(0, 1 - step / steps) ** 3
+    check_fraction("density", density)
+    done = check_integer("step", step, 0) / check_integer("steps", steps, 1)
+    return density + (1 - density) * max(0, 1 - done) ** 3
 
 
 class DPF:

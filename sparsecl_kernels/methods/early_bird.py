@@ -10,13 +10,18 @@ from torch import Tensor, nn
 from ..formats.bit_mask import BitMask
 from ..models.tree import check_model
 from ..runtime.bits import count_bits
-from ..runtime.checks import check_fraction, check_integer
+from ..runtime.checks import check_fraction, check_integer, checked_list
 from .narrowing import links
 from .pruning import checked_density, largest_overall
 
 
 def mask_distance(first: Sequence[BitMask], second: Sequence[BitMask]) -> float:
     """The share of all elements at which two lists of masks differ."""
+    masks = checked_list("first", first) + checked_list("second", second)
+    if not (masks and all(isinstance(mask, BitMask) and mask.device == masks[0].device for mask in masks)):
+        raise ValueError(
+            f"first and second must be lists of BitMasks on one device; got {first} and {second}"
+        )
     shapes = [mask.shape for mask in first]
     if shapes != [mask.shape for mask in second]:
         raise ValueError(f"the masks must have the same shapes; got {first} and {second}")

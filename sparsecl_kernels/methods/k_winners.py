@@ -9,6 +9,7 @@ from ..nn.convolution import SparseConv2d
 from ..nn.k_winners import KWinners, KWinners2d
 from ..nn.sparse import SparseLinear
 from ..ops.selection import k_winners
+from ..runtime.checks import check_batch, check_integer, checked_list
 from .pruning import Model, checked_density
 
 _KERNEL = 5
@@ -29,9 +30,11 @@ def sparse_cnn(
 
     The last layer is dense. Apply `update_boost_strength` to the model once an epoch.
     """
-    inputs, height, width = image_shape
+    if len(sides := checked_list("image_shape", image_shape)) != 3:
+        raise ValueError(f"image_shape must be (channels, height, width); got {image_shape}")
+    inputs, height, width = (check_integer("each side of image_shape", side, 1) for side in sides)
     model = nn.Sequential()
-    for outputs in channels:
+    for outputs in checked_list("channels", channels):
         height, width = ((size - _KERNEL + 1) // 2 for size in (height, width))
         if min(height, width) < 1:
             raise ValueError(f"images of {tuple(image_shape)} are too small for {len(channels)} convolutions")
@@ -40,11 +43,11 @@ def sparse_cnn(
         inputs = outputs
     model.append(nn.Flatten())
     inputs *= height * width
-    for outputs in hidden:
+    for outputs in checked_list("hidden", hidden):
         model.append(SparseLinear(inputs, outputs, density=linear_density))
         model.append(KWinners(outputs, percent_on, 1.0, boost_strength))
         inputs = outputs
-    return model.append(nn.Linear(inputs, classes))
+    return model.append(nn.Linear(inputs, check_integer("classes", classes, 1)))
 
 
 class KWTA(nn.Module):
@@ -55,6 +58,7 @@ class KWTA(nn.Module):
         self.density = checked_density(density)
 
     def forward(self, x: Tensor) -> Tensor:
+        check_batch("x", x)
         samples = x.flatten(1)
         return k_winners(samples, max(1, int(self.density * samples.shape[1] + 1e-9))).view(x.shape)
 

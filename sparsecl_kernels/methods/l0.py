@@ -13,6 +13,7 @@ from ..models.layers import converted, kept_weights
 from ..models.sparsify import is_sparse_enough
 from ..models.tree import check_model, replace
 from ..nn.l0 import GatedLayer
+from ..runtime.checks import checked_numbers
 from .narrowing import remove_dead_units_
 
 _LARGEST_LOG_ALPHA = math.log(100)
@@ -29,7 +30,7 @@ def _gated_layers(model: nn.Module) -> dict[str, Any]:
 def layerwise_l0_penalty(model: nn.Module, strengths: Sequence[float]) -> Tensor:
     """The sum of each L0 layer's expected weights times its strength, in the order of `model.modules()`."""
     layers = _gated_layers(model).values()
-    if len(strengths) != len(layers):
+    if len(strengths := checked_numbers("strengths", strengths)) != len(layers):
         raise ValueError(f"strengths must have one number for each of {len(layers)} layers; got {strengths}")
     terms = [layer.expected_l0() * strength for layer, strength in zip(layers, strengths, strict=True)]
     return sum(terms[1:], terms[0])
@@ -70,6 +71,7 @@ def export_l0(model: nn.Module) -> nn.Module:
 
     Dead units leave both of the layers that they join, and layers that are then sparse enough become sparse.
     """
+    check_model(model)
     exported = nn.Sequential(deepcopy(model))  # a parent, should the model be a bare layer
     folded = {}
     for name, layer in _gated_layers(exported[0]).items():

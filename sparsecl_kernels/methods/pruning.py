@@ -13,7 +13,7 @@ from ..models.layers import converted
 from ..models.optimizers import hand_over
 from ..models.tree import check_model, named_layers, obstacles, replace
 from ..ops.selection import topk_mask
-from ..runtime.checks import check_real
+from ..runtime.checks import check_callable, check_real
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -29,6 +29,8 @@ def checked_density(density: float) -> float:
 def prunable_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:
     """By name, the layers that `sparsify_` would take."""
     check_model(model)
+    if filter_fn is not None:
+        check_callable("filter_fn", filter_fn)
     stuck = obstacles(model)
     chosen = {
         names[0]: layer

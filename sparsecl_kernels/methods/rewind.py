@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..models.layers import converted, effective_weight, form_of, kept_weights
 from ..models.tree import check_model, named_layers
-from ..runtime.checks import check_integer
+from ..runtime.checks import check_integer, checked_numbers
 from .pruning import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 TECHNIQUES = "learning-rate", "weights", "fine-tune"
@@ -27,8 +27,9 @@ def retraining_rates(rates: Sequence[float], steps: int, technique: str = "learn
     """For `steps` after training at `rates`: rewinding replays their end, and fine-tuning holds the last."""
     if technique not in TECHNIQUES:
         raise ValueError(f"technique must be one of {', '.join(TECHNIQUES)}; got {technique!r}")
+    rates = checked_numbers("rates", rates)
     steps = check_integer("steps", steps, 1, len(rates))
-    return [rates[-1]] * steps if technique == "fine-tune" else list(rates[-steps:])
+    return [rates[-1]] * steps if technique == "fine-tune" else rates[-steps:]
 
 
 class RewindPoint:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from ..models.tree import check_model
 from ..nn.supermask import SupermaskLinear
 from ..ops.supermask.perceptron import Perceptron
 from ..runtime.backend import backend_module
-from ..runtime.checks import check_integer
+from ..runtime.checks import check_integer, check_real
 from .supsup import SupSup
 
 Batch = tuple[Tensor, Tensor]
@@ -35,7 +36,7 @@ def warm_then_fall(steps: int = STEPS, peak: float = _QUICK_RATE) -> list[float]
     RMSprop's first steps are ten times their later size. At a high rate they silence units for good, which
     costs accuracy. For the "one-shot", "binary" and "gamma" modes of inference, keep `peak` to 5e-4 or less.
     """
-    if not 0 < peak < math.inf:
+    if not 0 < check_real("peak", peak) < math.inf:
         raise ValueError(f"the learning rate must be positive and finite; got {peak}")
     steps = check_integer("steps", steps, 1)
     return [peak * min((step + 1) / steps / 0.15, 1, (1 - step / steps) / 0.3) for step in range(steps)]
@@ -49,7 +50,8 @@ class ScoreTrainer:
     """
 
     def __init__(self, model: nn.Module, *, smoothing: float = 0.99, eps: float = 1e-8) -> None:
-        if not (0 <= smoothing < 1 and eps > 0):
+        check_model(model)
+        if not (0 <= check_real("smoothing", smoothing) < 1 and check_real("eps", eps) > 0):
             raise ValueError(f"smoothing must be in [0, 1) and eps positive; got {smoothing} and {eps}")
         if isinstance(model, SupSup) and not model.task_is_open:
             raise ValueError("no task is open; call begin_task before making the trainer")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..runtime.checks import checked_list
 from ..runtime.precision import widened
 from .batches import Batches, Data
 from .continual import check_choice, checked_positive
@@ -62,7 +63,7 @@ class Selfless(Anchored):
             "inhibition", usual if inhibition is None else inhibition, or_zero=True
         )
         self._l1 = self.inhibition if regulariser == "l1-weights" else 0.0
-        self._layers = None if layers is None else list(layers)
+        self._layers = None if layers is None else checked_list("layers", layers)
         if not set(self._layers or ()) <= set(model.modules()):
             raise ValueError("layers must be modules of the model")
         self._couplings: dict[int, tuple[Tensor | None, Tensor]] = {}

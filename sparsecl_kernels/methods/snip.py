@@ -9,7 +9,7 @@ from ..models.layers import form_of, stored
 from ..models.tree import check_model
 from ..nn.sparse import SparseLayer
 from ..ops.sparse import sparse_linear
-from ..runtime.checks import check_integer
+from ..runtime.checks import check_finite, check_integer
 from .pruning import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 
@@ -39,7 +39,9 @@ def snip_(
     weights = [stored(layer, "weight") for layer in layers.values()]
     wide = torch.promote_types(weights[0].dtype, torch.float32)
     totals = [torch.zeros_like(weight, dtype=wide) for weight in weights]
-    for each in [loss] if isinstance(loss, Tensor) else loss:
+    for each in loss if isinstance(loss, Iterable) and not hasattr(loss, "shape") else [loss]:
+        if not (isinstance(each, Tensor) and each.requires_grad and each.numel() == 1):
+            raise ValueError(f"loss must be a scalar with a graph, or a generator of them; got {each!r:.80}")
         torch._foreach_add_(totals, torch.autograd.grad(each, weights, materialize_grads=True))
     if not (any(total.any() for total in totals) and all(total.isfinite().all() for total in totals)):
         raise ValueError("loss must give the weights gradients that are finite and not all zero")
@@ -58,7 +60,7 @@ def repair_isometry_(model: Model, steps: int = 100, lr: float = 0.1) -> Model:
     The rate falls to 0, since the gradient of a norm does not shrink near its minimum.
     """
     check_model(model)
-    steps = check_integer("steps", steps, 0)
+    steps, lr = check_integer("steps", steps, 0), check_finite("lr", lr)
     layers = [layer for layer in model.modules() if isinstance(layer, SparseLayer)]
     if not layers:
         raise ValueError("model must hold a sparse layer; prune it first")

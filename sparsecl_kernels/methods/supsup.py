@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..formats.mask_stack import MaskStack
 from ..nn.structured import check_entries
 from ..nn.supermask import SupermaskLayer, share_state
-from ..runtime.checks import check_integer, check_tensor
+from ..runtime.checks import check_integer, check_real, check_tensor, moved
 from .task_bank import TaskBank, Tensors
 from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating, turn_at
 
@@ -108,6 +108,8 @@ class SupSup(nn.Module):
 
     def add_task(self, state: Mapping[str, Tensor]) -> int:
         """Appends a `task_state` that was learned on the same weights, and returns its number."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be what task_state returns; got {type(state).__name__}")
         self._tracked()
         self._bank.append(state)
         return self.num_tasks - 1
@@ -180,11 +182,17 @@ class SupSup(nn.Module):
         return number if number < self.num_tasks else None
 
     def _forward_each(self, x: Tensor, tasks: Tensor) -> Tensor:
+        check_tensor("x", x)
+        check_tensor("task", tasks)
+        if tasks.is_floating_point() or tasks.is_complex():
+            raise TypeError(f"task must hold integers; got {tasks.dtype}")
         if tasks.shape != x.shape[:1]:
-            raise ValueError(f"task must have shape ({len(x)},), one a sample; got {tuple(tasks.shape)}")
+            raise ValueError(
+                f"task must have shape {tuple(x.shape[:1])}, one a sample; got {tuple(tasks.shape)}"
+            )
         if not len(x):
             return self(x, 0)
-        order = tasks.argsort(stable=True).to(x.device)
+        order = moved("task", tasks.argsort(stable=True), x.device)
         numbers, counts = (each.tolist() for each in tasks.unique(return_counts=True))
         parts = zip(x[order].split(counts), numbers, strict=True)
         return torch.cat([self(part, number) for part, number in parts])[order.argsort()]
@@ -289,5 +297,5 @@ def _check_search(mode: str, objective: str | None, gamma: float) -> None:
         raise ValueError(f"mode must be one of {', '.join(MODES)}; got {mode!r}")
     if objective is not None and objective not in OBJECTIVES:
         raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}; got {objective!r}")
-    if not 0 < gamma < 1:
+    if not 0 < check_real("gamma", gamma) < 1:
         raise ValueError(f"gamma must be strictly between 0 and 1; got {gamma}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ..runtime.checks import checked_numbers
 from .score_training import Batch, ScoreTrainer, usual_rate, warm_then_fall
 from .supsup import SupSup
 
@@ -24,10 +25,14 @@ class TaskStream:
     """
 
     def __init__(self, supsup: SupSup, rates: Sequence[float] | None = None) -> None:
+        if not isinstance(supsup, SupSup):
+            raise TypeError(f"supsup must be a SupSup; got {type(supsup).__name__}")
         if supsup.task_is_open or supsup.num_classes < 2:
             raise ValueError("supsup must have two classes or more, and no open task")
         self.supsup = supsup
-        self.rates = warm_then_fall(peak=usual_rate(supsup.mode)) if rates is None else list(rates)
+        self.rates = (
+            warm_then_fall(peak=usual_rate(supsup.mode)) if rates is None else checked_numbers("rates", rates)
+        )
         if not self.rates:
             raise ValueError("rates must hold at least one learning rate")
         self._guessing_loss = math.log(supsup.num_classes)

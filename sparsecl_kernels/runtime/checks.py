@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any, cast
 
@@ -38,7 +39,11 @@ def moved(name: str, value: Tensor, device: torch.device | str) -> Tensor:
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """Returns `value` as an int, which must lie in [low, high]."""
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
+        if (
+            isinstance(value, bool)
+            or not hasattr(value, "__index__")
+            or math.prod(getattr(value, "shape", ())) != 1
+        ):
             raise TypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
     if value < low or (high is not None and value > high):
@@ -62,6 +67,27 @@ def check_finite(name: str, value: Any) -> float:
     if not -math.inf < (value := check_real(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite; got {value}")
     return value
+
+
+def checked_list(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a sequence; got {values!r:.80}")
+    return list(values)
+
+
+def checked_numbers(name: str, values: Any) -> list[float]:
+    return [check_finite(f"each of {name}", each) for each in checked_list(name, values)]
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function; got {value!r:.80}")
+
+
+def check_batch(name: str, value: Tensor) -> None:
+    check_tensor(name, value)
+    if value.dim() < 2:
+        raise ValueError(f"{name} must be a batch, (samples, ...); got shape {tuple(value.shape)}")
 
 
 def check_fraction(name: str, value: float) -> None:

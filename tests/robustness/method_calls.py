@@ -1,5 +1,7 @@
 """A good call of each name in `sk.methods`."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -35,7 +37,7 @@ def finished():
 
 
 def snipping():
-    return call(M.snip_, model=(model := mlp()), density=0.5, loss=model(rows()).square().sum())
+    return call(M.snip_, model=(model := perceptron()), density=0.5, loss=model(rows()).square().sum())
 
 
 def masks():
@@ -50,7 +52,7 @@ def on_a_model(name, make=mlp, **arguments):
     return lambda: Call(getattr(M, name), {"model": make(), **arguments})
 
 
-_ANCHORED = {"strength": 1.0, "decay": 1.0, "anchors": "latest", "damping": 0.1}
+_ANCHORED = {"decay": 1.0, "anchors": "latest", "damping": 0.1}
 _BAYESIAN = {"samples": 1, "divergence_weight": 0.1}
 
 METHOD_CALLS = {
@@ -72,7 +74,7 @@ METHOD_CALLS = {
     "KWTA.forward": lambda: call(M.KWTA(0.5).forward, x=rows()),
     "k_wta_": on_a_model("k_wta_"),
     "sparse_cnn": lambda: call(M.sparse_cnn, image_shape=(1, 8, 8), channels=(2,), hidden=(4,)),
-    "pgd": lambda: call(M.pgd, model=nn.Linear(6, 3), x=rows(), labels=labels(), radius=0.1, steps=1),
+    "pgd": lambda: call(partial(M.pgd, nn.Linear(6, 3), rows(), labels()), radius=0.1, steps=1),
     "with_pixel_noise": lambda: call(M.with_pixel_noise, x=rows(), share=0.5, value=1.0),
     "clamp_gates_": on_a_model("clamp_gates_", lambda: built("L0Linear")),
     "export_l0": on_a_model("export_l0", lambda: built("L0Linear")),
@@ -90,7 +92,11 @@ METHOD_CALLS = {
     **{name: continual(name, bayesian, **_BAYESIAN) for name in ("UCB", "UCBPrune")},
     "Dendrites": continual("Dendrites", lambda: sk.nn.DendriticLinear(6, 8, segments=2, context_features=6)),
     "Continual.learn": lambda: call(
-        M.Continual(mlp()).learn, data=TensorDataset(rows(), labels()), epochs=1.0
+        M.Continual(perceptron()).learn, data=TensorDataset(rows(), labels()), epochs=1.0
+    ),
+    "TemporalMemory": lambda: call(M.TemporalMemory, columns=6, segments=4),
+    "TemporalMemory.forward": lambda: call(
+        M.TemporalMemory(6, 2, segments=4, synapses=20).forward, input=flags(6)
     ),
     "OML": lambda: call(M.OML, representation=perceptron(), head=nn.Linear(8, 3)),
     "ANML": lambda: call(M.ANML, prediction=perceptron(), modulator=perceptron(), head=nn.Linear(8, 3)),
