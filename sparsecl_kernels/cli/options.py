@@ -1,5 +1,6 @@
 """Checks of the options that several commands share, made before any work starts."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -19,6 +20,8 @@ def prepare_output(option: str, path: Path | None) -> None:
         if path.is_dir():
             raise ValueError(f"{option} must name a file; {path} is a folder")
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{option} must name a file that can be written; got {path}")
 
 
 def prepare_plot(path: Path | None, option: str = "--plot") -> None:

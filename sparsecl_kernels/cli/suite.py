@@ -64,4 +64,5 @@ def suite(
             plot_suite(results, out / "suite.png")
             tables = *comparison(results), *details(results), *against_dense(results)
             notes = (f"{method} did not finish: {reason}" for method, reason in refusals.items())
-            console().print(hardware, *tables, *notes, f"Wrote {out / 'suite.json'}", sep="\n")
+            console().print(hardware, *tables, *notes, sep="\n")
+            print(f"Wrote {out / 'suite.json'}")  # the console would break a long path in two

@@ -1,7 +1,7 @@
 """Checkpoints of format version 1, which every later release must open, and the models that they fill.
 
-`python -m tests.robustness.goldens` writes the files of new entries. It never replaces one, and nor should you:
-if a test of these fails, users' files have stopped loading.
+`python -m tests.robustness.goldens` writes the files of new entries. Never replace one: if a test
+of these fails, users' files have stopped loading.
 """
 
 import math
