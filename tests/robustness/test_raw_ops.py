@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sparsecl_kernels as sk
+from sparsecl_kernels.ops.dense import quick_linear
 
 from ..integration.layers import LAYERS
 from ..support import on_reference
-from .calls import FUNCTIONS
+from .calls import FUNCTIONS, winners
 from .spoiling import spoiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -26,6 +27,8 @@ OPS = sorted(
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("sparsecl::")
 )
+# These must agree with each other, so a back end may read either.
+REDUNDANT = {"wide_gradients": ("indices", "slots", "at")}
 
 
 class Recorder(TorchDispatchMode):
@@ -77,6 +80,9 @@ def good_calls():
             differentiate(model[0].weight, list(model.parameters()))
         first_layer = sk.nn.SparseLinear(6, 4, density=0.5)
         differentiate(first_layer(torch.randn(3, 6)), [first_layer.values])
+        wide = sk.nn.WideLinear(6, 9, fan_out=3, trainable=True)
+        differentiate(wide(winners()), [wide.values])
+        quick_linear(torch.randn(256, 256), torch.randn(256, 256), None)
     found = {name: list(calls.values()) for name, calls in recorder.calls.items()}
     return {name: calls[:1] + calls[1:][-1:] for name, calls in found.items()}
 
@@ -106,13 +112,13 @@ def test_a_spoiled_op_raises_or_agrees_with_the_reference(name, threaded):
     op, faults = getattr(torch.ops.sparsecl, name).default, set()
     assert good_calls()[name], "nothing in `good_calls` reaches this op"
     for good in good_calls()[name]:
-        for place, value in enumerate(good):
+        for place, (argument, value) in enumerate(zip(op._schema.arguments, good, strict=True)):
             for how, changed in spoiled(value).items():
                 arguments = [*good[:place], changed, *good[place + 1 :]]
                 got = None if how.endswith("meta") else attempt(op, *arguments)
-                if not (got and is_comparable(value, changed)):
+                if not (got and is_comparable(value, changed)) or argument.name in REDUNDANT.get(name, ()):
                     continue
                 want = attempt(on_reference, op, *arguments)
                 if not agree(got, want) if want else how.startswith("holding"):
-                    faults.add(f"{op._schema.arguments[place].name}: {how}")
+                    faults.add(f"{argument.name}: {how}")
     assert not faults, f"{name}: {sorted(faults)}"
