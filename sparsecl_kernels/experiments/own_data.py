@@ -1,6 +1,7 @@
 """The user's own data: an `.npz` file, or folders of images."""
 
 import os
+import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +40,7 @@ def load_own(path: Path | None) -> Dataset:
 def _read_npz(path: Path) -> Dataset:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            size = sum(member.file_size for member in archive.zip.infolist())  # type: ignore[union-attr]
+            size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
             if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
                 raise ValueError(f"it unpacks to {format_bytes(size)}, over half of this machine's memory")
             keys = {key.lower(): key for key in archive}

@@ -1,5 +1,6 @@
 """Prints, as JSON, what must be measured in a process whose allocator keeps nothing back."""
 
+import ctypes
 import json
 import sys
 from collections import Counter
@@ -15,6 +16,7 @@ ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC
 
 def peak_bytes(name, scale):
     """Of building the model and taking a step."""
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
     step(*workload(name, scale))
@@ -42,5 +44,5 @@ if __name__ == "__main__":
     for name in WORKLOADS:  # starts the threads, and loads what torch loads late
         step(*workload(name))
     failures = {name: outcomes_under_caps(name) for name in WORKLOADS}
-    peaks = {name: [peak_bytes(name, scale) for scale in (2, 20)] for name in WORKLOADS}
+    peaks = {name: [peak_bytes(name, scale) for scale in (4, 40)] for name in WORKLOADS}
     json.dump({"failures": failures, "peaks": peaks}, sys.stdout)

@@ -122,6 +122,14 @@ def test_selection(contests):
 
 
 @slow
+def test_selection_along_an_inner_side():
+    end = randn(END, 16, COLUMNS // 16)
+    assert_ends_in(
+        F.k_winners(ending_in(end), 1, dim=1), torch.zeros_like(end).scatter(1, *reversed(end.max(1, True)))
+    )
+
+
+@slow
 def test_a_mask_of_the_largest():
     end = randn(END, COLUMNS)
     mask = F.topk_mask(ending_in(end), int((end > 0).sum()))
@@ -198,9 +206,3 @@ def test_a_wide_layer_of_as_many_outputs():
 def test_a_side_of_as_many_is_refused(make):
     with pytest.raises(ValueError, match="2147483647"):
         make()
-
-
-@slow
-def test_selection_along_an_inner_side_of_as_many_is_refused():
-    with pytest.raises(ValueError, match=r"2\^31"):
-        F.k_winners(zeros(2**31, 2), 1, dim=0)

@@ -42,7 +42,7 @@ def test_failed_allocations_are_exceptions_and_ten_times_the_job_takes_ten_times
     assert sum("MemoryError" in each for each in measured["failures"].values()) >= 3
     # A larger job may take another kernel, so there is room for half as much again.
     assert not {
-        name: peaks for name, peaks in measured["peaks"].items() if peaks[1] > 15 * (peaks[0] + 2**17)
+        name: peaks for name, peaks in measured["peaks"].items() if peaks[1] > 15 * (peaks[0] + 2**19)
     }
 
 

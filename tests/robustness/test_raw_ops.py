@@ -82,6 +82,7 @@ def good_calls():
         differentiate(first_layer(torch.randn(3, 6)), [first_layer.values])
         wide = sk.nn.WideLinear(6, 9, fan_out=3, trainable=True)
         differentiate(wide(winners()), [wide.values])
+        sk.nn.MaskedLinear(6, 4).to_dense()
         quick_linear(torch.randn(256, 256), torch.randn(256, 256), None)
     found = {name: list(calls.values()) for name, calls in recorder.calls.items()}
     return {name: calls[:1] + calls[1:][-1:] for name, calls in found.items()}

@@ -10,7 +10,7 @@ from ...formats.winners import Winners
 from ...runtime.backend import chosen_backend
 from ...runtime.extension import kernels
 from .. import selection
-from ..products import as_matrix, dense_product
+from ..products import as_matrix, check_linear_shapes, dense_product
 from ..selection import select_winners
 
 # The most that one chunk's dense rows take. A GPU needs thousands of rows to fill it.
@@ -55,6 +55,7 @@ def topk_product(
 def scores_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear`. In float32, torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
     if x.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT and _suits_onednn(x, weight):
+        check_linear_shapes(x, bias, *weight.shape)  # oneDNN's op checks nothing, and crashes
         bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     if x.is_cpu and not torch._C._is_any_autocast_enabled():
