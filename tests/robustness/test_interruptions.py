@@ -19,6 +19,7 @@ from sparsecl_kernels.experiments.sequential import SequentialLearner
 from sparsecl_kernels.models.file_format import read
 
 from ..experiments.files import arrays, write_npz
+from ..experiments.test_runner import RUNS
 from .capped import full_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -149,9 +150,13 @@ def test_two_runs_never_share_a_folder(data, tmp_path):
     assert in_a_process(second) == 0
 
 
-@pytest.mark.parametrize("scenario", ["split", "permuted"])
+# The other learners have tests of their own, under tests/experiments and tests/methods.
+IN_TURN = [each for each in METHODS if issubclass(learner_class(each), SequentialLearner)]
+
+
 @pytest.mark.parametrize(
-    "method", [each for each in METHODS if issubclass(learner_class(each), SequentialLearner)]
+    ("method", "scenario"),
+    [(each, "permuted") for each in IN_TURN] + [(each, "split") for each in IN_TURN if each not in RUNS],
 )
 def test_a_method_that_is_stopped_after_each_task_ends_as_an_unbroken_one(method, scenario, data, tmp_path):
     def stop():
