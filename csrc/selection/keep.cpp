@@ -16,7 +16,7 @@ void keep_rows(Shape shape, const T* x, uint32_t* words, T* out, Tally::Totals& 
     for (i64 task = begin, row = begin / pieces, first = begin % pieces * kPiece; task < end; task++) {
       const i64 at = row * n + first, count = std::min(kPiece, n - first);
       uint32_t* own = words + row * row_words + size_t(first) / kWordBits;
-      keep_row<kRelu>(x + at, own, count, stop - at, out + at, own);
+      keep_row<kRelu>(x + at, own, count, stop - at, out + at);
       tally.add(out + at, first, count);
       if ((first += kPiece) >= n) row++, first = 0;
     }

@@ -66,18 +66,15 @@ class Tally {
   std::vector<i64> runs_;
 };
 
-// `out` is `x` where a bit is set and, with kRelu, the element is not at most 0; `kept` gets those
-// bits, and may be `words`. Whole words are read and written as far as `room` elements, for the next row to
-// overwrite.
+// `out` is `x` where a bit is set. With kRelu, the bits of elements that are at most 0 are cleared first.
+// Whole words are read and written as far as `room` elements, for the next row to overwrite.
 template <bool kRelu, class T>
-SPARSECL_INLINE void keep_row(const T* x, const uint32_t* words, i64 count, i64 room, T* out,
-                              uint32_t* kept) {
+SPARSECL_INLINE void keep_row(const T* x, uint32_t* words, i64 count, i64 room, T* out) {
   const auto keep_word = [=](i64 w, const T* from, T* to) {
     uint32_t word = words[w];
     from = __builtin_expect_with_probability(word != 0, 1, .5) ? from : x;  // losers need not be fetched
-    if (kRelu) word &= word_of(from, [](Floats v) { return exceeding(v, Floats{}); });
+    if (kRelu) words[w] = word &= word_of(from, [](Floats v) { return exceeding(v, Floats{}); });
     copy_marked(from, word, to);
-    if (kRelu || kept != words) kept[w] = word;
   };
   const i64 whole = size_t(std::min(count + kWordBits - 1, room)) / kWordBits,
             rest = count - whole * kWordBits;

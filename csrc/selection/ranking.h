@@ -89,7 +89,7 @@ class Ranking {
       selector.mark_rows(ranks + first * key_stride(shape.n), key_stride(shape.n), rows);
       for (i64 row = 0; row < rows; row++) {
         uint32_t* to = words(first + row);
-        for (i64 w = 0; w < row_words; w++) to[w * inner] = selector.marked(row)[w];
+        for (i64 w = 0; w < row_words; w++) to[w * inner] = selector.marked()[row * row_words + w];
       }
     }
   }

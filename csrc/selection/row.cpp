@@ -7,7 +7,7 @@
 namespace sparsecl::selection {
 namespace {
 
-constexpr int kFew = 32;  // so few keys are ranked by comparing every pair
+constexpr int kFew = 32, kFewer = 16;  // so few keys are ranked by comparing every pair
 
 // For each of up to kSize keys, how many reach it.
 template <int kSize>
@@ -35,7 +35,7 @@ struct Ranks {
 };
 
 // A larger sample narrows the bracket, and costs more to rank.
-i64 sample_size(i64 count) { return count < 2048 ? kFew : count / 32; }
+i64 sample_size(i64 count) { return count < 256 ? kFewer : count < 2048 ? kFew : count / 32; }
 
 }  // namespace
 
@@ -62,8 +62,10 @@ Bracket bracket_from(const Key* sample, i64 size, i64 count, i64 k, float deviat
     return Bracket{lower > size ? kBelowAll : kth(lower), upper < 1 ? kAboveAll : kth(upper)};
   };
   if (size > kFew) return between([&](i64 rank) { return kth_largest(sample, size, rank, work); });
-  const Ranks<kFew> ranks(sample);
-  return between([&](i64 rank) { return ranks.kth_largest(rank); });
+  const auto by_ranks = [&](const auto& ranks) {
+    return between([&](i64 rank) { return ranks.kth_largest(rank); });
+  };
+  return size > kFewer ? by_ranks(Ranks<kFew>(sample)) : by_ranks(Ranks<kFewer>(sample));
 }
 
 Key kth_largest(const Key* keys, i64 count, i64 k, Key* work) {
@@ -72,13 +74,14 @@ Key kth_largest(const Key* keys, i64 count, i64 k, Key* work) {
     for (i64 i = kLanes; i < count; i += kLanes) largest = maximum(largest, load(keys + i));
     return reduce(largest, maximum<Ints>);
   }
+  if (count <= kFewer) return Ranks<kFewer>(keys).kth_largest(k);
   // A miss goes back to the keys that were sifted, so the rounds alternate between two arrays.
   Key *out = work, *other = work + work_room(count) / 2;
   for (; count > kFew; keys = out, std::swap(out, other)) {
     const i64 size = sample_size(count), stretch = count / size;
     for (i64 i = 0; i < size; i++) out[i] = keys[sample_position(i, stretch)];
     if (size > kFew) pad_keys(out, size);
-    const Bracket bracket = bracket_from(out, size, count, k, size > kFew ? 2.f : 1.3f, out + key_room(size));
+    const Bracket bracket = bracket_from(out, size, count, k, size > kFew ? 2.f : 1.f, out + key_room(size));
 
     Band band = sift(keys, count, bracket, out);
     if (k <= band.above) {

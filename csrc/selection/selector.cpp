@@ -26,10 +26,13 @@ void transpose_rows(const Key* rows, i64 n, Ints* columns) {
 }  // namespace
 
 Selector::Selector(i64 n, i64 k)
-    : n_(n), k_(k), words_(word_count(n)), bits_((2 + (n < kLongRow ? kLanes : 1)) * words_ + kLanes) {
-  std::fill_n(bits_.data(), 2 * words_, 0);
-  set_bits(&bits_[0], 0, k);
-  set_bits(&bits_[words_], n - k, n);
+    : n_(n), k_(k), words_(word_count(n)), bits_((n < kLongRow ? kLanes : 1) * words_ + kLanes) {}
+
+void Selector::list(i64 rows, i64* positions) const {
+  const i64 k = k_, step = words_ * kWordBits;
+  list_marked(marked(), rows * step, positions);
+  for (i64 row = 1; row < rows; row++)
+    for (i64 i = row * k; i < (row + 1) * k; i++) positions[i] -= row * step;
 }
 
 i64 Selector::rows_together() const {
@@ -48,16 +51,24 @@ const Words* Selector::mark_lanes() {
   return words;
 }
 
-// The row's bits, or null unless it is sorted.
+SPARSECL_INLINE bool Selector::mark_end(i64 row, End end) {
+  if (std::exchange(ends_[row], end) == end) return true;
+  std::fill_n(own_words(row), words_, 0);
+  end == kFirst ? set_bits(own_words(row), 0, k_) : set_bits(own_words(row), n_ - k_, n_);
+  return true;
+}
+
+// Fails unless the row is sorted, or its order does not matter.
 template <class T>
-SPARSECL_INLINE const uint32_t* Selector::mark_sorted(const T* x, i64 n, i64 row) const {
-  if (n <= kWordBits) return nullptr;
+SPARSECL_INLINE bool Selector::mark_sorted(const T* x, i64 n, i64 row) {
+  if (k_ == 0 || k_ == n) return mark_end(row, kFirst);
+  if (n <= kWordBits) return false;
   const Floats first = load(x), second = load(x + 1);
-  if (!exceeding(second, first) && is_sorted<false>(x, n)) return &bits_[0];
-  if (exceeding(first, second) || !is_sorted<true>(x, n)) return nullptr;
-  if (to_float(x[n - k_ - 1]) < to_float(x[n - k_])) return &bits_[words_];
-  mark_rising_with_ties(x, n, k_, own_words(row));
-  return own_words(row);
+  if (!exceeding(second, first) && is_sorted<false>(x, n)) return mark_end(row, kFirst);
+  if (exceeding(first, second) || !is_sorted<true>(x, n)) return false;
+  if (to_float(x[n - k_ - 1]) < to_float(x[n - k_])) return mark_end(row, kLast);
+  ends_[row] = kNeither;
+  return mark_rising_with_ties(x, n, k_, own_words(row)), true;
 }
 
 Floats Selector::find_floors(Key* leaders, i64 count, i64 rows) {
@@ -159,11 +170,10 @@ void Selector::mark_by_keys(const T* x, i64 stride, const int* rows, i64 count) 
 
 template <class T>
 void Selector::mark_rows(const T* x, i64 stride, i64 rows) {
-  if (k_ == 0 || k_ == n_) return void(std::fill_n(marked_, rows, &bits_[0]));
   // Sorted rows come together, so the search ends at the first that is not.
   int row = 0, open[kLanes], count = 0;
-  for (const i64 n = n_; row < rows && (marked_[row] = mark_sorted(x + row * stride, n, row));) row++;
-  for (; row < rows; row++) marked_[row] = own_words(row), open[count++] = row;
+  for (const i64 n = n_; row < rows && mark_sorted(x + row * stride, n, row);) row++;
+  for (; row < rows; row++) ends_[row] = kNeither, open[count++] = row;
   if (count && has_few_winners(n_, k_))
     count = skips_slices(n_, k_) ? mark_by_leaders<true>(x, stride, open, count)
                                  : mark_by_leaders<false>(x, stride, open, count);

@@ -33,8 +33,11 @@ class Selector {
   template <class T>
   void mark_rows(const T* x, i64 stride, i64 rows);
 
-  // The bits of one of those rows, until the next call. A vector past them may be read.
-  const uint32_t* marked(i64 row) const { return marked_[row]; }
+  // Their words, one row's after another's, until the next call. A vector past them may be read.
+  const uint32_t* marked() const { return own_words(0); }
+
+  // The ascending positions of their winners, k for each row.
+  void list(i64 rows, i64* positions) const;
 
   // Whether contests that lie side by side are best marked as they lie, one a lane.
   bool suits_lanes(i64 lanes) const;
@@ -44,8 +47,11 @@ class Selector {
   const Words* mark_lanes();
 
  private:
+  enum End : uint8_t { kNeither, kFirst, kLast };
+
   template <class T>
-  const uint32_t* mark_sorted(const T* x, i64 n, i64 row) const;
+  bool mark_sorted(const T* x, i64 n, i64 row);
+  bool mark_end(i64 row, End end);
   template <bool kSkips, class T>
   i64 mark_by_leaders(const T* x, i64 stride, int* rows, i64 count);
   Floats find_floors(Key* leaders, i64 count, i64 rows);
@@ -57,11 +63,11 @@ class Selector {
   template <class T>
   void mark_by_keys(const T* x, i64 stride, const int* rows, i64 count);
 
-  uint32_t* own_words(i64 row) const { return &bits_[(2 + row) * words_]; }
+  uint32_t* own_words(i64 row) const { return &bits_[row * words_]; }
 
   const i64 n_, k_, words_;
-  const Scratch<uint32_t> bits_;  // the first k set, the last k set, and then those of each row
-  const uint32_t* marked_[kLanes];
+  const Scratch<uint32_t> bits_;
+  End ends_[kLanes] = {};  // which k bits a row's words still hold, from an earlier call
   Room<Key> keys_, work_;
   Room<Floats> peaks_;
   Room<Ints> columns_;

@@ -12,19 +12,43 @@ i64 row_grain(Shape shape) {
 }
 
 template <bool kRelu, class T>
-void keep_marked(const Selector& selector, i64 rows, i64 n, i64 room, const T* x, T* out, uint32_t* words) {
+void keep_each(const T* x, uint32_t* words, i64 rows, i64 n, i64 room, T* out) {
   for (i64 row = 0; row < rows; row++, x += n, out += n, room -= n, words += word_count(n))
-    keep_row<kRelu>(x, selector.marked(row), n, room, out, words);
+    keep_row<kRelu>(x, words, n, room, out);
+}
+
+// The same from the positions of a few winners.
+template <bool kRelu, class T>
+void scatter_each(const T* x, uint32_t* words, i64 rows, i64 n, i64 k, const i64* positions, T* out) {
+  std::memset(out, 0, rows * n * sizeof(T));
+  for (i64 row = 0; row < rows; row++, x += n, out += n, words += word_count(n))
+    for (i64 i = 0; i < k; i++) {
+      const size_t at = *positions++;
+      if (kRelu && to_float(x[at]) <= 0)
+        words[at / kWordBits] ^= 1u << at % kWordBits;
+      else
+        out[at] = x[at];
+    }
 }
 
 template <bool kRelu, class T>
-void compete_in_rows(const Ranking<T>& ranking, T* out, uint32_t* words, Tally::Totals& totals) {
+void compete_in_rows(const Ranking<T>& ranking, i64 k, T* out, uint32_t* words, Tally::Totals& totals) {
+  constexpr i64 kElementsPerScattered = 256;
   const i64 n = ranking.shape.n;
+  const bool scatters = k * kElementsPerScattered <= n;
   parallel_for(ranking.shape.outer, row_grain(ranking.shape), [&](i64 begin, i64 end) {
     Tally tally(totals);
+    const Scratch<i64> positions(scatters ? kLanes * k : 0);
     ranking.mark_rows(begin, end, [&](i64 first, i64 rows, const Selector& selector) {
-      keep_marked<kRelu>(selector, rows, n, (end - first) * n, ranking.x + first * n, out + first * n,
-                         words + first * word_count(n));
+      const T* x = ranking.x + first * n;
+      uint32_t* own = words + first * word_count(n);
+      std::copy_n(selector.marked(), rows * word_count(n), own);
+      if (scatters) {
+        selector.list(rows, positions.data());
+        scatter_each<kRelu>(x, own, rows, n, k, positions.data(), out + first * n);
+      } else {
+        keep_each<kRelu>(x, own, rows, n, (end - first) * n, out + first * n);
+      }
       if (totals.counts)
         for (i64 row = first; row < first + rows; row++) tally.add(out + row * n, 0, n);
     });
@@ -50,10 +74,10 @@ void k_winners(Buffer x, Buffer boost, i64 k, i64 outer, i64 n, i64 inner, bool 
       ranking.mark_side_by_side(words);
     else if (rows_are_long(outer, n))
       ranking.mark_rows(0, outer, [=](i64 row, i64, const Selector& selector) {
-        std::copy_n(selector.marked(0), word_count(n), words + row * word_count(n));
+        std::copy_n(selector.marked(), word_count(n), words + row * word_count(n));
       });
     else
-      return (relu ? compete_in_rows<true, T> : compete_in_rows<false, T>)(ranking, y, words, totals);
+      return (relu ? compete_in_rows<true, T> : compete_in_rows<false, T>)(ranking, k, y, words, totals);
     keep_all(shape, ranking.x, words, relu, y, totals);
   });
 }
@@ -69,12 +93,6 @@ void keep_winners(Buffer x, Buffer bits, i64 outer, i64 n, i64 inner, Buffer out
   });
 }
 
-// `list_marked` for the k bits of one or two words, in a loop whose end is predicted.
-SPARSECL_INLINE void list_few(const uint32_t* words, i64 n, i64 k, i64* positions) {
-  uint64_t bits = words[0] | (n > kWordBits ? uint64_t(words[1]) << kWordBits : 0);
-  for (i64 i = 0; i < k; i++, bits &= bits - 1) positions[i] = __builtin_ctzll(bits);
-}
-
 void select_winners(Buffer x, Buffer boost, i64 k, i64 n, bool relu, Buffer values, Buffer indices) {
   if (!values.size) return;
   require(n > 0, "k must be between 0 and the number of competitors");
@@ -85,11 +103,7 @@ void select_winners(Buffer x, Buffer boost, i64 k, i64 n, bool relu, Buffer valu
     T* chosen = values.as<T>(shape.outer * k);
     i64* positions = indices.as<i64>(shape.outer * k);
     const auto list = [=, from = ranking.x](i64 first, i64 rows, const Selector& selector) {
-      for (i64 row = 0; row < rows; row++) {
-        i64* own = positions + (first + row) * k;
-        n <= 64 && k <= 16 ? list_few(selector.marked(row), n, k, own)
-                           : list_marked(selector.marked(row), n, own);
-      }
+      selector.list(rows, positions + first * k);
       for (i64 row = first; row < first + rows; row++)
         for (i64 i = row * k; i < (row + 1) * k; i++) chosen[i] = from[row * n + positions[i]];
       if (!relu) return;

@@ -60,17 +60,16 @@ SPARSECL_INLINE void copy_marked(const T* from, uint32_t word, T* to) {
 #pragma GCC unroll 8
   for (int i = 0; i < kWordBits; i += kStep) {
     Words v = load_as<Words>(from + i);
-    if constexpr (sizeof(T) == 4) {
-      v = select(word >> i, v, Words{});
-    } else {
 #ifdef __AVX512F__
-      v = (Words)_mm512_maskz_mov_epi16(word, (__m512i)v);
+    v = (Words)(sizeof(T) == 4 ? _mm512_maskz_mov_epi32(word >> i, (__m512i)v)
+                               : _mm512_maskz_mov_epi16(word, (__m512i)v));
 #else
-      using Halves = uint16_t __attribute__((vector_size(sizeof v)));
-      const Halves own = (Halves)(0x20001u << 2 * (Words)kLane);
-      v &= (Words)((uint16_t(word >> i) & own) == own);
+    using Halves = uint16_t __attribute__((vector_size(sizeof v)));
+    if constexpr (sizeof(T) == 4)
+      v &= ~(Words)((word & 1u << (Words)(kLane + i)) == 0);
+    else
+      v &= ~(Words)((uint16_t(word >> i) & (Halves)(0x20001u << 2 * (Words)kLane)) == 0);
 #endif
-    }
     std::memcpy(to + i, &v, sizeof v);
   }
 }

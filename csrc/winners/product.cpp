@@ -58,7 +58,14 @@ void sum_bags(const Bags<T>& bags, const Table<T>& table, const T* bias, T* out)
   parallel_parts(parts, [&](i64 part) {
     if (share_columns) return sum_block(0, bags.count, runs * part / parts, runs * (part + 1) / parts);
     const sparse::Range own = bags.share(part, parts);
-    sum_block(own.begin, own.end, 0, runs);
+    if (bias || 2 * bags.entries() > bags.count) return sum_block(own.begin, own.end, 0, runs);
+    // Most bags are empty, and each run of those is cleared at once.
+    for (i64 bag = own.begin; bag < own.end; bag++) {
+      const i64 first = bag;
+      while (bag < own.end && bags.start(bag + 1) == bags.start(bag)) bag++;
+      std::fill_n((char*)(out + first * table.columns), (bag - first) * table.columns * sizeof(T), 0);
+      if (bag < own.end) sum_block(bag, bag + 1, 0, runs);
+    }
   });
 }
 
