@@ -30,6 +30,8 @@ struct Table {
     columns - first >= kStripColumns ? copy(kStripColumns) : copy(columns - first);
   }
 
+  i64 bytes() const { return rows * columns * sizeof(T); }
+
   // Whether `reads` of rows take fewer cycles from strips that are packed `copies` times, if that adds
   // `extra`.
   bool strips_pay(double reads, i64 copies, double extra) const {
@@ -44,11 +46,10 @@ struct Table {
  private:
   // What one core spends on a cache line of the table where it lies.
   double line_cycles() const {
-    const i64 bytes = rows * columns * sizeof(T);
-    if (bytes <= 32 << 10) return 1;
-    if (bytes <= 1 << 20) return kLanes == 16 ? 1.6 : 2;
+    if (bytes() <= 32 << 10) return 1;
+    if (bytes() <= 1 << 20) return kLanes == 16 ? 1.6 : 2;
 #ifdef __x86_64__
-    if (__builtin_cpu_is("intel") && bytes > 2 << 20) return 4;  // its third-level cache is further away
+    if (__builtin_cpu_is("intel") && bytes() > 2 << 20) return 4;  // its third-level cache is further away
 #endif
     return 2.5;
   }
