@@ -101,7 +101,7 @@ class _BoostedWinners(nn.Module):
         boost = self._replay.recall() if eager and self.training else None
         count = self.training and boost is None and x.numel() > 0
         if boost is None:
-            boost = (duty_cycle * self.boost_strength).neg_().exp_().flatten()
+            boost = (duty_cycle * self.boost_strength.neg()).exp_().flatten()
             if eager and self.training:
                 self._replay.record(boost)
         out, wins = compete(

@@ -16,7 +16,7 @@ from ...runtime.precision import working_dtype
 
 def contest_shape(x: Tensor, start: int, stop: int) -> tuple[int, int, int]:
     """`x` as `(outer, n, inner)`, where the n elements of dimensions `start` to `stop - 1` compete."""
-    shape = x.shape
+    shape = tuple(x.shape)
     return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
 
 

@@ -11,7 +11,6 @@ from ...runtime.extension import kernels
 from ...runtime.op import contiguous
 from ..products import as_matrix, dense_outer, dense_product, new_output
 from ..selection.cpu import select_winners
-from ..sparse.costs import _dense_cycles
 from . import encoder, screening
 
 # Rough cycles: for a winner in each kernel, whatever the features, and for a call of torch's product.
@@ -80,9 +79,15 @@ def _dense_pays(
     vectors = math.ceil(features / extension.lanes)
     sparse = batch * k * (per_winner + 1.05 * vectors + min(vectors, 16) * dtype.itemsize / 8)
     moved = batch * (2 * k + units + 4 * vectors) + units * vectors * 2 * dtype.itemsize
-    return _TORCH_CALL + moved + 1.25 * batch * units * vectors * _dense_cycles(
-        extension, dtype
-    ) < sparse * bool(features)
+    dense = _TORCH_CALL + moved + batch * units * vectors * _dense_cycles(extension, dtype)
+    return features > 0 and dense < sparse
+
+
+def _dense_cycles(extension: ModuleType, dtype: torch.dtype) -> float:
+    features, name = extension.matrix_features(), "bf16" if dtype is torch.bfloat16 else "fp16"
+    if dtype is torch.float32:
+        return 1.15 if "avx512_amd" in features else 0.65
+    return 0.08 if f"amx_{name}" in features else 0.3 if f"avx512_{name}" in features else 3
 
 
 def _to_dense(values: Tensor, indices: Tensor, units: int) -> Tensor:
