@@ -33,14 +33,15 @@ class MetaRecipe:
     route: str = one_of(*RULES, "iid", "none")
     channels: tuple[int, ...] = (32, 64, 256)
     pool_first: bool = True  # before normalising, which halves the time of a pass
-    percent_on: float = 0.0  # above 0: k-winners
-    steps: int = 6000
-    epochs: int = 30  # of the iid route
-    lr: float = 1e-3
+    winners: bool = True
+    percent_on: float = 0.1
+    steps: int = 9000
+    epochs: int = 10  # of the iid route
+    lr: float = 3e-3
     anneal: bool = True
     augment: bool = True
     reset: bool = True
-    inner_lr: float = 0.01
+    inner_lr: float = 0.03
     classes: int = 8
     shots: int = 3
     queries: int = 2
@@ -107,7 +108,7 @@ class PretrainedLearner(Learner):
     def around(self, features: int, *networks: nn.Module) -> MetaLearner:
         """The method on those networks, with a head for so many features."""
         chosen = self.settings
-        k = max(round(chosen.percent_on * features), 1) if chosen.percent_on else None
+        k = max(round(chosen.percent_on * features), 1) if chosen.winners else None
         rule = chosen.route if chosen.route in RULES else RULES[0]
         options = {"inner_lr": chosen.inner_lr, "rule": rule, "reset": chosen.reset}
         if k and self.on_kernels:

@@ -14,10 +14,13 @@ from ..meta_learner import MetaRecipe, PretrainedLearner
 
 @dataclass(frozen=True)
 class Settings(MetaRecipe):
-    gate_channels: tuple[int, ...] = (16, 16, 32)
+    channels: tuple[int, ...] = (16, 32, 256)
+    gate_channels: tuple[int, ...] = (8, 8, 16)
+    steps: int = 5000
     classes: int = 2
-    shots: int = 2
-    remember: int = 64
+    shots: int = 1
+    queries: int = 8
+    remember: int = 96
 
 
 class OnKernels(PretrainedLearner):
