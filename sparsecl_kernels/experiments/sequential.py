@@ -22,11 +22,11 @@ _TIMED_TASKS = 10
 
 @dataclass(frozen=True)
 class Recipe:
-    hidden: tuple[int, ...] = (400, 400)
+    hidden: tuple[int, ...] = (256, 256)
     heads: str = one_of("usual", "one", "each")  # usually one a task on split scenarios, else one in all
     epochs: float = 4.0
     batch: int = 128
-    lr: float = 1e-3
+    lr: float = 3e-3
     anneal: bool = True
 
 

@@ -50,7 +50,7 @@ class CLNP(Continual):
         model: nn.Module,
         head: nn.Module | None = None,
         *,
-        l1: float | Sequence[float] = 1e-5,
+        l1: float | Sequence[float] = 1e-4,
         margin: float = 0.003,
         recruits: int | Sequence[int] | None = None,
         retraining: float = 1.0,

@@ -14,7 +14,7 @@ from .batches import Batches
 from .continual import Continual, Criterion, check_choice, checked_positive
 from .per_example import mean_gradient_sizes
 
-STRENGTHS = {"mas": 0.03, "ewc": 1000.0, "si": 100.0}
+STRENGTHS = {"mas": 0.03, "ewc": 3000.0, "si": 100.0}
 ANCHORS = "latest", "each"
 
 

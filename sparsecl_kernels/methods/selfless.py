@@ -23,7 +23,7 @@ REGULARISERS = {
     "sni": 5e-5,
     "l1": 1e-3,
     "decov": 1e-3,
-    "l1-weights": 1e-4,
+    "l1-weights": 2e-5,
     "none": 0.0,
 }
 DISCOUNTS = "max", "sum"

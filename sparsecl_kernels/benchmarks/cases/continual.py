@@ -21,7 +21,7 @@ from ..case import Case, Race, assert_matches
 
 _PIXELS, _CLASSES = 784, 10
 _RATE = 1e-5
-_FINISHED, _TAKEN = 9, (125, 50)  # tasks, and the units that each holds: about as on permuted MNIST
+_FINISHED, _TAKEN = 9, (110, 40)  # tasks, and the units that each holds: about as on permuted MNIST
 
 Step = Callable[[], Tensor]
 

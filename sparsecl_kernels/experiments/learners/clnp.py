@@ -16,14 +16,14 @@ from ..sequential import Recipe, SequentialLearner
 
 @dataclass(frozen=True)
 class Settings(Recipe):
-    hidden: tuple[int, ...] = (1500, 600)
-    recruits: tuple[int, ...] = (192, 96)
+    hidden: tuple[int, ...] = (1600, 640)
+    recruits: tuple[int, ...] = (160, 64)
     epochs: float = 3.0
     batch: int = 256
-    lr: float = 4e-3
-    l1: tuple[float, ...] = (2e-5,)
+    lr: float = 8e-3
+    l1: tuple[float, ...] = (1e-4,)
     margin: float = 0.003
-    retraining: float = 1.0
+    retraining: float = 3.0
 
 
 class OnKernels(SequentialLearner):

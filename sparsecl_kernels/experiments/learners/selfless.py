@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ...methods import Selfless
 from ...methods.continual import MakeOptimizer
-from ...methods.importance import STRENGTHS
 from ...methods.selfless import DISCOUNTS, REGULARISERS
 from ..learner import one_of
 from ..sequential import InPlainTorch, Recipe, SequentialLearner
 
+_STRENGTHS = {"mas": 0.02, "ewc": 30.0, "si": 20.0}  # under SGD, which diverges on a stiff penalty
 _COUNTED_IMAGES = 1000  # of each task, for the share of active units
 
 
@@ -25,7 +25,7 @@ class Settings(Recipe):
     batch: int = 200
     lr: float = 0.03
     optimizer: str = one_of("sgd", "adam")
-    measure: str = one_of(*STRENGTHS)
+    measure: str = one_of(*_STRENGTHS)
     strength: float = 0.0  # by default, one that suits the measure
     regulariser: str = one_of(*REGULARISERS)
     inhibition: float = 0.0  # by default, one that suits the regulariser
@@ -64,7 +64,7 @@ class OnKernels(SequentialLearner):
             model,
             head,
             measure=chosen.measure,
-            strength=chosen.strength or None,
+            strength=chosen.strength or _STRENGTHS[chosen.measure],
             regulariser=chosen.regulariser,
             inhibition=chosen.inhibition or None,
             discount=chosen.discount,
