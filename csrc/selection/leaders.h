@@ -7,9 +7,9 @@
 
 namespace sparsecl::selection {
 
-// Below this many elements for each winner, slices are skipped too seldom to be worth listing.
 constexpr i64 kShortestSlice = std::max(4 * kLanes, kWordBits), kSkippedSlice = 2 * kShortestSlice;
 
+// With fewer slices than winners, or only a handful, too few are skipped to be worth listing the others.
 inline bool skips_slices(i64 n, i64 k) { return n >= std::max<i64>(k, 6) * kSkippedSlice; }
 
 inline bool has_few_winners(i64 n, i64 k) {

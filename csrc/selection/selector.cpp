@@ -37,8 +37,8 @@ void Selector::list(i64 rows, i64* positions) const {
 
 i64 Selector::rows_together() const {
   constexpr i64 kCached = 1 << 16;  // elements
-  return n_ * kLanes <= kCached && (has_few_winners(n_, k_) || network_pays(n_, k_, kLanes, false)) ? kLanes
-                                                                                                    : 1;
+  const bool uses_lanes = has_few_winners(n_, k_) || network_pays(n_, k_, kLanes, false);
+  return uses_lanes && n_ * kLanes <= kCached ? kLanes : 1;
 }
 
 bool Selector::suits_lanes(i64 lanes) const { return network_pays(n_, k_, lanes, true); }

@@ -1,12 +1,11 @@
 // The k-winners ops.
 #include "exported.h"
 #include "ranking.h"
-#include "row.h"
 
 namespace sparsecl::selection {
 namespace {
 
-// Rows at a time, where they are worth a thread.
+// How many rows are worth a thread. Threads share each long row instead.
 i64 row_grain(Shape shape) {
   return rows_are_long(shape.outer, shape.n) ? shape.outer : kElementsPerThread / shape.n;
 }

@@ -65,10 +65,11 @@ SPARSECL_INLINE void copy_marked(const T* from, uint32_t word, T* to) {
                                : _mm512_maskz_mov_epi16(word, (__m512i)v));
 #else
     using Halves = uint16_t __attribute__((vector_size(sizeof v)));
+    const uint16_t bits = word >> i;
     if constexpr (sizeof(T) == 4)
-      v &= ~(Words)((word & 1u << (Words)(kLane + i)) == 0);
+      v &= ~(Words)((word & splat(1u) << (Words)(kLane + i)) == 0);
     else
-      v &= ~(Words)((uint16_t(word >> i) & (Halves)(0x20001u << 2 * (Words)kLane)) == 0);
+      v &= ~(Words)((bits & (Halves)(splat(0x20001u) << 2 * (Words)kLane)) == 0);
 #endif
     std::memcpy(to + i, &v, sizeof v);
   }
