@@ -53,6 +53,7 @@ class Continual(nn.Module):
         self.memory = Memory(self.device)
         self.num_tasks, self.task_is_open = 0, False  # an open task's number is `num_tasks`
         self.step_seconds = math.nan  # on average, in the latest call of `learn`
+        self._new_head: list[Tensor] = []  # as `begin_task` drew it
 
     @property
     def device(self) -> torch.device:
@@ -121,12 +122,17 @@ class Continual(nn.Module):
         self._resize_heads(self.num_tasks + 1)
         self.zero_grad()
         self.prepare(batches)
+        self._new_head = [each.detach().clone() for each in self.heads[1:][-1:].parameters()]
         self.task_is_open = True
 
     def end_task(self, data: Data | None = None, validation: Data | None = None) -> int:
         """Secures what the open task learned from `data`, and returns its number."""
         if not self.task_is_open:
             raise ValueError("no task is open; call begin_task before end_task")
+        pairs = zip(self.heads[-1:].parameters(), self._new_head, strict=False)
+        unmoved = [now.equal(new.to(now)) for now, new in pairs if now.grad is not None and now.grad.any()]
+        if unmoved and all(unmoved):
+            raise ValueError("the task's head was never trained; make the optimiser after begin_task")
         self.zero_grad()
         with evaluating(self):
             self.consolidate(self._batches(data), self._batches(validation))

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,16 +37,25 @@ def mean_gradient_sizes(
     sums = {each: torch.zeros_like(widened(each.detach())) for each in parameters}
     layers: list[nn.Module] | None = None
     count = 0
-    for x, y in batches:
-        if layers is None:
-            layers = _seen_once(model, x[:1], sums)
-        done = _add_outer_products(model, layers, x, y, scores, size, sums)
-        rest = {name: each for name, each in model.named_parameters() if each in sums and each not in done}
-        for gradients in _gradients(model, rest, x, y, scores) if rest else ():
-            for name, each in gradients.items():
-                sums[rest[name]] += size(widened(each)).sum(0)
-        count += len(x)
+    with differentiable_in_evaluation(model):
+        for x, y in batches:
+            if layers is None:
+                layers = _seen_once(model, x[:1], sums)
+            done = _add_outer_products(model, layers, x, y, scores, size, sums)
+            rest = {
+                name: each for name, each in model.named_parameters() if each in sums and each not in done
+            }
+            for gradients in _gradients(model, rest, x, y, scores) if rest else ():
+                for name, each in gradients.items():
+                    sums[rest[name]] += size(widened(each)).sum(0)
+            count += len(x)
     return {each: total.div_(count) for each, total in sums.items()}
+
+
+def differentiable_in_evaluation(model: nn.Module) -> AbstractContextManager[Any]:
+    """cuDNN's recurrent layers are not."""
+    recurrent = any(isinstance(each, nn.RNNBase) for each in model.modules())
+    return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
 
 
 @contextmanager
@@ -156,7 +165,6 @@ def _one_by_one(
     model: nn.Module, parameters: dict[str, nn.Parameter], x: Tensor, y: Tensor, scores: Scores
 ) -> Iterator[dict[str, Tensor]]:
     for example, target in zip(x.split(1), y.split(1), strict=True):
-        with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no backward pass in evaluation mode
-            score = scores(model(example), target)[0]
+        score = scores(model(example), target)[0]
         gradients = torch.autograd.grad(score, list(parameters.values()), materialize_grads=True)
         yield {name: each.to_dense()[None] for name, each in zip(parameters, gradients, strict=True)}

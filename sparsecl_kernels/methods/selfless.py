@@ -13,6 +13,7 @@ from ..runtime.precision import widened
 from .batches import Batches, Data
 from .continual import check_choice, checked_positive
 from .importance import Anchored
+from .per_example import differentiable_in_evaluation
 from .task_inference import evaluating
 
 # With the usual strength of each.
@@ -115,7 +116,7 @@ class Selfless(Anchored):
             raise ValueError(f"{self.regulariser} measures importance on data; pass the task's to end_task")
         sums, count = dict[int, Any](), 0
         for x, y in data:
-            with self._watching() as activities:
+            with differentiable_in_evaluation(self), self._watching() as activities:
                 outputs = self(x)
             live = [each for each in activities if each.requires_grad]
             grads = torch.autograd.grad(self.scores(outputs, y).sum(), live, materialize_grads=True)

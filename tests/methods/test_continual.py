@@ -144,6 +144,30 @@ def test_a_task_leaves_earlier_heads_alone_and_must_be_named():
         method(x, 2)
 
 
+def test_a_head_that_the_optimiser_missed_is_noticed():
+    method = built("finetune", heads=True)
+    optimizer = torch.optim.SGD(method.parameters(), 0.1)
+    method.learn(task(0, 16))
+    method.begin_task()
+    method.loss(*task(1).tensors).backward()
+    method.step(optimizer)
+    with pytest.raises(ValueError, match="after begin_task"):
+        method.end_task()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", METHODS)
+def test_a_gpu_learns_what_a_cpu_does(name):
+    methods = [method := built(name).double(), copy.deepcopy(method).cuda()]
+    for number in range(2):
+        data = [(x.double(), y) for x, y in DataLoader(task(number), 64)]
+        for each in methods:
+            each.learn(data, lr=0.01)
+    torch.testing.assert_close(
+        *(each.state_dict() for each in methods), check_device=False, rtol=1e-3, atol=1e-5
+    )
+
+
 def test_heads_that_were_made_sparse_load_too(tmp_path):
     method, x = built("finetune", heads=True), torch.randn(2, FEATURES)
     for number in range(2):
