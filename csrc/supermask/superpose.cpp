@@ -43,11 +43,17 @@ struct Mixer {
     constexpr int kPerWord = kWordBits / kLanes;
     for (i64 word = 0; word < words; word++) {
       Floats own[kPerWord] = {};
-      for (i64 task = 0; task < tasks; task++)
-        for (int i = 0; i < kPerWord; i++)
-          own[i] +=
-              select(lane_bits(stack + task * size + first + word, i * kLanes), splat(alpha[task]), Floats{});
-      std::copy_n(own, kPerWord, sums + word * kPerWord);
+      for (i64 task = 0; task < tasks; task++) {
+        const Words bits = splat(stack[task * size + first + word]);
+        const Floats share = splat(alpha[task]);
+#pragma GCC unroll 8
+        for (int i = 0; i < kPerWord; i++) {
+          const Words bit = 1u << (Words)(i * kLanes + kLane);
+          own[i] += (Floats)((Ints)share & ((bits & bit) == bit));
+        }
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < kPerWord; i++) sums[word * kPerWord + i] = own[i];
     }
   }
 

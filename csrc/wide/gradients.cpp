@@ -86,29 +86,34 @@ struct Walk {
       if (firings.empty()) continue;
       const float* a = outputs.of(sample);
       if (layer.stripes <= kFewStripes)
-        one_by_one(firings, a);
+        by_bundles(firings, a);
       else
         for (i64 first = 0; first < layer.stripes; first += block)
-          in_vectors(firings, a, first, std::min(first + block, layer.stripes), last_slot);
+          by_stripes(firings, a, first, std::min(first + block, layer.stripes), last_slot);
     }
   }
 
-  void one_by_one(const Firings& firings, const float* a) const {
+  void by_bundles(const Firings& firings, const float* a) const {
     const i64 stripes = layer.stripes;
-    firings.visit([&](const Firing& firing, const Firing&) {
-      const float factor = outer ? value[firing.place] : 0;
-      float dot = 0;
+    firings.visit_bundles(layer, [&](const Bundle& bundle) {
+      const Floats factors = outer ? bundle.pick(value) : Floats{};
+      Floats sums = {};
+      alignas(64) float terms[kFewStripes][kLanes];
       for (i64 stripe = 0; stripe < stripes; stripe++) {
-        const Synapse synapse = layer.synapse(firing.unit, stripe);
-        const float found = a[synapse.target];
-        dot += synapse.if_kept(weights.at(synapse.word, firing.unit.index, stripe) * found);
-        if (factor != 0) outer[slot[firing.place] * stripes + stripe] += synapse.if_kept(factor * found);
+        const Words words = bundle.keys.words(layer.key(stripe));
+        const LaneBits kept = bundle.kept(stripe);
+        const Floats found = gather(kept, a, layer.targets_within(words, stripe));
+        if (dots) sums += select(kept, weights.of_units(words, bundle.units, stripe), Floats{}) * found;
+        store(terms[stripe], select(kept & to_bits(factors != 0), factors * found, Floats{}));
       }
-      if (dots) dots[firing.place] = dot;
+      for (i64 lane = 0; dots && lane < bundle.count; lane++) dots[bundle.places[lane]] = sums[lane];
+      for (i64 stripe = 0; outer && stripe < stripes; stripe++)
+        for (i64 lane = 0; lane < bundle.count; lane++)
+          outer[slot[bundle.places[lane]] * stripes + stripe] += terms[stripe][lane];
     });
   }
 
-  void in_vectors(const Firings& firings, const float* a, i64 first, i64 last, i64 last_slot) const {
+  void by_stripes(const Firings& firings, const float* a, i64 first, i64 last, i64 last_slot) const {
     const i64 stripes = layer.stripes;
     firings.visit([&](const Firing& firing, const Firing& later) {
       const Unit unit = firing.unit;

@@ -11,35 +11,39 @@ namespace sparsecl::wide {
 
 constexpr uint32_t kGolden = 0x9E3779B9, kFactorA = 0x85EBCA6B, kFactorB = 0xC2B2AE35, kSignBit = 0x80000000;
 constexpr i64 kSynapsesPerThread = 1 << 14;
+constexpr i64 kSumsPerThread = 256;  // with fewer, threads would mostly write to each other's cache lines
 
-constexpr uint32_t mix(uint32_t word) {
+template <class Word>
+SPARSECL_INLINE Word mix(Word word) {
   word = (word ^ word >> 16) * kFactorA;
   word = (word ^ word >> 13) * kFactorB;
   return word ^ word >> 16;
 }
 
-// An input unit, and its two keys.
-struct Unit {
-  i64 index;
-  uint32_t first, second;
+template <class V, class At, size_t... I>
+SPARSECL_INLINE V from_each(At at, std::index_sequence<I...>) {
+  return V{at(I)...};
+}
+
+// The vector whose lane i is `at(i)`.
+template <class V, class At>
+SPARSECL_INLINE V from_each(At at) {
+  return from_each<V>(at, std::make_index_sequence<kLanes>());
+}
+
+// An input unit and its two keys, or a vector of each.
+template <class Word>
+struct Keyed {
+  Word index, first, second;
 
   // The top bit of a synapse's word is its sign, and the rest is its place in its stripe.
   template <class Keys>
-  SPARSECL_INLINE Keys words(Keys stripe_keys) const {
-    const Keys word = (stripe_keys ^ first) * kFactorA;
+  SPARSECL_INLINE auto words(Keys stripe_keys) const {
+    const auto word = (stripe_keys ^ first) * kFactorA;
     return (word ^ word >> 16 ^ second) * kFactorB;
   }
 };
-
-struct Synapse {
-  uint32_t word, target, kept;  // `kept` has every bit set, or none
-
-  // Without a branch, which a mask would make random.
-  SPARSECL_INLINE float if_kept(float term) const {
-    const uint32_t bits = load_as<uint32_t>(&term) & kept;
-    return load_as<float>(&bits);
-  }
-};
+using Unit = Keyed<uint32_t>;
 
 // The fields of `Wiring`, in order.
 using Sizes = std::array<i64, 5>;
@@ -85,8 +89,9 @@ class Layer {
     return stripe;
   }
 
-  Unit unit(i64 index) const {
-    const uint32_t first = mix(uint32_t(index) ^ key0_);
+  template <class Word>
+  SPARSECL_INLINE Keyed<Word> keyed(Word index) const {
+    const Word first = mix(index ^ key0_);
     return {index, first, mix(first ^ key1_)};
   }
 
@@ -102,6 +107,13 @@ class Layer {
     return start + high - (Words)carries;
   }
 
+  // The same for the words of several units in one stripe.
+  SPARSECL_INLINE Words targets_within(Words words, i64 stripe) const {
+    Words high, low;
+    multiply_wide(starts_[stripe + 1] - starts_[stripe], words << 1, high, low);
+    return starts_[stripe] + high;
+  }
+
   // Which of a unit's synapses in a vector of stripes exist.
   SPARSECL_INLINE LaneBits kept(i64 unit, i64 stripe) const {
     const LaneBits inside = first_lanes(stripes - stripe);
@@ -109,13 +121,6 @@ class Layer {
     const uint64_t bit = unit * stripes + stripe, word = bit / 32;
     const uint64_t pair = i64(word) + 1 < mask_words_ ? load_as<uint64_t>(mask_ + word) : mask_[word];
     return pair >> bit % 32 & inside;
-  }
-
-  SPARSECL_INLINE Synapse synapse(const Unit& unit, i64 stripe) const {
-    const uint32_t word = unit.words(keys_[stripe]), size = starts_[stripe + 1] - starts_[stripe];
-    const uint64_t bit = unit.index * stripes + stripe;
-    return {word, starts_[stripe] + uint32_t(uint64_t(word << 1) * size >> 32),
-            mask_ ? -(mask_[bit / 32] >> bit % 32 & 1) : ~0u};
   }
 
   SPARSECL_INLINE void prefetch_mask(i64 unit, i64 stripe) const {
@@ -145,10 +150,8 @@ struct SeededWeights {
   SPARSECL_INLINE Floats times(float value, Words words, i64, i64) const {
     return (Floats)((Words)splat(value * scale) ^ (words & kSignBit));
   }
-  float at(uint32_t word, i64, i64) const {
-    const uint32_t bits = load_as<uint32_t>(&scale) ^ (word & kSignBit);
-    return load_as<float>(&bits);
-  }
+  SPARSECL_INLINE Floats of_units(Words words, const uint32_t*, i64) const { return times(1, words, 0, 0); }
+  float at(uint32_t word, i64, i64) const { return word & kSignBit ? -scale : scale; }
   void prefetch(i64, i64) const {}
 };
 
@@ -164,6 +167,14 @@ struct StoredWeights {
   SPARSECL_INLINE Floats times(float value, Words, i64 unit, i64 stripe) const {
     const i64 first = unit * stripes + stripe;
     return value * load(data + first, count - first);
+  }
+  // The weights of a vector of units in one stripe.
+  SPARSECL_INLINE Floats of_units(Words, const uint32_t* units, i64 stripe) const {
+    const auto weight = [&](int lane) { return data[units[lane] * stripes + stripe]; };
+    if constexpr (std::is_same_v<T, float>)
+      return from_each<Floats>(weight);
+    else
+      return decode(from_each<Shorts>([=](int lane) { return weight(lane).bits; }), T{});
   }
   float at(uint32_t, i64 unit, i64 stripe) const { return to_float(data[unit * stripes + stripe]); }
   SPARSECL_INLINE void prefetch(i64 unit, i64 stripe) const {
@@ -195,7 +206,8 @@ struct GradientRows {
 template <class Body>
 void share_gradient(const Layer& layer, const GradientRows& rows, i64 work, float* out, Body&& body) {
   const i64 total = work + rows.count * layer.stripes / 4;
-  parallel_for(rows.count, kSynapsesPerThread * rows.count / (total + 1), [&](i64 first, i64 last) {
+  const i64 grain = std::max(kSynapsesPerThread * rows.count / (total + 1), kSumsPerThread / layer.stripes);
+  parallel_for(rows.count, grain, [&](i64 first, i64 last) {
     std::fill(out + first * layer.stripes, out + last * layer.stripes, 0.f);
     body(first, last);
   });

@@ -30,7 +30,7 @@ class Outputs {
   template <class Body>
   SPARSECL_INLINE void for_each_hit(i64 index, Body&& body) const {
     constexpr i64 kRun = 64;  // tested before any branch, since hits are rare and come at random
-    const Unit unit = layer_.unit(index);
+    const Unit unit = layer_.keyed(uint32_t(index));
     for (i64 first = 0; first < count_; first += kRun) {
       uint64_t hits = 0;
       for (i64 i = first; i < std::min(first + kRun, count_); i += kLanes) {

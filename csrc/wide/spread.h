@@ -6,8 +6,9 @@
 
 namespace sparsecl::wide {
 
-constexpr i64 kAhead = 8;       // winners between a prefetch and its use
-constexpr i64 kFewStripes = 4;  // which are followed one by one, since they would leave a vector nearly empty
+constexpr i64 kAhead = 8;  // winners between a prefetch and its use
+// So few would leave a vector of stripes nearly empty, and the lanes go to winners instead.
+constexpr i64 kFewStripes = kLanes == 16 ? 7 : 4;
 
 // How many stripes make a block. Its outputs fit the cache, unless that left too short a run of each row.
 inline i64 block_stripes(const Layer& layer) {
@@ -21,20 +22,45 @@ struct Firing {
   i64 place;
 };
 
+// A vector of firings. Lanes from `count` on repeat the last, and keep no synapse.
+struct Bundle {
+  Keyed<Words> keys;
+  const uint32_t* units;
+  const i64* places;
+  i64 count;
+  Words synapses;  // a bit for each that exists
+
+  SPARSECL_INLINE LaneBits kept(i64 stripe) const {
+    return to_bits((Ints)(synapses << int(31 - stripe)) < 0);
+  }
+  SPARSECL_INLINE Floats pick(const float* values) const {
+    return from_each<Floats>([&](int lane) { return values[places[lane]]; });
+  }
+};
+
 // One sample's winners at a time.
 class Firings {
  public:
-  explicit Firings(i64 k) : all_(k + kAhead) {}
+  explicit Firings(i64 k) : room_(k + kPadding), places_(room_), words_(3 * room_) {}
 
   // Takes the wanted ones among the places from `begin` to `end`.
   template <class UnitAt, class IsWanted>
   void take(const Layer& layer, i64 begin, i64 end, UnitAt unit_at, IsWanted is_wanted) {
-    Firing* const all = all_.data();
+    i64* const places = places_.data();
+    uint32_t* const units = words_.data();
     i64 count = 0;
-    for (i64 place = begin; place < end; place++) all[count].place = place, count += is_wanted(place);
-    for (i64 i = 0; i < count; i++) all[i].unit = layer.unit(unit_at(all[i].place));
-    if (count && layer.stripes > kFewStripes) std::fill_n(all + count, kAhead, all[count - 1]);
+    for (i64 place = begin; place < end; place++) {
+      places[count] = place, units[count] = unit_at(place);
+      count += is_wanted(place);
+    }
     count_ = count;
+    if (!count) return;
+    std::fill_n(places + count, kPadding, i64(places[count - 1]));
+    std::fill_n(units + count, kPadding, uint32_t(units[count - 1]));
+    for (i64 i = 0; i < count; i += kLanes) {
+      const Keyed<Words> keys = layer.keyed(load(units + i));
+      store(units + room_ + i, keys.first), store(units + 2 * room_ + i, keys.second);
+    }
   }
 
   // Those whose value is not zero.
@@ -46,15 +72,36 @@ class Firings {
 
   bool empty() const { return !count_; }
 
-  // Calls `body(firing, one that comes later)`. With few stripes, the second is not to be read.
+  // Calls `body(firing, one that comes later)`. The second has no keys.
   template <class Body>
   SPARSECL_INLINE void visit(Body&& body) const {
-    for (const Firing *firing = all_.data(), *end = firing + count_; firing < end; firing++)
-      body(*firing, firing[kAhead]);
+    const i64* const places = places_.data();
+    const uint32_t *const units = words_.data(), *const firsts = units + room_,
+                          *const seconds = firsts + room_;
+    for (i64 i = 0, count = count_; i < count; i++)
+      body(Firing{{units[i], firsts[i], seconds[i]}, places[i]},
+           Firing{{units[i + kAhead], 0, 0}, places[i + kAhead]});
+  }
+
+  // For a layer with few stripes.
+  template <class Body>
+  SPARSECL_INLINE void visit_bundles(const Layer& layer, Body&& body) const {
+    for (i64 i = 0; i < count_; i += kLanes) {
+      const uint32_t* const units = &words_[i];
+      const Words synapses = from_each<Words>([&](int lane) { return layer.kept(units[lane], 0); });
+      body(Bundle{{load(units), load(units + room_), load(units + 2 * room_)},
+                  units,
+                  &places_[i],
+                  std::min<i64>(count_ - i, kLanes),
+                  select(first_lanes(count_ - i), synapses, Words{})});
+    }
   }
 
  private:
-  Scratch<Firing> all_;
+  static constexpr i64 kPadding = std::max<i64>(kAhead, kLanes);
+  const i64 room_;
+  const Scratch<i64> places_;
+  const Scratch<uint32_t> words_;  // the units, then each of their keys
   i64 count_ = 0;
 };
 
@@ -85,16 +132,23 @@ class Queue {
 template <class Weights, class Add>
 void spread_block(const Layer& layer, const Weights weights, const Firings& firings, const float* values,
                   i64 first, i64 last, const Add add) {
-  if (layer.stripes <= kFewStripes)
-    return firings.visit([&](const Firing& firing, const Firing&) {
-      const float value = values[firing.place];
-      for (i64 stripe = first; stripe < last; stripe++) {
-        const Synapse synapse = layer.synapse(firing.unit, stripe);
-        add(synapse.target, synapse.if_kept(value * weights.at(synapse.word, firing.unit.index, stripe)));
-      }
-    });
   Queue queue;
   i64 length = 0;
+  const auto push = [&](LaneBits kept, Words targets, Floats terms) __attribute__((always_inline)) {
+    length = queue.push(length, kept, targets, terms);
+    if (length >= Queue::kRoom) queue.drain(std::exchange(length, 0), add);
+  };
+  if (layer.stripes <= kFewStripes) {
+    firings.visit_bundles(layer, [&](const Bundle& bundle) {
+      const Floats factors = bundle.pick(values);
+      for (i64 stripe = first; stripe < last; stripe++) {
+        const Words words = bundle.keys.words(layer.key(stripe));
+        push(bundle.kept(stripe), layer.targets_within(words, stripe),
+             factors * weights.of_units(words, bundle.units, stripe));
+      }
+    });
+    return queue.drain(length, add);
+  }
   firings.visit([&](const Firing& firing, const Firing& later) {
     const Unit unit = firing.unit;
     const float value = values[firing.place];
@@ -102,9 +156,8 @@ void spread_block(const Layer& layer, const Weights weights, const Firings& firi
     for (i64 stripe = first; stripe < last; stripe += kLanes) {
       weights.prefetch(later.unit.index, stripe);
       const Words words = layer.words(unit, stripe);
-      length = queue.push(length, layer.kept(unit.index, stripe), layer.targets(words, stripe),
-                          weights.times(value, words, unit.index, stripe));
-      if (length >= Queue::kRoom) queue.drain(std::exchange(length, 0), add);
+      push(layer.kept(unit.index, stripe), layer.targets(words, stripe),
+           weights.times(value, words, unit.index, stripe));
     }
   });
   queue.drain(length, add);
