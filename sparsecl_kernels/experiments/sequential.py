@@ -75,6 +75,10 @@ class SequentialLearner(Learner):
         """In place of the method's own."""
         return None
 
+    def schedule(self, task: Task) -> tuple[float, float]:
+        """The epochs and the rate of a task."""
+        return self.settings.epochs, self.settings.lr
+
     def learn(self, task: Task) -> Tensors:
         chosen, train, validation = self.settings, task.train, None
         if self.held_out:
@@ -82,11 +86,12 @@ class SequentialLearner(Learner):
             rows = train.sample(len(train), task.number).rows
             validation = Passes(replace(train, rows=rows[:count]), chosen.batch)
             train = replace(train, rows=rows[count:])
+        epochs, lr = self.schedule(task)
         self.method.learn(
             Passes(train, chosen.batch),
             validation,
-            epochs=chosen.epochs,
-            lr=chosen.lr,
+            epochs=epochs,
+            lr=lr,
             anneal=chosen.anneal,
             optimizer=self.optimizer(),
         )

@@ -13,7 +13,6 @@ from .batches import Batches
 from .continual import Continual, Criterion, checked_positive
 
 DIVERGENCE_WEIGHT = 0.001
-GAIN = 10.0
 
 
 class BayesByBackprop(Continual):
@@ -96,7 +95,7 @@ class UCB(BayesByBackprop):
         model: nn.Module,
         head: nn.Module | None = None,
         *,
-        gain: float = GAIN,
+        gain: float = 10.0,
         constant_rate: bool = False,
         **options: Any,
     ) -> None:

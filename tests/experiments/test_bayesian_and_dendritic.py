@@ -8,13 +8,18 @@ from sparsecl_kernels.experiments.runner import Request, Run
 from .files import arrays, write_npz
 
 SMALL = {"hidden": "96", "epochs": "4", "batch": "48", "lr": "0.02"}
+SETTINGS = {
+    "ucb": {"fewest_steps": "30", "first_lr": "0.02"},
+    "ucb-prune": {"fewest_steps": "30"},
+    "dendrites": {},
+}
 
 
 @pytest.mark.parametrize("plain", [False, True])
-@pytest.mark.parametrize("method", ["ucb", "ucb-prune", "dendrites"])
+@pytest.mark.parametrize("method", SETTINGS)
 def test_each_learner_keeps_two_tasks_and_resumes(method, plain, tmp_path):
     data = write_npz(tmp_path / "toy.npz", *arrays())
-    request = Request(method, "permuted", 2, data, settings=SMALL, plain=plain)
+    request = Request(method, "permuted", 2, data, settings=SMALL | SETTINGS[method], plain=plain)
     first = Run(request, tmp_path / "out")
     result = first.finish()
     assert result["accuracy"] > 0.9

@@ -20,7 +20,7 @@ class DendriticRecipe(Recipe):
     heads: str = one_of("one", "each")
     epochs: float = 3.0
     batch: int = 256
-    lr: float = 5e-4
+    lr: float = 8e-4
     segments: int = 0  # 0 is one a task
     density: float = 0.5
     percent_on: float = 0.05
@@ -40,7 +40,7 @@ class OnKernels(SequentialLearner):
     Settings = DendriticRecipe
     default_scenario = "permuted-mnist"
     kind: ClassVar[type[Dendrites]] = Dendrites
-    head_kind: ClassVar[type[nn.Module]] = WinnersLinear
+    head_kind: ClassVar[type[WinnersLinear | nn.Linear]] = WinnersLinear
 
     def network(self) -> nn.Sequential:
         return self.network_for(
@@ -61,7 +61,10 @@ class OnKernels(SequentialLearner):
             k = max(round(chosen.percent_on * outputs), 1)
             layers.append(cls.kind.layer_kind(inputs, outputs, input_density=active / inputs, k=k, **shared))
             active = k
-        return nn.Sequential(nn.Flatten(), *layers, cls.head_kind(chosen.hidden[-1], classes))
+        # Scaled as the hidden layers are. At torch's scale, a sixth of this, it forgets twice as much.
+        head, bound = cls.head_kind(chosen.hidden[-1], classes), (active * chosen.density) ** -0.5
+        nn.init.uniform_(head.weight, -bound, bound)
+        return nn.Sequential(nn.Flatten(), *layers, head)
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Dendrites:
         return self.kind(model, head, whole_segments=self.settings.whole_segments)

@@ -9,9 +9,10 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from ...baselines import bayesian as plain
-from ...methods.ucb import DIVERGENCE_WEIGHT, GAIN, UCB, BayesByBackprop
+from ...methods.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
 from ...ops.gaussian import PRIOR
 from ..learner import one_of, perceptron
+from ..scenarios import Task
 from ..sequential import Recipe, SequentialLearner
 
 
@@ -20,7 +21,7 @@ class BayesianRecipe(Recipe):
     hidden: tuple[int, ...] = (1200,)
     heads: str = one_of("each", "one")
     epochs: float = 1.0
-    lr: float = 2e-3
+    fewest_steps: int = 400  # a small task takes more epochs
     samples: int = 1
     sigma: float = 0.01  # at the start
     divergence_weight: float = DIVERGENCE_WEIGHT
@@ -46,6 +47,10 @@ class BayesianLearner(SequentialLearner):
         names = "samples", "divergence_weight", *self.arguments
         return self.kind(model, head, **{name: getattr(self.settings, name) for name in names})
 
+    def schedule(self, task: Task) -> tuple[float, float]:
+        chosen = self.settings
+        return max(chosen.epochs, chosen.fewest_steps * chosen.batch / len(task.train)), chosen.lr
+
 
 class PlainSampling(BayesByBackprop):
     layer_kind = plain.BayesianLinear
@@ -61,11 +66,17 @@ class PlainUCB(PlainSampling, UCB):
 class OnKernels(BayesianLearner):
     @dataclass(frozen=True)
     class Settings(BayesianRecipe):
-        gain: float = GAIN
+        lr: float = 2e-2
+        first_lr: float = 1e-3  # no sigma scales the first task's rate
+        gain: float = 1.0
         constant_rate: bool = False
 
     kind: ClassVar[type[BayesByBackprop]] = UCB
     arguments = ("gain", "constant_rate")
+
+    def schedule(self, task: Task) -> tuple[float, float]:
+        epochs, lr = super().schedule(task)
+        return epochs, lr if task.number else self.settings.first_lr
 
 
 class Plain(OnKernels):
