@@ -26,11 +26,9 @@ template <int kVectors>
 void multiply(Cell cell, const float* values, const Floats* panels, const float* bias, Floats* sums,
               Lookahead& ahead) {
   const uint16_t* offsets = cell.offsets;
-  auto [line, lines] = ahead.take();
-  const i64 quota = ceil_div(lines, std::max<i64>(cell.end - cell.begin, 1));
+  auto fetcher = ahead.take(cell.end - cell.begin);
   for (const Segment* segment = cell.begin; segment < cell.end; offsets += segment++->length) {
-    for (const i64 left = std::max<i64>(lines - quota, 0); lines > left; lines--)
-      __builtin_prefetch(*line++, 0, 2);
+    fetcher.step();
     prefetch_values(values, segment);
     const float* weights = values + segment->start;
     Floats *out = sums + segment->row * kVectors, sum[kVectors];

@@ -10,9 +10,11 @@
 #include <algorithm>
 #include <vector>
 
-#include "simd.h"
+#include "sparse/registers.h"
 
 namespace sparsecl::convolution {
+
+using sparse::with_constant;
 
 constexpr int kMostVectors = 8;  // in a tile: enough sums to hide an FMA's latency on two ports
 
@@ -70,13 +72,5 @@ struct Tiling {
   i64 lanes() const { return images * bands() * width; }
   i64 count() const { return ceil_div(lanes(), tile.strips * kLanes); }
 };
-
-// Calls `body` with `count`, from 1 to kMost, as a compile-time constant.
-template <int kMost, class Body>
-SPARSECL_INLINE void with_constant(i64 count, Body&& body) {
-  if constexpr (kMost > 1)
-    if (count < kMost) return with_constant<kMost - 1>(count, body);
-  body(std::integral_constant<int, kMost>());
-}
 
 }  // namespace sparsecl::convolution

@@ -215,18 +215,19 @@ void Window::foresee(const T* images, i64 first, i64 count, Lookahead& ahead) co
   const Run *begin = runs_.data() + spans_[middle].first,
             *end = runs_.data() + spans_[middle + per_column - 1].second;
   if (!layout_.channels_last) {
-    const void** line = ahead.append(count * (end - begin));
+    uintptr_t* line = ahead.append(count * (end - begin));
     for (i64 c = first; c < first + count; c++)
       for (const Run* run = begin; run < end; run++)
-        *line++ = images + c * layout_.channel_stride() + run->offset;
+        *line++ = uintptr_t(images + c * layout_.channel_stride() + run->offset);
     return;
   }
   constexpr i64 kLine = 64 / sizeof(T);
   const i64 lines = ceil_div(count, kLine);
   for (const Run* run = begin; run < end; run++) {
-    const void** line = ahead.append(lines * run->length);
+    uintptr_t* line = ahead.append(lines * run->length);
     for (i64 i = 0; i < run->length; i++)
-      for (i64 c = 0; c < lines; c++) *line++ = images + first + run->offset + i * step_ + c * kLine;
+      for (i64 c = 0; c < lines; c++)
+        *line++ = uintptr_t(images + first + run->offset + i * step_ + c * kLine);
   }
 }
 

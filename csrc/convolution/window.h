@@ -1,6 +1,7 @@
 // Moves a tile's pixels between a batch of images, in either memory format, and a panel.
 #pragma once
 
+#include "sparse/lookahead.h"
 #include "stencil.h"
 
 namespace sparsecl::convolution {
@@ -14,21 +15,7 @@ struct Layout {
   i64 pixel_stride() const { return channels_last ? channels : 1; }
 };
 
-// Cache lines that will soon be needed. The inner loop asks for a few at a time, so that memory and
-// arithmetic overlap: a tile touches too many short streams for the hardware to foresee.
-class Lookahead {
- public:
-  // Room for `count` more addresses.
-  const void** append(i64 count) {
-    if (i64(lines_.size()) < size_ + count) lines_.resize(size_ + count);
-    return lines_.data() + std::exchange(size_, size_ + count);
-  }
-  std::pair<const void* const*, i64> take() { return {lines_.data(), std::exchange(size_, 0)}; }
-
- private:
-  std::vector<const void*> lines_;
-  i64 size_ = 0;
-};
+using Lookahead = sparse::Lookahead<1>;
 
 // Where each lane of each vector in a channel's panel lies in the images. Lanes in the padding lie nowhere.
 class Window {

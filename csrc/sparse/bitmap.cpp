@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "binding.h"
+#include "pairs.h"
 
 namespace sparsecl::sparse {
 namespace {
@@ -68,6 +69,34 @@ void bitmap_indices(const Bitmap& bitmap, Buffer crow, Buffer col) {
   });
 }
 
+// Moves a row's half-precision elements from `values` to a dense `line`, or back if that is const. False
+// unless the CPU can do so without widening them.
+template <class Value, class Element>
+bool move_halves([[maybe_unused]] const Bitmap& bitmap, [[maybe_unused]] i64 row,
+                 [[maybe_unused]] Range columns, [[maybe_unused]] Value* values,
+                 [[maybe_unused]] Element* line) {
+#ifdef __AVX512F__
+  if (sizeof(Value) != 2 || !cpu_moves_halves()) return false;
+  const uint64_t* words = bitmap.row_words(row) + columns.begin / 64;
+  values += bitmap.entries_before(row, columns.begin);
+  for (i64 at = 0, width = columns.size(); at < width; at += 32) {
+    const __mmask32 kept = words[at / 64] >> at % 64, inside = _bzhi_u32(~0u, std::min<i64>(width - at, 32));
+    const int count = __builtin_popcount(kept);
+    if constexpr (std::is_const_v<Value>) {
+      _mm512_mask_storeu_epi16(line + at, inside, (__m512i)expand_halves(kept, values));
+    } else {
+      __m512i v = (__m512i)load_halves(kept, line + at);
+      asm("vpcompressw %0, %0%{%1%}" : "+v"(v) : "Yk"(kept));
+      _mm512_mask_storeu_epi16(values, _bzhi_u32(~0u, count), v);
+    }
+    values += count;
+  }
+  return true;
+#else
+  return false;
+#endif
+}
+
 // Fills `out`, `rows` by `columns`, with the part of the weight that starts at the given corner.
 void expand_strip(const Bitmap& bitmap, Buffer weight, bool packed, i64 first_row, i64 rows, i64 first_column,
                   i64 columns, Buffer out) {
@@ -83,10 +112,11 @@ void expand_strip(const Bitmap& bitmap, Buffer weight, bool packed, i64 first_ro
       parallel_for(rows, rows_per_thread(columns), [=, &bitmap](i64 begin, i64 end) {
         const Range strip{first_column, first_column + columns};
         for (i64 row = begin; row < end; row++)
-          Walk(bitmap, from, first_row + row, strip)
-              .run([strip, line = to + row * columns](i64 column, const auto& v) {
-                store_elements(line + (column - strip.begin), v[0], strip.end - column);
-              });
+          if (!(packed && move_halves(bitmap, first_row + row, strip, from, to + row * columns)))
+            Walk(bitmap, from, first_row + row, strip)
+                .run([strip, line = to + row * columns](i64 column, const auto& v) {
+                  store_elements(line + (column - strip.begin), v[0], strip.end - column);
+                });
       });
     });
   });
@@ -102,10 +132,11 @@ void compress_strip(const Bitmap& bitmap, Buffer strip, i64 first_row, i64 rows,
     T* to = moved<T>(values, strip, bitmap.nnz());
     parallel_for(rows, rows_per_thread(bitmap.columns), [=, &bitmap](i64 begin, i64 end) {
       for (i64 row = begin, width = bitmap.columns; row < end; row++)
-        walk_rows<1, true>(bitmap, to, first_row + row,
-                           [width, line = from + row * width](i64 column, auto& v) {
-                             v[0] = load_elements(line + column, width - column);
-                           });
+        if (!move_halves(bitmap, first_row + row, {0, width}, to, from + row * width))
+          walk_rows<1, true>(bitmap, to, first_row + row,
+                             [width, line = from + row * width](i64 column, auto& v) {
+                               v[0] = load_elements(line + column, width - column);
+                             });
     });
   });
 }

@@ -14,6 +14,13 @@ struct Bitmap {
   i64 nnz() const { return offset.back(); }
   const uint64_t* row_words(i64 row) const { return words.data() + row * stride; }
 
+  // `column` is a multiple of 64.
+  i64 entries_before(i64 row, i64 column) const {
+    i64 count = offset[row];
+    for (i64 word = 0; word < column / 64; word++) count += __builtin_popcountll(row_words(row)[word]);
+    return count;
+  }
+
   i64 rows, columns, stride;
   std::vector<uint64_t> words;
   std::vector<i64> offset;  // the entries before each row
@@ -83,11 +90,10 @@ class RowWalk {
       return weight + (kPacked ? bitmap.offset[row] : row * bitmap.columns);
     };
     for (int r = 0; r < R; r++) {
-      at_[r] = start(row + r) + (kPacked ? 0 : columns.begin);
+      at_[r] =
+          kPacked ? weight + bitmap.entries_before(row + r, columns.begin) : start(row + r) + columns.begin;
       // A reader may run into the next row, which is quicker than stopping short.
       end_[r] = start(kReads ? bitmap.rows : row + r + 1);
-      for (i64 word = 0; kPacked && word < columns.begin / 64; word++)
-        at_[r] += __builtin_popcountll(words_[r * stride_ + word]);
     }
     next_rows_ = start(row + R) - start(row);
   }
@@ -127,7 +133,7 @@ class RowWalk {
       const i64 room = kHasRoom ? kLanes : end_[r] - at_[r];
       if constexpr (kReads) {
         // Rows are too short for the hardware to find each in time.
-        if (kHasRoom) __builtin_prefetch(at_[r] + next_rows_);
+        if (kHasRoom) fetch_ahead(at_[r], next_rows_);
         const Vector v = load_elements(at_[r], room);
         vectors[r] = kPacked ? expand(bits, v) : select(bits, v, Vector{});
       } else {

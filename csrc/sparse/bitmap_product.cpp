@@ -1,27 +1,35 @@
 // Products for a few samples. Dense rows are rebuilt in registers from a bitmap, so only kept bytes are read.
-#include "bitmap.h"
 #include "exported.h"
+#include "lookup.h"
+#include "pairs.h"
 
 namespace sparsecl::sparse {
 namespace {
 
 // Rows that are walked together, and so share each load of a sample.
 constexpr int kRows = kRegisters >= 32 ? 4 : 2;
+constexpr int kMostSamples = kRegisters >= 32 ? 6 : 4;  // whose sums fit in registers
 constexpr i64 kVectorsPerThread = 1 << 13;
 
-// Samples as float32, interleaved a vector at a time so that a row's walk reads them as one stream.
+// Samples, interleaved a vector at a time so that a row's walk reads them as one stream. They are float32, or
+// with kPaired stay in bfloat16.
+template <bool kPaired>
 class Samples {
  public:
-  Samples(i64 count, i64 columns) : count(count), size(count * ceil_div(columns, kLanes)), vectors_(size) {}
   template <class T>
-  Samples(const T* x, i64 count, i64 columns) : Samples(count, columns) {
+  Samples(const T* x, i64 count, i64 columns) : vectors_(count * round_up(columns, kWidestWindow) / kLanes) {
+    constexpr i64 kStep = kPaired ? 2 * kLanes : kLanes;
     for (i64 n = 0; n < count; n++)
-      for (i64 column = 0; column < columns; column += kLanes)
-        at(column)[n] = load(x + n * columns + column, columns - column);
+      for (i64 column = 0; column < columns; column += kStep) {
+        const T* from = x + n * columns + column;
+        Floats& to = vectors_[column / kStep * count + n];
+        if constexpr (kPaired)
+          to = (Floats)load_halves((uint64_t(1) << std::min(columns - column, kStep)) - 1, from);
+        else
+          to = load(from, columns - column);
+      }
   }
-  Floats* at(i64 column) const { return vectors_.data() + column / kLanes * count; }
-
-  const i64 count, size;
+  const Floats* data() const { return vectors_.data(); }
 
  private:
   Scratch<Floats> vectors_;
@@ -43,20 +51,49 @@ void for_row_sets(const Bitmap& bitmap, i64 part, i64 parts, Body&& body) {
   for (; row < end; row++) body(row, std::integral_constant<int, 1>{});
 }
 
+// Like `walk_rows`, for a reader of bfloat16 that takes two columns in each lane.
+template <int R, bool kPacked, class T, class Body>
+SPARSECL_INLINE void walk_paired_rows(const Bitmap& bitmap, const T* weight, i64 row, Body&& body) {
+  const auto start = [&](i64 row) { return weight + (kPacked ? bitmap.offset[row] : row * bitmap.columns); };
+  const i64 next_rows = start(row + R) - start(row), stride = 8 * bitmap.stride;
+  const char* bits = reinterpret_cast<const char*>(bitmap.row_words(row));
+  const T* at[R];
+  unrolled<R>([&](auto r) SPARSECL_INLINE_LAMBDA { at[r] = start(row + r); });
+  for (i64 column = 0, columns = bitmap.columns; column < columns; column += 32, bits += 4) {
+    Floats pairs[R];
+    unrolled<R>([&](auto r) SPARSECL_INLINE_LAMBDA {
+      const uint32_t kept = load_as<uint32_t>(bits + r * stride);
+      const T* from = kPacked ? at[r] : at[r] + column;
+      fetch_ahead(from, next_rows);
+      pairs[r] = (Floats)(kPacked ? expand_halves(kept, from) : load_halves(kept, from));
+      if (kPacked) at[r] += __builtin_popcount(kept);
+    });
+    body(column, pairs);
+  }
+}
+
 // Sets `sums[n * stride + r]` for R rows and N samples.
-template <int R, int N, bool kPacked, class T>
+template <int R, int N, bool kPacked, bool kPaired, class T>
 __attribute__((noinline)) void dot_rows(const Bitmap& bitmap, const T* weight, i64 row, const Floats* x,
                                         i64 batch, float* sums, i64 stride) {
   Floats sum[N][R] = {};
-  walk_rows<R, kPacked>(bitmap, weight, row, [&](i64, const Floats(&w)[R]) SPARSECL_INLINE_LAMBDA {
-#pragma GCC unroll 4
-    for (int n = 0; n < N; n++) {
+  const auto add = [&](i64, const Floats(&w)[R]) SPARSECL_INLINE_LAMBDA {
+    unrolled<N>([&](auto n) SPARSECL_INLINE_LAMBDA {
       const Floats input = in_register(x[n]);
-      for (int r = 0; r < R; r++) sum[n][r] += w[r] * input;
-    }
+      unrolled<R>([&](auto r) SPARSECL_INLINE_LAMBDA {
+        if constexpr (kPaired)
+          add_pair_products(sum[n][r], (Words)w[r], (Words)input);
+        else
+          sum[n][r] += w[r] * input;
+      });
+    });
     x += batch;
-  });
-#pragma GCC unroll 4
+  };
+  if constexpr (kPaired)
+    walk_paired_rows<R, kPacked>(bitmap, weight, row, add);
+  else
+    walk_rows<R, kPacked>(bitmap, weight, row, add);
+#pragma GCC unroll 8
   for (int n = 0; n < N; n++)
 #pragma GCC unroll 4
     for (int r = 0; r < R; r++) sums[n * stride + r] = sum_lanes(sum[n][r]);
@@ -68,25 +105,39 @@ void finish(const float* sums, const T* bias, i64 count, T* out) {
     store(out + i, load(sums + i, count - i) + (bias ? load(bias + i, count - i) : Floats{}), count - i);
 }
 
-template <bool kPacked, class T>
-void product(const Bitmap& bitmap, i64 batch, const T* x, const T* weight, const T* bias, T* out) {
+// False if the rows are too full for that.
+template <int R, class T>
+bool look_up(const Bitmap& bitmap, const Buffer& col, const T* values, i64 row, const Floats* x,
+             float* sums) {
+  const int width = window_for(bitmap, row, R);
+  if (width)
+    with_columns(col, bitmap.nnz(), [&](const auto* columns) {
+      width == 64 ? look_up_rows<R, 64>(bitmap, columns, values, row, x, sums)
+                  : look_up_rows<R, 32>(bitmap, columns, values, row, x, sums);
+    });
+  return width;
+}
+
+template <bool kPacked, bool kPaired = false, class T>
+void product(const Bitmap& bitmap, i64 batch, const T* x, const T* weight, const Buffer& col, const T* bias,
+             T* out) {
+  if constexpr (kMayPair && !kPaired && std::is_same_v<T, BFloat16>)
+    if (cpu_pairs()) return product<kPacked, true>(bitmap, batch, x, weight, col, bias, out);
   const i64 rows = bitmap.rows, parts = part_count_for(bitmap, batch);
+  const i64 passes = ceil_div(batch, kMostSamples), each = batch / passes, longer = batch % passes;
   const Scratch<float> sums(batch * rows);
   parallel_parts(parts, [&](i64 part) {
-    const Samples samples(x, batch, bitmap.columns);
+    const Samples<kPaired> samples(x, batch, bitmap.columns);
     for_row_sets(bitmap, part, parts, [&](i64 row, auto set) {
       constexpr int R = decltype(set)::value;
-      for (i64 n = 0; n < batch;) {
-        const auto run = [&](auto count) {
-          dot_rows<R, decltype(count)::value, kPacked>(bitmap, weight, row, samples.at(0) + n, batch,
-                                                       &sums[n * rows + row], rows);
-          n += count;
-        };
-        batch - n >= 4   ? run(std::integral_constant<int, 4>{})
-        : batch - n == 3 ? run(std::integral_constant<int, 3>{})
-        : batch - n == 2 ? run(std::integral_constant<int, 2>{})
-                         : run(std::integral_constant<int, 1>{});
-      }
+      if constexpr (kCanLookUp && kPacked && !kPaired && R > 1)
+        if (batch == 1 && look_up<R>(bitmap, col, weight, row, samples.data(), &sums[row])) return;
+      for (i64 n = 0, left = passes; left; left--)
+        with_constant<kMostSamples>(each + (left <= longer), [&](auto count) {
+          dot_rows<R, count(), kPacked, kPaired>(bitmap, weight, row, samples.data() + n, batch,
+                                                 &sums[n * rows + row], rows);
+          n += count();
+        });
     });
   });
   for (i64 n = 0; n < batch; n++) finish(&sums[n * rows], bias, rows, out + n * rows);
@@ -134,13 +185,13 @@ template <bool kPacked, class T>
 void outer(const Bitmap& bitmap, i64 batch, const T* a, const T* b, T* out) {
   const i64 parts = part_count_for(bitmap, batch);
   parallel_parts(parts, [&](i64 part) {
-    const Samples samples(b, batch, bitmap.columns);
+    const Samples<false> samples(b, batch, bitmap.columns);
     const Scratch<float> scratch(batch * kRows);
     for_row_sets(bitmap, part, parts, [&](i64 row, auto set) {
       constexpr int R = decltype(set)::value;
       float *const factors = scratch.data(), *const factors_end = factors + batch * R;
       gather_factors<R>(a, batch, bitmap.rows, row, factors);
-      const Floats* x = samples.at(0);
+      const Floats* x = samples.data();
       walk_rows<R, kPacked>(bitmap, out, row, [&](i64, Floats(&sum)[R]) SPARSECL_INLINE_LAMBDA {
         for (int r = 0; r < R; r++) sum[r] = Floats{};
         const float* factor = factors;
@@ -153,19 +204,20 @@ void outer(const Bitmap& bitmap, i64 batch, const T* a, const T* b, T* out) {
   });
 }
 
-// `out = x @ W.T + bias`, or `x @ W + bias` when transposed.
-void bitmap_product(const Bitmap& bitmap, i64 batch, Buffer x, Buffer weight, bool packed, Buffer bias,
+// `out = x @ W.T + bias`, or `x @ W + bias` when transposed. A packed weight comes with its pattern's `col`.
+void bitmap_product(const Bitmap& bitmap, i64 batch, Buffer x, Buffer weight, Buffer col, Buffer bias,
                     bool transposed, Buffer out) {
   require(batch > 0 && bitmap.rows > 0, "bitmap_product needs samples and rows");
   const i64 inputs = transposed ? bitmap.rows : bitmap.columns,
             outputs = transposed ? bitmap.columns : bitmap.rows;
   with_float_type(x, [&](auto element) {
     using T = decltype(element);
-    with_flag(packed, [&](auto is_packed) {
-      (transposed ? transposed_product<is_packed, T>
-                  : product<is_packed, T>)(bitmap, batch, x.as<const T>(batch * inputs),
-                                           weight.as<const T>(weight_size(bitmap, packed)),
-                                           bias.as_optional<const T>(outputs), out.as<T>(batch * outputs));
+    const T *samples = x.as<const T>(batch * inputs), *shift = bias.as_optional<const T>(outputs);
+    const T* weights = weight.as<const T>(weight_size(bitmap, col.present));
+    T* to = out.as<T>(batch * outputs);
+    with_flag(col.present, [&](auto is_packed) {
+      transposed ? transposed_product<is_packed>(bitmap, batch, samples, weights, shift, to)
+                 : product<is_packed>(bitmap, batch, samples, weights, col, shift, to);
     });
   });
 }

@@ -54,6 +54,12 @@ Range balanced_share(i64 count, i64 part, i64 parts, Cost cost_before) {
           balanced_start(count, part + 1, parts, cost_before)};
 }
 
+// Calls `body` with a pointer to the columns, of their own type.
+template <class Body>
+void with_columns(const Buffer& col, i64 nnz, Body&& body) {
+  col.dtype == DType::kInt16 ? body(col.as<const int16_t>(nnz)) : body(col.as<const int32_t>(nnz));
+}
+
 // A view of the caller's tensors. Offsets are checked as they are read; columns are the reader's to check.
 class Csr {
  public:
@@ -70,22 +76,35 @@ class Csr {
     require_index(offset(0) == 0 && offset(rows) == nnz);
   }
 
-  // Calls `body(row, entries, col)` on every row, sharing them among threads by their entries plus
-  // `row_cost`.
+  Range entries(i64 row) const {
+    const Range found{offset(row), offset(row + 1)};
+    require_index(0 <= found.begin && found.begin <= found.end && found.end <= nnz);
+    return found;
+  }
+
+  // Threads share rows by their entries, plus `row_cost` for each.
+  i64 part_count(i64 row_cost) const {
+    return sparsecl::part_count(nnz + rows * row_cost, kEntriesPerThread);
+  }
+  Range share(i64 part, i64 parts, i64 row_cost) const {
+    return balanced_share(rows, part, parts,
+                          [&](i64 row) { return std::clamp<i64>(offset(row), 0, nnz) + row * row_cost; });
+  }
+
+  template <class Body>
+  void with_columns(Body&& body) const {
+    sparse::with_columns(col_, nnz, body);
+  }
+
+  // Calls `body(row, entries, col)` on every row, on several threads.
   template <class Body>
   void for_each_row(i64 row_cost, Body&& body) const {
-    const auto cost_before = [&](i64 row) { return std::clamp<i64>(offset(row), 0, nnz) + row * row_cost; };
-    const i64 parts = part_count(cost_before(rows), kEntriesPerThread);
+    const i64 parts = part_count(row_cost);
     parallel_parts(parts, [&](i64 part) {
-      const Range mine = balanced_share(rows, part, parts, cost_before);
-      const auto visit = [&](auto* col) {
-        for (i64 row = mine.begin; row < mine.end; row++) {
-          const Range entries{offset(row), offset(row + 1)};
-          require_index(0 <= entries.begin && entries.begin <= entries.end && entries.end <= nnz);
-          body(row, entries, col);
-        }
-      };
-      col_.dtype == DType::kInt16 ? visit(col_.as<const int16_t>(nnz)) : visit(col_.as<const int32_t>(nnz));
+      const Range mine = share(part, parts, row_cost);
+      with_columns([&](const auto* col) {
+        for (i64 row = mine.begin; row < mine.end; row++) body(row, entries(row), col);
+      });
     });
   }
 

@@ -1,6 +1,6 @@
 // bfloat16 products on CPUs whose `vdpbf16ps` multiplies two entries at once, summing in float32.
 //
-// The panel stays in bfloat16, two vectors of samples to a register, which also halves the loads.
+// Samples stay in bfloat16, two vectors of them to a register, which also halves the loads.
 #pragma once
 
 #include "machine.h"
@@ -21,14 +21,40 @@ SPARSECL_INLINE Words pair_up(Floats first, Floats second, int half) {
   return (Words)(half ? _mm512_unpackhi_epi16((__m512i)first, (__m512i)second)
                       : _mm512_unpacklo_epi16((__m512i)first, (__m512i)second));
 }
+
+// The next packed elements, spread over the lanes that are `kept`; the rest are zero. Needs
+// `cpu_moves_halves`.
+SPARSECL_INLINE Words expand_halves(uint32_t kept, const void* from) {
+  __m512i v = _mm512_maskz_loadu_epi16(_bzhi_u32(~0u, __builtin_popcount(kept)), from);
+  asm("vpexpandw %0, %0%{%1%}%{z%}" : "+v"(v) : "Yk"(__mmask32(kept)));
+  return (Words)v;
+}
+
+// The same for elements that already lie in their lanes. It touches no others.
+SPARSECL_INLINE Words load_halves(uint32_t kept, const void* from) {
+  return (Words)_mm512_maskz_loadu_epi16(kept, from);
+}
 #else
 constexpr bool kMayPair = false;
 void add_pair_products(Floats& sum, Words a, Words b);  // declared for templates that are never instantiated
 Words pair_up(Floats first, Floats second, int half);
+Words expand_halves(uint32_t kept, const void* from);
+Words load_halves(uint32_t kept, const void* from);
 #endif
 
+// Whether 16-bit lanes can be expanded and compressed.
+inline bool cpu_moves_halves() {
+#ifdef __AVX512F__
+  return __builtin_cpu_supports("avx512vbmi2");
+#else
+  return false;
+#endif
+}
+
+// Only AMD's `vdpbf16ps` is known to be as quick as a float32 multiply-add.
 inline bool cpu_pairs() {
-  static const bool able = kMayPair && matrix_features().count("avx512_bf16");
+  static const bool able =
+      cpu_moves_halves() && matrix_features().count("avx512_bf16") && matrix_features().count("avx512_amd");
   return able;
 }
 

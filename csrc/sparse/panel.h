@@ -1,7 +1,9 @@
 // Panels: a few vectors of samples, transposed so that each feature's samples are contiguous.
 #pragma once
 
-#include "simd.h"
+#include <algorithm>
+
+#include "registers.h"
 
 namespace sparsecl::sparse {
 
@@ -20,7 +22,7 @@ void pack_panel(const T* from, i64 stride, i64 samples, i64 features, Floats* pa
       if (samples >= kLanes && features - feature >= kLanes) {
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; i++, in += stride) {
-          __builtin_prefetch(in + kFetchAhead);
+          fetch_ahead(in, kFetchAhead);
           square[i] = load(in);
         }
       } else {
@@ -36,42 +38,53 @@ void pack_panel(const T* from, i64 stride, i64 samples, i64 features, Floats* pa
 }
 
 // The way back, adding `bias` if there is one. It leaves the panel zeroed, ready for the next sums.
+//
+// Samples go out one after another, through the stack. Under the usual strides they all fall in one set of
+// the cache, and writing them side by side takes twice as long.
 template <class T>
 void drain_panel(Floats* panel, const T* bias, i64 samples, i64 features, T* to, i64 stride) {
+  constexpr i64 kSquares = 8;
   const i64 vectors = ceil_div(samples, kLanes);
   for (i64 v = 0; v < vectors; v++, to += kLanes * stride, samples -= kLanes)
-    for (i64 feature = 0; feature < features; feature += kLanes) {
-      Floats square[kLanes];
-      Floats* in = panel + feature * vectors + v;
+    for (i64 first = 0; first < features; first += kSquares * kLanes) {
+      const i64 count = std::min(features - first, kSquares * kLanes), rows = std::min<i64>(samples, kLanes);
+      Floats staged[kLanes][kSquares];
+      for (i64 feature = first, s = 0; feature < first + count; feature += kLanes, s++) {
+        Floats square[kLanes];
+        Floats* in = panel + feature * vectors + v;
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; i++, in += vectors) square[i] = std::exchange(*in, Floats{});
-      transpose(square);
-      const Floats shift = bias ? load(bias + feature, features - feature) : Floats{};
-      T* out = to + feature;
-      if (samples >= kLanes && features - feature >= kLanes) {
+        for (int i = 0; i < kLanes; i++, in += vectors) square[i] = std::exchange(*in, Floats{});
+        transpose(square);
+        const Floats shift = bias ? load(bias + feature, features - feature) : Floats{};
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++, out += stride) {
-          __builtin_prefetch(out + kFetchAhead, 1);
-          store(out, square[i] + shift);
-        }
-      } else {
+        for (int i = 0; i < kLanes; i++) staged[i][s] = square[i] + shift;
+        if (s * kLanes * sizeof(T) % 64 == 0)
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++)
-          if (i < samples) store(out + i * stride, square[i] + shift, features - feature);
+          for (i64 i = 0; i < rows; i++) __builtin_prefetch(to + i * stride + feature, 1);
+      }
+      for (i64 i = 0; i < rows; i++) {
+        T* out = to + i * stride + first;
+        if (count == kSquares * kLanes)
+          unrolled<kSquares>([&](auto s) SPARSECL_INLINE_LAMBDA { store(out + s * kLanes, staged[i][s]); });
+        else
+#pragma GCC unroll 1
+          for (i64 at = 0; at < count; at += kLanes) store(out + at, staged[i][at / kLanes], count - at);
       }
     }
 }
 
 // Lane i is the sum of the lanes of `vectors[i]`, at a fraction of the cost of separate sums. Overwrites
-// them.
-template <int kSize = kLanes / 2>
+// them. With kApart, only lanes that far apart are added, and the sums are left in the first kApart vectors.
+template <int kApart = 1, int kSize = kLanes / 2>
 SPARSECL_INLINE Floats sum_each(Floats (&vectors)[kLanes]) {
-#pragma GCC unroll 8
-  for (int i = 0; i < kSize; i++) {
+  constexpr int kCount = kSize > kApart ? kSize : kApart;
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; i++) {
+    if (i & kSize) continue;
     swap_blocks<kSize>(vectors[i], vectors[i + kSize], std::make_index_sequence<kLanes>());
-    vectors[i] += vectors[i + kSize];
+    if (kSize >= kApart) vectors[i] += vectors[i + kSize];
   }
-  if constexpr (kSize > 1) return sum_each<kSize / 2>(vectors);
+  if constexpr (kSize > 1) return sum_each<kApart, kSize / 2>(vectors);
   return vectors[0];
 }
 

@@ -1,6 +1,7 @@
-// The inner loops: one band of tiles against one panel.
+// The inner loops: one tile against its slice of a panel.
 #pragma once
 
+#include "lookahead.h"
 #include "pairs.h"
 #include "panel.h"
 #include "registers.h"
@@ -17,14 +18,17 @@ enum Work { kSums = 1, kDots = 2, kSumsAndDots = 3, kPairedSums = 4 };
 // Dot products wait as vectors until this many can be reduced together.
 constexpr i64 kDotsAtOnce = 64;
 
-// Each pointer but `inputs` starts at the band's first row or entry.
+using Ahead = Lookahead<4>;
+
+// The way through one band. The first three move on with each tile, and the others stay at the band's first
+// row or entry.
 struct Sweep {
-  const Floats* inputs;
+  const Segment* segment;
   const uint16_t* column;
+  float* dots;
   const void* weights;
   Floats* sums;
   const Floats* own;
-  float* dots;
   bool first_panel;   // so `dots` holds nothing yet
   Floats* unreduced;  // room for kDotsAtOnce + kLanes vectors, and kPanelVectors segments
 };
@@ -57,11 +61,11 @@ SPARSECL_INLINE void add_sums(const Sweep& sweep, const Segment* segment, const 
 
 // Runs P segments of one length side by side, which keeps the multipliers busy when a panel is narrow. Twins
 // load their inputs once.
-template <int V, int P, bool kTwins, int kWork>
+template <int V, int P, bool kTwins, int kWork, class Weight>
 SPARSECL_INLINE void run_segments(const Sweep& sweep, const Segment* segment, const Floats* slice,
                                   const uint16_t* column, Floats* unreduced) {
   const i64 length = segment->length;
-  const float* weights[P];
+  const Weight* weights[P];
   Floats sums[P][V] = {}, own[P][V], input[V];
   if constexpr (kWork & kSums) find_weights(sweep, segment, kWork == kSums, weights);
   if constexpr (kWork & kDots)
@@ -75,7 +79,8 @@ SPARSECL_INLINE void run_segments(const Sweep& sweep, const Segment* segment, co
       for (int v = 0; v < V; v++) input[v] = kTwins || kWork == kSumsAndDots ? in_register(in[v]) : in[v];
     }
     if constexpr (kWork & kSums)
-      for (int v = 0; v < V; v++) sums[p][v] += weight * input[v];
+#pragma GCC unroll 4
+      for (int v = 0; v < V; v++) add_product(sums[p][v], weight, input[v]);
     if constexpr (kWork & kDots) {
       Floats dot = own[p][0] * input[0];
       for (int v = 1; v < V; v++) dot += own[p][v] * input[v];
@@ -83,7 +88,7 @@ SPARSECL_INLINE void run_segments(const Sweep& sweep, const Segment* segment, co
     }
   };
   const auto weight_at = [&](int p, i64 i) SPARSECL_INLINE_LAMBDA {
-    return kWork & kSums ? splat(weights[p][i]) : Floats{};
+    return kWork & kSums ? splat(to_float(weights[p][i])) : Floats{};
   };
 
   // Loads bound this loop, so one brings four columns. Where the shuffle units are idle, one brings four
@@ -139,16 +144,16 @@ SPARSECL_INLINE void run_paired_segments(const Sweep& sweep, const Segment* segm
   add_sums(sweep, segment, sums);
 }
 
-template <int V, int P, bool kTwins, int kWork>
+template <int V, int P, bool kTwins, int kWork, class Weight>
 SPARSECL_INLINE void run_set(const Sweep& sweep, const Segment* segment, const Floats* slice,
                              const uint16_t* column, i64 waiting) {
   if constexpr (kWork == kPairedSums) {
     run_paired_segments<V, P, kTwins>(sweep, segment, slice, column);
   } else if constexpr (kTwins && kWork == kSumsAndDots) {  // there are no registers for both at once
-    run_set<V, P, true, kSums>(sweep, segment, slice, column, waiting);
-    run_set<V, P, true, kDots>(sweep, segment, slice, column, waiting);
+    run_set<V, P, true, kSums, Weight>(sweep, segment, slice, column, waiting);
+    run_set<V, P, true, kDots, Weight>(sweep, segment, slice, column, waiting);
   } else {
-    run_segments<V, P, kTwins, kWork>(sweep, segment, slice, column, sweep.unreduced + waiting);
+    run_segments<V, P, kTwins, kWork, Weight>(sweep, segment, slice, column, sweep.unreduced + waiting);
   }
 }
 
@@ -162,19 +167,20 @@ inline void reduce_dots(const Floats* unreduced, i64 count, float* dots, bool fi
   }
 }
 
-template <int V, int kWork>
-__attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
+template <int V, int kWork, class Weight>
+__attribute__((noinline)) void sweep_tile(const Tile& tile, const Floats* slice, Sweep& cursor,
+                                          Ahead& ahead) {
   constexpr int kAbreast = std::clamp((kWork & kDots ? 4 : 8) / V, 1, 4);
-  constexpr int kPerColumn = kWork == kPairedSums ? ceil_div(V, 2) : V;
-  const Segment* segment = band.segments.data();
+  const Sweep sweep = cursor;
+  const Segment* segment = sweep.segment;
   const uint16_t* column = sweep.column;
   float* dots = sweep.dots;
   i64 waiting = 0;
-  const char* upcoming = nullptr;  // the next slice, fetched a line for each segment
+  auto fetcher = ahead.take((tile.twins * kTwinRows + tile.singles) / kAbreast);
   const auto advance = [&](i64 segments) SPARSECL_INLINE_LAMBDA {
     const i64 entries = segments * segment->length;
     segment += segments, column += entries;
-    for (i64 i = 0; i < segments; i++) __builtin_prefetch(upcoming += 64, 0, 2);
+    fetcher.step(ceil_div(segments, kAbreast));
     if constexpr (kWork & kDots) {
       if ((waiting += entries) < kDotsAtOnce) return;
       const i64 whole = waiting / kLanes * kLanes;
@@ -184,33 +190,34 @@ __attribute__((noinline)) void sweep_band(const Band& band, const Sweep sweep) {
       dots += whole, waiting -= whole;
     }
   };
-  const auto slice_of = [&](const Tile& tile) { return sweep.inputs + i64(tile.first_column) * kPerColumn; };
-  for (const Tile& tile : band.tiles) {
-    const Floats* slice = slice_of(tile);
-    upcoming =
-        reinterpret_cast<const char*>(slice_of(&tile == &band.tiles.back() ? band.tiles[0] : (&tile)[1]));
-    if constexpr (V <= kPanelVectors)  // twins get no wider panel
-      for (i64 set = 0; set < tile.twins; set++) {
-        run_set<V, kTwinRows, true, kWork>(sweep, segment, slice, column, waiting);
-        advance(kTwinRows);
-      }
-    for (const Segment* end = segment + tile.singles; segment < end;) {
-      if (kAbreast > 1 && end - segment >= kAbreast && segment[kAbreast - 1].length == segment->length) {
-        run_set<V, kAbreast, false, kWork>(sweep, segment, slice, column, waiting);
-        advance(kAbreast);
-      } else {
-        run_set<V, 1, false, kWork>(sweep, segment, slice, column, waiting);
-        advance(1);
-      }
+  if constexpr (V <= kPanelVectors)  // twins get no wider panel
+    for (i64 set = 0; set < tile.twins; set++) {
+      run_set<V, kTwinRows, true, kWork, Weight>(sweep, segment, slice, column, waiting);
+      advance(kTwinRows);
+    }
+  for (const Segment* end = segment + tile.singles; segment < end;) {
+    if (kAbreast > 1 && end - segment >= kAbreast && segment[kAbreast - 1].length == segment->length) {
+      run_set<V, kAbreast, false, kWork, Weight>(sweep, segment, slice, column, waiting);
+      advance(kAbreast);
+    } else {
+      run_set<V, 1, false, kWork, Weight>(sweep, segment, slice, column, waiting);
+      advance(1);
     }
   }
-  if constexpr (kWork & kDots) reduce_dots(sweep.unreduced, waiting, dots, sweep.first_panel);
+  if constexpr (kWork & kDots) {
+    reduce_dots(sweep.unreduced, waiting, dots, sweep.first_panel);
+    cursor.dots = dots + waiting;
+  }
+  cursor.segment = segment, cursor.column = column;
 }
 
-template <int kWork, int V = kWork == kPairedSums ? kPairedPanelVectors : kPanelVectors>
-void sweep_band(const Band& band, const Sweep& sweep, i64 vectors) {
-  if (vectors == V) return sweep_band<V, kWork>(band, sweep);
-  if constexpr (V > 1) sweep_band<kWork, V - 1>(band, sweep, vectors);
+using TileSweep = void (*)(const Tile&, const Floats*, Sweep&, Ahead&);
+
+template <int kWork, class Weight, int V = kWork == kPairedSums ? kPairedPanelVectors : kPanelVectors>
+TileSweep tile_sweep(i64 vectors) {
+  if constexpr (V > 1)
+    if (vectors < V) return tile_sweep<kWork, Weight, V - 1>(vectors);
+  return sweep_tile<V, kWork, Weight>;
 }
 
 }  // namespace sparsecl::sparse

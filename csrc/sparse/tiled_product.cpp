@@ -6,6 +6,7 @@ namespace sparsecl::sparse {
 namespace {
 
 constexpr i64 kCyclesPerThread = 12'000;
+constexpr size_t kCachedBytes = 384 << 10;  // that stay in a second-level cache, beside all else
 
 // Threads form a grid. Those that share samples each transpose them; those that share rows each keep their
 // own dot products, which is why there are few of them.
@@ -44,53 +45,61 @@ Range bands_of(const Tiles& tiles, i64 group, i64 groups) {
 // Entries that are permuted at a time, through the stack, so that their conversion is done on vectors.
 constexpr i64 kRun = 256;
 
-// The values in the order that the segments index.
+// The values in the order that the segments of a transpose index.
 template <class T, class Weight>
 void copy_weights(const Tiles& tiles, const T* values, Weight* weights) {
   const uint32_t* source = tiles.source.get();
-  parallel_for(tiles.nnz, kEntriesPerThread * (source ? 1 : 8), [=](i64 begin, i64 end) {
+  parallel_for(tiles.nnz, kEntriesPerThread, [=](i64 begin, i64 end) {
     if constexpr (std::is_same_v<T, Weight>) {
       for (i64 e = begin; e < end; e++) weights[e] = values[source[e]];
     } else {
       T run[kRun];
       for (i64 e = begin; e < end; e += kRun) {
         const i64 count = std::min(kRun, end - e);
-        if (source)
-          for (i64 i = 0; i < count; i++) run[i] = values[source[e + i]];
-        const T* from = source ? run : values + e;
-        for (i64 i = 0; i < count; i += kLanes) store(weights + e + i, load(from + i, count - i), count - i);
+        for (i64 i = 0; i < count; i++) run[i] = values[source[e + i]];
+        for (i64 i = 0; i < count; i += kLanes) store(weights + e + i, load(run + i, count - i), count - i);
       }
     }
   });
 }
 
-// Adds up the groups' dot products, and puts them in the pattern's order.
+// Adds up the groups' dot products for some entries, and puts them in the pattern's order.
+template <class T>
+void collect_dots(const Tiles& tiles, const float* dots, i64 groups, Range entries, T* out) {
+  T run[kRun];
+  for (i64 e = entries.begin; e < entries.end; e += kRun) {
+    const i64 count = std::min(kRun, entries.end - e);
+    for (i64 i = 0; i < count; i += kLanes) {
+      Floats sum = {};
+      for (i64 group = 0; group < groups; group++) sum += load(dots + group * tiles.nnz + e + i, count - i);
+      store(run + i, sum);
+    }
+    const uint32_t* source = tiles.source.get() + e;
+    for (i64 i = 0; i < count; i++) out[source[i]] = run[i];
+  }
+}
+
+// Threads must keep to their own cache lines. They take stretches of the pattern's rows if those are long,
+// and otherwise whole rows, which are some tiles of every band.
 template <class T>
 void collect_dots(const Tiles& tiles, const float* dots, i64 groups, T* out) {
-  const i64 parts = part_count(tiles.nnz, kEntriesPerThread);
-  parallel_parts(parts, [&](i64 part) {
-    T run[kRun];
-    // A share of every band is a run of the pattern's own rows, so threads write to different cache lines.
+  constexpr i64 kStretch = 64;
+  const i64 wanted = part_count(tiles.nnz, kEntriesPerThread);
+  const i64 by_bands =
+      std::min<i64>({wanted, tiles.nnz / (kStretch * tiles.columns), i64(tiles.bands.size())});
+  const i64 by_tiles = std::min(wanted, ceil_div(tiles.columns, tiles.width));
+  parallel_parts(std::max(by_bands, by_tiles), [&](i64 part) {
+    if (by_bands >= by_tiles) return collect_dots(tiles, dots, groups, share(tiles.nnz, part, by_bands), out);
     for (const Band& band : tiles.bands) {
-      const Range mine = share(band.entries.size(), part, parts);
-      for (i64 e = band.entries.begin + mine.begin, end = band.entries.begin + mine.end; e < end; e += kRun) {
-        const i64 count = std::min(kRun, end - e);
-        for (i64 i = 0; i < count; i += kLanes) {
-          Floats sum = {};
-          for (i64 group = 0; group < groups; group++)
-            sum += load(dots + group * tiles.nnz + e + i, count - i);
-          store(run + i, sum);
-        }
-        const uint32_t* source = tiles.source.get() + e;
-        for (i64 i = 0; i < count; i++) out[source[i]] = run[i];
-      }
+      const Range mine = share(band.entries.size(), part, by_tiles);
+      collect_dots(tiles, dots, groups, {band.entries.begin + mine.begin, band.entries.begin + mine.end},
+                   out);
     }
   });
 }
 
-template <class Weight>
-i64 widest_panel(const Tiles& tiles) {
-  return std::is_same_v<Weight, BFloat16> && !tiles.has_twins ? kPairedPanelVectors : kPanelVectors;
+i64 widest_panel(const Tiles& tiles, int work) {
+  return work == kPairedSums && !tiles.has_twins ? kPairedPanelVectors : kPanelVectors;
 }
 
 // Those that the work does not need are null.
@@ -100,75 +109,125 @@ struct Operands {
   T *sums, *dots;
 };
 
-template <class T, class Weight>
+// One panel's inputs, each slice of which is packed when a tile first needs it.
+template <int kWork, class T>
+class Slices {
+ public:
+  // Unless they are `shared` by several bands, each takes the place of the last, in the first-level cache.
+  Slices(const Tiles& tiles, const T* inputs, i64 most_vectors, bool shared)
+      : inputs_(inputs),
+        columns_(tiles.columns),
+        width_(tiles.width),
+        step_(shared ? width_ * per_column(most_vectors) : 0),
+        first_sample_(ceil_div(columns_, width_), -1),
+        memory_(step_ * (first_sample_.size() - 1) + width_ * per_column(most_vectors)) {}
+
+  const Floats* get(const Tile& tile, Range samples) {
+    const i64 index = tile.first_column / width_;
+    Floats* slice = &memory_[index * step_];
+    if (std::exchange(first_sample_[index], samples.begin) == samples.begin) return slice;
+    if constexpr (kWork == kPairedSums)
+      pack_paired_panel(source(tile, samples), columns_, samples.size(), width(tile), slice);
+    else
+      pack_panel(source(tile, samples), columns_, samples.size(), width(tile), slice);
+    return slice;
+  }
+
+  void foresee(const Tile& tile, Range samples, Ahead& ahead) const {
+    const i64 index = tile.first_column / width_,
+              size = width(tile) * per_column(ceil_div(samples.size(), kLanes));
+    if (size * sizeof(Floats) > kCachedBytes) return;
+    if (first_sample_[index] != samples.begin)
+      ahead.add(source(tile, samples), samples.size(), width(tile), columns_);
+    else if (step_ * first_sample_.size() * sizeof(Floats) > kCachedBytes)
+      ahead.add(&memory_[index * step_], 1, size, 0);
+  }
+
+ private:
+  static i64 per_column(i64 vectors) { return kWork == kPairedSums ? ceil_div(vectors, 2) : vectors; }
+  i64 width(const Tile& tile) const { return std::min(width_, columns_ - tile.first_column); }
+  const T* source(const Tile& tile, Range samples) const {
+    return inputs_ + samples.begin * columns_ + tile.first_column;
+  }
+
+  const T* inputs_;
+  const i64 columns_, width_, step_;
+  std::vector<i64> first_sample_;  // of the panel that each slice was last packed for
+  const Scratch<Floats> memory_;
+};
+
+template <int kWork, class T, class Weight>
 void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weights, float* dots, Range samples,
                Range bands) {
   if (!bands.size()) return;
-  constexpr bool kPaired = std::is_same_v<Weight, BFloat16>;
-  const i64 vectors = ceil_div(samples.size(), kLanes);
-  const i64 panels = ceil_div(vectors, widest_panel<Weight>(tiles));
+  const i64 rows = tiles.rows, vectors = ceil_div(samples.size(), kLanes);
+  const i64 panels = ceil_div(vectors, widest_panel(tiles, kWork));
   const i64 widest = ceil_div(vectors, panels), band_size = round_up(tiles.tallest_band, kLanes) * widest;
-  const i64 input_size = round_up(tiles.columns, kLanes) * widest;
   const i64 dot_room = dots ? band_size + kDotsAtOnce + kLanes + kPanelVectors * tiles.longest_segment : 0;
-  const Scratch<Floats> scratch(input_size + band_size + dot_room);
-  Floats *inputs = scratch.data(), *sums = inputs + input_size, *own = sums + band_size;
+  const Scratch<Floats> scratch(band_size + dot_room);
+  Floats *sums = scratch.data(), *own = sums + band_size;
   if (with.sums) std::memset(sums, 0, band_size * sizeof(Floats));
+  Slices<kWork, T> slices(tiles, with.inputs, widest, bands.size() > 1);
+  Ahead ahead;
+  const bool streams = samples.size() * tiles.columns * sizeof(float) > kCachedBytes;
 
-  for (i64 panel = 0; panel < panels; panel++) {
-    const Range mine = share(vectors, panel, panels);
-    const i64 first = samples.begin + mine.begin * kLanes,
-              count = std::min(mine.size() * kLanes, samples.end - first);
-    if constexpr (kPaired)
-      pack_paired_panel(with.inputs + first * tiles.columns, tiles.columns, count, tiles.columns, inputs);
-    else
-      pack_panel(with.inputs + first * tiles.columns, tiles.columns, count, tiles.columns, inputs);
-    for (i64 index = bands.begin; index < bands.end; index++) {
-      const Band& band = tiles.bands[index];
-      const i64 entry = band.entries.begin, corner = first * tiles.rows + band.rows.begin;
-      const Sweep sweep{inputs,
-                        tiles.column.get() + entry,
-                        with.sums ? weights + entry : nullptr,
-                        sums,
-                        own,
-                        dots ? dots + entry : nullptr,
-                        panel == 0,
-                        dots ? own + band_size : own};
-      if (dots) pack_panel(with.own + corner, tiles.rows, count, band.rows.size(), own);
-      if constexpr (kPaired)
-        sweep_band<kPairedSums>(band, sweep, mine.size());
-      else if (!dots)
-        sweep_band<kSums>(band, sweep, mine.size());
-      else if (!with.sums)
-        sweep_band<kDots>(band, sweep, mine.size());
-      else
-        sweep_band<kSumsAndDots>(band, sweep, mine.size());
-      if (with.sums)
-        drain_panel(sums, with.bias ? with.bias + band.rows.begin : nullptr, count, band.rows.size(),
-                    with.sums + corner, tiles.rows);
+  // A step is one band against one panel.
+  const i64 steps = panels * bands.size();
+  const auto band_at = [&](i64 step) -> const Band& {
+    return tiles.bands[bands.begin + step % bands.size()];
+  };
+  const auto panel_at = [&](i64 step) {
+    const Range mine = share(vectors, step / bands.size(), panels);
+    return Range{samples.begin + mine.begin * kLanes,
+                 std::min(samples.begin + mine.end * kLanes, samples.end)};
+  };
+  for (i64 step = 0; step < steps; step++) {
+    const Band& band = band_at(step);
+    const Range panel = panel_at(step);
+    const i64 entry = band.entries.begin, corner = panel.begin * rows + band.rows.begin;
+    Sweep sweep{band.segments.data(),
+                tiles.column.get() + entry,
+                dots ? dots + entry : nullptr,
+                with.sums ? weights + entry : nullptr,
+                sums,
+                own,
+                step < bands.size(),
+                dots ? own + band_size : own};
+    if (dots) pack_panel(with.own + corner, rows, panel.size(), band.rows.size(), own);
+    const TileSweep sweep_tile = tile_sweep<kWork, Weight>(ceil_div(panel.size(), kLanes));
+    for (i64 index = 0, count = band.tiles.size(); index < count; index++) {
+      const Floats* slice = slices.get(band.tiles[index], panel);
+      if (streams && index + 1 < count)
+        slices.foresee(band.tiles[index + 1], panel, ahead);
+      else if (streams && step + 1 < steps && !band_at(step + 1).tiles.empty())
+        slices.foresee(band_at(step + 1).tiles[0], panel_at(step + 1), ahead);
+      sweep_tile(band.tiles[index], slice, sweep, ahead);
     }
+    if (with.sums)
+      drain_panel(sums, with.bias ? with.bias + band.rows.begin : nullptr, panel.size(), band.rows.size(),
+                  with.sums + corner, rows);
   }
 }
 
-// Weight is the type in which the sweeps read the values.
-template <class Weight, class T>
+template <int kWork, class T>
 void run_product(const Tiles& tiles, const Operands<T>& with, i64 batch) {
+  using Weight = std::conditional_t<bool(kWork & kDots), float, T>;  // in which the sweeps read the values
   const i64 nnz = tiles.nnz, vectors = ceil_div(batch, kLanes);
-  const Grid grid = choose_grid(tiles, vectors, widest_panel<Weight>(tiles), with.dots);
-  const bool in_place = std::is_same_v<T, Weight> && !tiles.source;
-  const i64 copied = with.sums && !in_place ? nnz : 0, partial = with.dots ? grid.sample_groups * nnz : 0;
+  const Grid grid = choose_grid(tiles, vectors, widest_panel(tiles, kWork), with.dots);
+  const i64 copied = with.sums && tiles.source ? nnz : 0, partial = with.dots ? grid.sample_groups * nnz : 0;
   const Scratch<Weight> copy(copied);
   const Scratch<float> partial_dots(partial);
   expect_writes(copy.data(), copied * sizeof(Weight));
   expect_writes(partial_dots.data(), partial * sizeof(float));
   if (copied) copy_weights(tiles, with.values, copy.data());
-  const Weight* weights = in_place ? reinterpret_cast<const Weight*>(with.values) : copy.data();
+  const Weight* weights = copied ? copy.data() : reinterpret_cast<const Weight*>(with.values);
 
   parallel_parts(grid.sample_groups * grid.row_groups, [&](i64 part) {
     const i64 group = part / grid.row_groups;
     const Range mine = share(vectors, group, grid.sample_groups);
-    run_share(tiles, with, weights, with.dots ? partial_dots.data() + group * nnz : nullptr,
-              {mine.begin * kLanes, std::min(mine.end * kLanes, batch)},
-              bands_of(tiles, part % grid.row_groups, grid.row_groups));
+    run_share<kWork>(tiles, with, weights, with.dots ? partial_dots.data() + group * nnz : nullptr,
+                     {mine.begin * kLanes, std::min(mine.end * kLanes, batch)},
+                     bands_of(tiles, part % grid.row_groups, grid.row_groups));
   });
   if (with.dots) collect_dots(tiles, partial_dots.data(), grid.sample_groups, with.dots);
 }
@@ -189,9 +248,11 @@ void tiled_product(const Tiles& tiles, i64 batch, Buffer inputs, Buffer values, 
                            dots.present ? own.as<const T>(batch * tiles.rows) : nullptr,
                            sums.as_optional<T>(batch * tiles.rows),
                            dots.as_optional<T>(nnz)};
+    if (with.dots)
+      return (with.sums ? run_product<kSumsAndDots, T> : run_product<kDots, T>)(tiles, with, batch);
     if constexpr (kMayPair && std::is_same_v<T, BFloat16>)
-      if (cpu_pairs() && !with.dots) return run_product<BFloat16>(tiles, with, batch);
-    run_product<float>(tiles, with, batch);
+      if (cpu_pairs()) return run_product<kPairedSums>(tiles, with, batch);
+    run_product<kSums>(tiles, with, batch);
   });
 }
 

@@ -77,7 +77,7 @@ i64 tile_width(i64 columns, double density) {
                     : density * cached >= 4 ? 2 * cached
                                             : i64(std::clamp(16 / density, 16.0 * cached, 32768.0));
   const i64 tiles = std::max<i64>(1, (columns + ideal * 7 / 8) / ideal);
-  return std::max<i64>(1, ceil_div(columns, tiles));
+  return round_up(std::max<i64>(1, ceil_div(columns, tiles)), kLanes);
 }
 
 // A multiple of the thread count, equal in work, since really pruned layers have very unequal rows.
@@ -156,7 +156,8 @@ std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 wid
                          [](const Piece& piece) { return 2 * i64(piece.tile) + piece.single; });
 }
 
-void fill_band(const Matrix& matrix, i64 width, Band& band, Tiles& tiles) {
+void fill_band(const Matrix& matrix, Band& band, Tiles& tiles) {
+  const i64 width = tiles.width;
   const std::vector<Piece> pieces = sorted_pieces(matrix, band, width, tiles.has_twins);
   i64 count = kLookAhead;
   for (const Piece& piece : pieces) count += piece.single ? 1 : kTwinRows;
@@ -194,9 +195,9 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
   for (i64 row = 0; row < rows; row += kTwinRows)
     if (leads_twins(matrix, row)) twinned += kTwinRows * matrix.length(row);
   has_twins = 4 * twinned > nnz;
-  const i64 width = tile_width(columns, density_of(matrix));
+  width = tile_width(columns, density_of(matrix));
   parallel_for(bands.size(), nnz < kEntriesPerThread ? bands.size() : 1, [&](i64 begin, i64 end) {
-    for (i64 index = begin; index < end; index++) fill_band(matrix, width, bands[index], *this);
+    for (i64 index = begin; index < end; index++) fill_band(matrix, bands[index], *this);
   });
   for (const Band& band : bands) tallest_band = std::max(tallest_band, band.rows.size());
   for (i64 row = 0; row < rows; row++)

@@ -44,6 +44,7 @@ struct Tiles {
   i64 nbytes() const;
 
   i64 rows, columns, nnz;
+  i64 width;  // of a tile: whole vectors of columns
   i64 tallest_band = 0, longest_segment = 0;
   bool has_twins;
   std::vector<Band> bands;

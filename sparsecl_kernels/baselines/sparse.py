@@ -1,9 +1,10 @@
 """Sparse and masked linear layers as a careful user writes them."""
 
 import warnings
+from importlib import import_module
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
 CSR_CHUNK = 64
@@ -32,3 +33,13 @@ def chunked_csr_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def masked_linear(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor) -> Tensor:
     return linear(x, weight * mask, bias)
+
+
+def sparseprop_linear(dense: nn.Linear) -> nn.Module | None:
+    """SparseProp's layer over the non-zeros of a float32 layer on the CPU, if that package is installed."""
+    try:
+        modules = import_module("sparseprop.modules")
+    except ImportError:
+        return None
+    layer: nn.Module = modules.SparseLinear.from_dense(dense)
+    return layer

@@ -59,7 +59,8 @@ class MaskedLayer(StructuredLayer):
 
     @property
     def mask(self) -> BitMask:
-        return BitMask(self.mask_words, self.weight_shape)
+        buffers: dict[str, Any] = self._buffers  # sooner than through `Module.__getattr__`
+        return BitMask(buffers["mask_words"], self.weight_shape)
 
     def set_mask(self, mask: Tensor | BitMask) -> None:
         """Takes a bool tensor or a `BitMask` of the weight's shape. Every weight keeps its value."""

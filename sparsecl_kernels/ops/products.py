@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from ..runtime.checks import FLOAT_DTYPES, check_device, check_floating
 
@@ -15,10 +16,10 @@ def operands(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "weight
     `name` is what the caller calls the weight.
     """
     check_floating("x", x)
-    check_floating(name, weight)
-    if bias is not None:
-        check_floating("bias", bias)
-    if torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled():
+        check_floating(name, weight)
+        if bias is not None:
+            check_floating("bias", bias)
         x, weight, bias = autocast(x, weight, bias)
     _check_like_input(name, weight, x)
     if bias is not None:
@@ -39,6 +40,10 @@ def autocast(lead: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
 
 
 def _check_like_input(name: str, value: Tensor, x: Tensor) -> None:
+    alike = isinstance(value, Tensor) and value.dtype is x.dtype and value.device == x.device
+    if alike and value.layout is torch.strided and not value.is_nested:
+        return
+    check_floating(name, value)
     if value.dtype is not x.dtype:
         raise TypeError(f"{name} must have x's dtype, {x.dtype}, outside autocast; got {value.dtype}")
     check_device(name, value, "x", x)

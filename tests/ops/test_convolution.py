@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,9 +9,10 @@ from torch.nn.functional import conv2d
 
 from sparsecl_kernels import BitMask, Pattern
 from sparsecl_kernels.functional import masked_conv2d, sparse_conv2d
-from sparsecl_kernels.ops.convolution import cpu
-from sparsecl_kernels.ops.convolution.costs import sparse_pays
-from sparsecl_kernels.ops.convolution.geometry import Geometry
+from sparsecl_kernels.ops.convolution import costs, cpu
+from sparsecl_kernels.ops.convolution.layout import Layout
+from sparsecl_kernels.ops.sparse.costs import INDEXED, TILED
+from sparsecl_kernels.runtime.extension import kernels
 
 from ..support import assert_rounded, dtypes, exact, relaid, seeds
 
@@ -19,7 +22,14 @@ kinds = st.sampled_from(["sparse", "masked", "straight_through"])
 
 @pytest.fixture
 def never_dense(monkeypatch):
-    monkeypatch.setattr(cpu, "sparse_pays", lambda *_, **__: True)
+    def choose(extension, layout, dtype, entries, backward, masked):
+        return costs.DEPTHWISE if layout.is_depthwise and not backward else costs.PANELS
+
+    monkeypatch.setattr(cpu, "choose", choose)
+
+
+def forcing(route):
+    return mock.patch.object(cpu, "choose", return_value=route)
 
 
 def pairs(low, high):
@@ -143,20 +153,70 @@ def test_layers_of_real_models(threaded, never_dense, layout, x_shape, weight_sh
     check("sparse", x_shape, weight_shape, sizes, density, layouts=(layout, layout))
 
 
+@pytest.mark.parametrize("route", [costs.DENSE, costs.PANELS])
+@given(kinds, pairs(1, 40), geometries, st.sampled_from([0.03, 0.5]), dtypes, formats, formats, wants, seeds)
+def test_each_cpu_route(
+    threaded, route, kind, channels, geometry, density, dtype, first, second, wanted, seed
+):
+    torch.manual_seed(seed)
+    options = {"density": density, "dtype": dtype, "layouts": (first, second), "wanted": wanted}
+    with forcing(route):
+        check_drawn(kind, 2, channels, (2, 3), *geometry, **options)
+
+
+@pytest.mark.parametrize(
+    ("route", "shapes"), [(TILED, [(5, 7, 9), (70, 1, 1)]), (INDEXED, [(1, 2, 2), (3, 1, 1)])]
+)
+@settings(max_examples=12)
+@given(st.sampled_from(["sparse", "masked"]), pairs(9, 150), st.integers(0, 1), dtypes, formats, wants, seeds)
+def test_pointwise_layers_on_the_linear_kernels(
+    threaded, route, shapes, kind, channels, which, dtype, layout, wanted, seed
+):
+    torch.manual_seed(seed)
+    (batch, *image), options = (
+        shapes[which],
+        {"dtype": dtype, "layouts": ("channels_last", layout), "wanted": wanted},
+    )
+    with forcing(route):
+        check(kind, (batch, channels[0], *image), (channels[1], channels[0], 1, 1), (1, 0), **options)
+
+
+@pytest.mark.parametrize("route", [costs.DENSE, costs.PANELS])
+def test_a_channels_last_weight(threaded, route):
+    x, weight = (formatted(torch.randn(shape), "channels_last") for shape in ((2, 37, 6, 6), (200, 37, 5, 4)))
+    mask = torch.rand(weight.shape) < 0.3
+    with forcing(route):
+        assert_rounded(convolve("masked", x, weight, mask, None), conv2d(exact(x), exact(weight) * mask))
+
+
+@pytest.mark.parametrize("kind", ["sparse", "straight_through"])
+def test_a_strided_pointwise_layer_with_few_channels(kind):
+    """torch's own weight gradient corrupts the heap here."""
+    with forcing(costs.DENSE):
+        for _ in range(5):
+            check(kind, (2, 7, 64, 64), (11, 7, 1, 1), (2, 0), 9, layouts=("channels_last",) * 2)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("rows", [9, 70])
+def test_the_bias_gradient_of_large_images(threaded, never_dense, layout, rows):
+    bias, pattern = (
+        torch.zeros(rows, requires_grad=True),
+        Pattern.from_mask(torch.ones(rows, 1, dtype=torch.bool)),
+    )
+    out = sparse_conv2d(torch.ones(2, 1, 150, 131), torch.ones(rows), pattern, 1, bias)
+    out.backward(grad := formatted(torch.rand_like(out), layout))
+    assert_rounded(bias.grad, exact(grad).sum((0, 2, 3)))
+
+
 @pytest.mark.parametrize(
     ("channels", "groups", "density", "expected"),
-    [
-        (256, 1, 0.1, True),
-        (256, 1, 0.9, False),
-        (128, 32, 0.1, True),
-        (256, 256, 0.3, True),
-        (256, 256, 0.9, False),
-    ],
+    [(256, 1, 0.1, False), (256, 1, 0.9, True), (128, 32, 0.1, False), (256, 256, 0.3, False)],
 )
 def test_the_dense_convolution_takes_over_where_it_is_faster(channels, groups, density, expected):
-    x, geometry = torch.empty(8, channels, 28, 28), Geometry((3, 3), (1, 1), (1, 1), (1, 1), groups)
-    entries = round(density * channels * geometry.columns(x))
-    assert sparse_pays(x, channels, entries, geometry, backward=False) == expected
+    layout = Layout((8, channels, 28, 28), False, channels, (3, 3), (1, 1), (1, 1), (1, 1), groups)
+    entries = round(density * channels * layout.columns)
+    assert (costs.choose(kernels(), layout, torch.float32, entries, False, False) is costs.DENSE) == expected
 
 
 @pytest.mark.parametrize("kind", ["sparse", "masked", "straight_through"])
@@ -217,8 +277,8 @@ def test_opcheck(layout):
     pattern, words = Pattern.from_mask(mask.flatten(1)), BitMask.from_bool(mask).words
     ops, sizes, values = torch.ops.sparsecl, ((3, 3), (1, 1), (1, 1), (1, 1), 1), weight[mask]
     indices = pattern.crow, pattern.col
-    torch.library.opcheck(ops.sparse_convolution_backward, (grad, x, values, *indices, True, True, *sizes))
-    torch.library.opcheck(ops.masked_convolution_backward, (grad, x, weight, words, True, True, True, *sizes))
+    torch.library.opcheck(ops.sparse_convolution_backward, (grad, x, values, *indices, [True] * 3, *sizes))
+    torch.library.opcheck(ops.masked_convolution_backward, (grad, x, weight, words, True, [True] * 3, *sizes))
     torch.library.opcheck(
         ops.sparse_convolution, (x.requires_grad_(), values.requires_grad_(), None, *indices, *sizes)
     )

@@ -46,7 +46,7 @@ def test_equals_dense(device, rows, columns, shape, density, dtype, layout, stra
     check_against_dense(random_mask(rows, columns, density), shape, dtype, device, layout, straight_through)
 
 
-@pytest.mark.parametrize("kernel", [Kernel.BITMAP, Kernel.TILED, Kernel.DENSE])
+@pytest.mark.parametrize("kernel", Kernel)
 @given(
     st.sampled_from([1, 7, 130, 600]),
     st.sampled_from([1, 65, 320, 501]),

@@ -12,8 +12,9 @@ from sparsecl_kernels.functional import sparse_linear
 from sparsecl_kernels.nn import SparseLinear
 from sparsecl_kernels.ops import sparse
 from sparsecl_kernels.ops.sparse import costs, cpu
-from sparsecl_kernels.ops.sparse.costs import Kernel, Product
+from sparsecl_kernels.ops.sparse.costs import Kernel
 from sparsecl_kernels.runtime import plans
+from sparsecl_kernels.runtime.extension import kernels
 from tests.support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, seeds
 
 sides = st.sampled_from([0, 1, 2, 5, 16, 17, 33, 70])
@@ -34,7 +35,7 @@ def forcing(kernel, module=cpu):
     """Sends every CPU product that `kernel` can serve to it."""
 
     def choose(extension, product, dtype, batch, *sizes):
-        able = kernel is not Kernel.INDEXED or (product is Product.FORWARD and batch == 1)
+        able = kernel is not Kernel.INDEXED or batch <= extension.lanes
         return kernel if able else costs.choose(extension, product, dtype, batch, *sizes)
 
     return mock.patch.object(module, "choose", choose)
@@ -73,7 +74,7 @@ def test_equals_dense(device, rows, columns, shape, density, block, skewed, dtyp
 @given(
     st.sampled_from([1, 7, 130, 1100]),
     st.sampled_from([1, 65, 300, 701]),
-    st.sampled_from([1, 2, 3, 7, 16, 30, 47, 150]),
+    st.sampled_from([1, 2, 3, 4, 7, 9, 16, 30, 47, 150]),
     densities,
     blocks,
     st.booleans(),
@@ -85,11 +86,44 @@ def test_each_cpu_kernel(threaded, kernel, rows, columns, batch, density, block,
     torch.manual_seed(seed)
     mask = random_mask(rows, columns, density, block, skewed)
     with forcing(kernel):
-        check_against_dense(mask, (1 if kernel is Kernel.INDEXED else batch,), dtype, needs=needs)
+        check_against_dense(
+            mask, (min(batch, kernels().lanes) if kernel is Kernel.INDEXED else batch,), dtype, needs=needs
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_dense_strips_join_up(dtype):
+@pytest.mark.parametrize("columns", [333, 32_801])
+def test_one_sample_against_rows_of_every_density(threaded, columns, dtype):
+    """Thin rows look the sample up by windows, which runs of entries overflow."""
+    mask = torch.rand(43, columns) < torch.linspace(0, 0.5, 43)[:, None]
+    mask[::3, 60:100] = True
+    with forcing(Kernel.BITMAP):
+        check_against_dense(mask, (1,), dtype, needs=(True, False, False))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [10, 1100])
+def test_panels_whose_slices_are_packed_on_demand(threaded, rows, dtype):
+    """Some bands lack some tiles, and one band has none."""
+    mask = random_mask(rows, 1300, 0.1)
+    mask[: rows // 2, 200:900] = mask[-rows // 3 :] = False
+    with forcing(Kernel.TILED):
+        check_against_dense(mask, (270,), dtype)
+
+
+@pytest.mark.parametrize("kernel", Kernel)
+@pytest.mark.parametrize("density", [0.3, 1])
+def test_a_transposed_product_takes_a_bias(threaded, kernel, density):
+    mask = random_mask(300, 470, density)
+    pattern, weight = Pattern.from_mask(mask), torch.randn(mask.shape) * mask
+    x, bias = torch.randn(3, 300), torch.randn(470)
+    with forcing(kernel):
+        got = sparse.sparse_product(x, weight[mask], bias, pattern.crow, pattern.col, 470, 1, 1, True)
+    assert_rounded(got, exact(x) @ exact(weight) + bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dense_strips_join_up(threaded, dtype):
     with forcing(Kernel.DENSE), mock.patch("sparsecl_kernels.ops.sparse.strips._STRIP_BYTES", 1):
         check_against_dense(random_mask(601, 555, 0.5), (9,), dtype)
 
@@ -110,17 +144,18 @@ def test_memory_follows_the_entries():
 
 
 @pytest.mark.parametrize("kernel", Kernel)
-def test_a_nan_value_stays_in_its_row(threaded, kernel):
-    mask = random_mask(40, 50, 0.3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_value_stays_in_its_row(threaded, kernel, dtype):
+    mask = random_mask(40, 50, 0.2)
     values = torch.where(torch.arange(40)[:, None] == 7, torch.nan, torch.ones(40, 50))[mask]
     with forcing(kernel):
-        out = sparse_linear(torch.ones(50), values, Pattern.from_mask(mask))
+        out = sparse_linear(torch.ones(50, dtype=dtype), values.to(dtype), Pattern.from_mask(mask))
     assert out.isnan().nonzero().flatten().tolist() == [7]
 
 
 @pytest.mark.parametrize("kernel", Kernel)
 def test_repeats_bit_for_bit(threaded, kernel):
-    layer, x = SparseLinear(600, 500, density=0.2), torch.randn(1 if kernel is Kernel.INDEXED else 200, 600)
+    layer, x = SparseLinear(600, 500, density=0.2), torch.randn(3 if kernel is Kernel.INDEXED else 200, 600)
     inputs = x.requires_grad_(), layer.values
     with forcing(kernel):
         first, second = (torch.autograd.grad(layer(x).square().sum(), inputs) for _ in range(2))
@@ -197,6 +232,8 @@ def test_damaged_indices_raise(threaded, kernel, name, position, value):
         getattr(layer, name)[position] = value
         with pytest.raises(IndexError, match="do not describe a sparse matrix"):
             layer(x)
+        with pytest.raises(IndexError, match="do not describe a sparse matrix"):
+            cpu.sparse_product_backward(torch.ones(40), x, layer.values, layer.crow, layer.col, 1, 1)
     with pytest.raises(IndexError, match="do not describe a sparse matrix"):
         layer.to_dense()
 

@@ -1,4 +1,4 @@
-"""`SparseLinear` against the dense layer and `torch.sparse` CSR."""
+"""`SparseLinear` against the dense layer, `torch.sparse` CSR and, if it is installed, SparseProp."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -61,7 +61,10 @@ def _training(layer: SparseLinear, batch: int) -> Race:
         out, grad_x, grad_weight, grad_bias = step(dense)
         assert_matches(step(layer), (out, grad_x, grad_weight[layer.pattern.to_mask()], grad_bias))
 
-    return Race(partial(step, layer), {"dense": partial(step, dense)}, check)
+    rivals: dict[str, Contender] = {"dense": partial(step, dense)}
+    if x.is_cpu and x.dtype is torch.float32 and (theirs := baseline.sparseprop_linear(dense)):
+        rivals["SparseProp"] = partial(step, theirs)
+    return Race(partial(step, layer), rivals, check)
 
 
 def layer_case(
@@ -86,6 +89,7 @@ def layer_case(
 
 
 _OVER_CSR = {"CSR": 2.0, "CSR in chunks": 2.0}
+_TRAINING = {"dense": 3.8, "SparseProp": 3.0}
 CASES = [
     *(
         layer_case(features, 256, density, targets, quick=features == _SMALL or density == 0.1)
@@ -97,12 +101,13 @@ CASES = [
             (0.02, {"dense": 13.0, **_OVER_CSR}),
         ]
     ),
-    layer_case(_SMALL, 256, 0.1, {"dense": 3.8}, backward=True, quick=True),
-    layer_case(_LARGE, 256, 0.1, {"dense": 3.8}, backward=True),
+    layer_case(_SMALL, 256, 0.1, _TRAINING, backward=True, quick=True),
+    layer_case(_LARGE, 256, 0.1, _TRAINING, backward=True),
     *(
         layer_case(_LARGE, 1, density, {"dense": target}, quick=density < 0.5)
         for density, target in [(0.5, 1.4), (0.1, 3.5), (0.02, 9)]
     ),
+    layer_case(_SMALL, 4, 0.1, {"dense": 2}),
     layer_case(_SMALL, 16, 0.1, {"dense": 2}, quick=True),
     layer_case(_SMALL, 256, 0.1, {"dense": 4.5}, block=(16, 16)),
     layer_case(_SMALL, 256, 0.1, {"dense": 0.8}, dtype=torch.bfloat16),

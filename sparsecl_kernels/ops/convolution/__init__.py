@@ -4,6 +4,7 @@ A gradient that may be differentiated in turn goes through the dense weight and 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -101,19 +102,21 @@ def _prepared(
         raise ValueError(f"the weight must have input and output channels; got {channels} and {rows}")
     if rows % groups:
         raise ValueError(f"groups must divide the {rows} output channels; got {groups}")
-    if x.dim() not in (3, 4) or x.shape[-3] != channels * groups or not x.shape[-2] * x.shape[-1]:
+    shape = x.shape
+    if len(shape) not in (3, 4) or shape[-3] != channels * groups or not shape[-2] * shape[-1]:
         raise ValueError(
             f"x must have shape ([batch,] {channels * groups}, height, width), with at least one pixel; "
             f"got {tuple(x.shape)}"
         )
     if bias is not None and bias.shape != (rows,):
         raise ValueError(f"bias must have shape ({rows},); got {tuple(bias.shape)}")
-    batch = x if x.dim() == 4 else x[None]
+    batch = x if len(shape) == 4 else x[None]
     before, after = padding_sides(padding, kernel, stride, dilation)
     if before != after:
         batch = padded(batch, (0, 0), (after[0] - before[0], after[1] - before[1]))
     geometry = Geometry(kernel, stride, before, dilation, groups)
-    if geometry.output_size(batch, 0) < 1 or geometry.output_size(batch, 1) < 1:
+    height, width = geometry.output_size(batch.shape)
+    if height < 1 or width < 1:
         raise ValueError(
             f"x, padded by {before}, must hold a kernel of {kernel} dilated by {dilation}; "
             f"got {tuple(x.shape)}"
@@ -121,51 +124,52 @@ def _prepared(
     return batch, geometry
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, _, *structure = inputs[:-5]
-    ctx.save_for_backward(x, weights, *[each for each in structure if isinstance(each, Tensor)])
-    ctx.flags = [each for each in structure if not isinstance(each, Tensor)]
-    ctx.sizes = inputs[-5:]
+def _save(structures: int) -> Callable[..., None]:
+    """For an op with that many tensors after its bias."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2], *inputs[3 : 3 + structures])
+        ctx.flags, ctx.sizes = inputs[3 + structures : -5], inputs[-5:]
+
+    return save
 
 
-def _backward(op: Op, differentiable: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, ...]]:
+def _backward(op: Op, differentiable: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, for_weights, for_bias = ctx.needs_input_grad[:3]
-        arguments = grad, *ctx.saved_tensors, *ctx.flags, for_x, for_weights, *ctx.sizes
-        grad_x = grad_weights = None
-        if (for_x or for_weights) and torch.is_grad_enabled():
-            grad_x, grad_weights = differentiable(*arguments)
-        elif for_x or for_weights:
-            grads = op(*arguments)
-            grad_x, grad_weights = grads[0] if for_x else None, grads[-1] if for_weights else None
-        return grad_x, grad_weights, grad.sum((0, 2, 3)) if for_bias else None, *[None] * 7
+        wanted = ctx.needs_input_grad[:3]
+        arguments = grad, *ctx.saved_tensors, *ctx.flags, wanted, *ctx.sizes
+        if torch.is_grad_enabled():
+            return *differentiable(*arguments), *[None] * 7
+        grads = iter(op(*arguments))
+        return *[next(grads) if each else None for each in wanted], *[None] * 7
 
     return backward
 
 
 def _fake_gradients(grad: Tensor, x: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:
-    for_x, for_weights = rest[-7:-5]
-    return [torch.empty_like(x, memory_format=memory_format(x))] * for_x + [new_like(weights)] * for_weights
+    grads = torch.empty_like(x, memory_format=memory_format(x)), new_like(weights), x.new_empty(grad.shape[1])
+    return list(compress(grads, rest[-6]))
 
 
 _SIZES = "SymInt[] kernel, SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups"
+# A backward op returns those that are wanted of the gradients of the input, the weights and the bias.
 _sparse_convolution_backward = Op(
     __name__,
     "sparse_convolution_backward(Tensor grad, Tensor x, Tensor values, Tensor crow, Tensor col, "
-    f"bool for_x, bool for_values, {_SIZES}) -> Tensor[]",
+    f"bool[3] wanted, {_SIZES}) -> Tensor[]",
     _fake_gradients,
 )
 _sparse_convolution = Op(
     __name__,
     f"sparse_convolution(Tensor x, Tensor values, Tensor? bias, Tensor crow, Tensor col, {_SIZES}) -> Tensor",
     lambda x, values, bias, crow, col, *sizes: new_output(x, crow.shape[0] - 1, Geometry(*sizes)),
-    _save,
+    _save(2),
     _backward(_sparse_convolution_backward, reference.sparse_gradients),
 )
 _masked_convolution_backward = Op(
     __name__,
     "masked_convolution_backward(Tensor grad, Tensor x, Tensor weight, Tensor words, bool straight_through, "
-    f"bool for_x, bool for_weight, {_SIZES}) -> Tensor[]",
+    f"bool[3] wanted, {_SIZES}) -> Tensor[]",
     _fake_gradients,
 )
 _masked_convolution = Op(
@@ -173,6 +177,6 @@ _masked_convolution = Op(
     "masked_convolution(Tensor x, Tensor weight, Tensor? bias, Tensor words, bool straight_through, "
     f"{_SIZES}) -> Tensor",
     lambda x, weight, bias, words, _, *sizes: new_output(x, weight.shape[0], Geometry(*sizes)),
-    _save,
+    _save(1),
     _backward(_masked_convolution_backward, reference.masked_gradients),
 )

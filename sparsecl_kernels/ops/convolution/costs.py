@@ -1,71 +1,102 @@
-"""Whether the C++ kernels or torch's dense convolution serve a call.
+"""Which CPU kernel serves a convolution.
 
 Costs are rough cycles of one core. They depend on sizes and the kind of CPU alone, so that calls repeat bit
 for bit.
 """
 
-from functools import cache
+from enum import Enum, auto
+from functools import lru_cache
+from math import ceil
 from types import ModuleType
 
 import torch
-from torch import Tensor
 
-from ...runtime.extension import kernels
-from .geometry import Geometry, memory_format
+from ..sparse import costs as linear
+from .layout import Layout
 
 _MOST_TAPS = 1024  # a plan's offsets have 16 bits
-_FEWEST_INTERLEAVED = 8  # channels of a group that are worth transposing inside the kernels
-_DENSEST_DEPTHWISE = 0.4
-_LARGE_IMAGE = 2048  # pixels
-_TORCH_CALL = 100_000
+_UNFOLDED = 20_480  # elements of one image, up to which torch does without oneDNN
+_CAUTION = 0.9  # torch's convolution can never be much slower than a dense layer, and ours can
+_PLANNING = 20  # an entry
 
 
-def read_format(images: Tensor, geometry: Geometry) -> torch.memory_format:
-    """The format in which the C++ kernels are handed these images."""
-    few = images.shape[1] < _FEWEST_INTERLEAVED * geometry.groups
-    return torch.contiguous_format if few else memory_format(images)
+class Kernel(Enum):
+    PANELS = auto()  # output pixels as the SIMD axis
+    DEPTHWISE = auto()  # direct loops, forward only
+    DENSE = auto()  # torch's convolution, on the rebuilt weight
 
 
-def is_depthwise(x: Tensor, rows: int, geometry: Geometry) -> bool:
-    """Of the kind whose forward pass has a kernel of its own."""
-    return rows == geometry.groups == x.shape[1] > 1 and geometry.stride[1] <= 2
+PANELS, DEPTHWISE, DENSE = Kernel
+Route = Kernel | linear.Kernel  # a pointwise convolution of channels-last images is a linear layer
 
 
-@cache
-def _dense_cycles(extension: ModuleType, dtype: torch.dtype) -> float:
-    """What torch's convolution spends on one vector of multiply-adds."""
-    if dtype is torch.float32:
-        return 0.55
-    name, features = "bf16" if dtype is torch.bfloat16 else "fp16", extension.matrix_features()
-    if f"amx_{name}" in features:
-        return 0.1
-    if f"avx512_{name}" in features:
-        return 0.28 if dtype is torch.bfloat16 else 0.55
-    return 3
+@lru_cache(maxsize=4096)
+def choose(
+    extension: ModuleType, layout: Layout, dtype: torch.dtype, entries: int, backward: bool, masked: bool
+) -> Route:
+    if layout.taps > _MOST_TAPS or entries >= 2**31:
+        return DENSE
+    machine = linear.machine_of(extension, dtype)
+    gathering = masked * linear.gathering_cost(machine, layout.rows, layout.columns)
+    planning = masked * _PLANNING * entries  # since a mask may be new at every step
+    costs: dict[Route, float] = {
+        DENSE: _CAUTION * _dense_cost(machine, layout, dtype, backward),
+        PANELS: _panels_cost(machine, layout, entries, backward) + gathering + planning,
+    }
+    if layout.is_depthwise and not backward:
+        costs[DEPTHWISE] = _depthwise_cost(machine, layout, entries) + gathering
+    if layout.is_linear and entries and layout.pixels:
+        product = linear.BOTH_GRADIENTS if backward else linear.FORWARD
+        sizes = layout.pixels, layout.rows, layout.columns, entries
+        costs.update(linear.entrywise_costs(machine, product, *sizes, masked).items())
+    return min(costs, key=costs.__getitem__)
 
 
-def sparse_pays(
-    x: Tensor, rows: int, entries: int, geometry: Geometry, backward: bool, masked: bool = False
-) -> bool:
-    """A mask may be new at every step, so it is charged for planning."""
-    (height, width), (stride, _), _, _, groups = geometry
-    if height * width > _MOST_TAPS or entries >= 2**31:
-        return False
-    extension, (batch, channels, _, _) = kernels(), x.shape
-    weights = rows * (channels // groups) * height * width
-    vectors = batch * geometry.output_size(x, 0) * geometry.output_size(x, 1) / extension.lanes
-    if is_depthwise(x, rows, geometry):
-        is_small, is_sparse = vectors * weights < _TORCH_CALL, entries <= _DENSEST_DEPTHWISE * weights
-        if not backward:
-            return is_small or is_sparse
-        # torch's gradients are quick for channels-last images, and for small ones under a small kernel.
-        torch_is_slow = height * width > 9 or vectors * extension.lanes > batch * _LARGE_IMAGE
-        return x.is_contiguous() and (is_small or (is_sparse and torch_is_slow))
-
+def _panels_cost(machine: linear.Machine, layout: Layout, entries: int, backward: bool) -> float:
+    (height, width), (stride, _), _, _, groups = layout.geometry
+    vectors = ceil(layout.pixels / machine.lanes)
+    interleaved = layout.channels_last and layout.interleaves(layout.channels)
     # A tile reads its input once for each column of the kernel, and a little above and below itself.
-    moved = channels * width * min(height, stride + (height - 1) / 7) + rows
-    if channels < _FEWEST_INTERLEAVED * groups and not x.is_contiguous():
-        moved += 5 * channels
-    sparse = entries * (3 + vectors * (1.5 if backward else 0.9) + 20 * masked) + 3 * moved * vectors
-    dense = vectors * (weights * _dense_cycles(extension, x.dtype) + 1.5 * (channels + rows))
-    return sparse < dense + 2 * weights + _TORCH_CALL
+    read = layout.channels * width * min(height, stride + (height - 1) / 7)
+    inside = min(1, layout.height / height) * min(1, layout.width / width)
+    runs = inside * (stride + machine.lanes / layout.out_shape[3])
+    moved = read * (6 + 0.4 * runs if interleaved else 2.7 + 1.6 * runs) + 10 * layout.rows + 70 * groups
+    per_vector = 1.15 if height > 3 or (height > 1 and stride > 1) else 0.83  # such panels outgrow the cache
+    cycles = entries * (2.7 + per_vector * vectors) + vectors * (moved + 6 * layout.taps)
+    if layout.channels_last and not interleaved:
+        cycles += 45 * layout.batch * layout.channels * layout.height * layout.width / machine.lanes
+    return 3 * cycles - 15 * layout.rows * vectors + 70_000 if backward else cycles + 30_000
+
+
+def _depthwise_cost(machine: linear.Machine, layout: Layout, entries: int) -> float:
+    density = entries / (layout.rows * layout.taps)
+    if layout.channels_last:
+        taps = layout.taps * (1 - (1 - min(density, 1)) ** machine.lanes)  # that some lane has
+        cycles = layout.pixels * (ceil(layout.rows / machine.lanes) * (6 + 1.7 * taps) + 12)
+    else:
+        read = layout.height * ceil(layout.width / machine.lanes)
+        written = layout.out_shape[2] * ceil(layout.out_shape[3] / machine.lanes)
+        cycles = layout.batch * layout.rows * (50 + 5 * read + layout.taps * (3.7 + 2.2 * density * written))
+    return cycles + 30_000
+
+
+def _dense_cost(machine: linear.Machine, layout: Layout, dtype: torch.dtype, backward: bool) -> float:
+    """oneDNN reorders the weight on every call, and images too unless they are channels-last."""
+    lanes, last, (kernel, stride, _, _, groups) = machine.lanes, layout.channels_last, layout.geometry
+    read = layout.batch * layout.height * layout.width * ceil(layout.channels / lanes)
+    written = layout.pixels * ceil(layout.rows / lanes)
+    if layout.is_depthwise:
+        # oneDNN leaves some gradients to a general loop.
+        unusual = layout.taps > 9 or min(layout.height, layout.width) < max(kernel)
+        unusual |= dtype is not torch.float32 and max(stride) > 1
+        slow = machine.dense > 1 or (backward and unusual)
+        arithmetic = written * layout.taps * (1.3 if backward else 0.85) * (35 if slow else 1)
+    else:
+        products = layout.pixels * layout.columns * groups * ceil(layout.rows / groups / lanes)
+        arithmetic = products * machine.dense * (2.3 if backward else 1.05)
+    moved = (2 * read + 6 * written if last else 19 * read + 22 * written) * (3.5 if backward else 1)
+    weights = layout.rows * layout.columns / lanes * (55 if last and layout.taps > 1 else 35)
+    fixed = 3 * weights + 750_000 if backward else weights + 320_000
+    if layout.batch == groups == 1 and min(kernel) <= 3 and read * lanes <= _UNFOLDED:
+        fixed /= 2
+    return arithmetic + moved + fixed

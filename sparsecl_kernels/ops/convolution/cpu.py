@@ -1,5 +1,6 @@
 """Convolutions on the C++ kernels, or on torch's own where those are faster."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -7,65 +8,53 @@ import torch
 from torch import Tensor
 
 from ...runtime.extension import kernels
+from ...runtime.op import contiguous
 from ...runtime.plans import plan_for
-from ..masked.cpu import bitmap_of, indices_of
-from ..sparse.cpu import gather_values, scatter_values
-from . import reference
-from .costs import is_depthwise, read_format, sparse_pays
-from .geometry import Geometry, in_format_of, memory_format, new_output
+from ..masked import cpu as masked
+from ..sparse import cpu as sparse
+from .costs import DENSE, DEPTHWISE, PANELS, Route, choose
+from .geometry import in_format, strides_of
+from .layout import Layout, contiguous_weight, flat, layout_of
+from .reference import dense_convolution, dense_gradients, present
+
+Gradients = tuple[Any, Any, Any]  # of the input, the weights and the bias: None unless wanted
 
 
 def sparse_convolution(
     x: Tensor, values: Tensor, bias: Tensor | None, crow: Tensor, col: Tensor, *sizes: Any
 ) -> Tensor:
-    geometry, rows = Geometry(*sizes), crow.shape[0] - 1
-    if not sparse_pays(x, rows, col.shape[0], geometry, False):
-        return reference.sparse_convolution(x, values, bias, crow, col, *sizes)
-    out = new_output(x, rows, geometry)
-    bias = None if bias is None else bias.float().contiguous()
-    planner = _planner(x, crow, col, geometry)
-    if is_depthwise(x, rows, geometry):
-        inputs = _inputs(x, values, crow, col, memory_format(x))
-        kernels().depthwise_convolution(planner, *inputs, bias, *_flat(out))
-    else:
-        planner.forward(*_inputs(x, values, crow, col, read_format(x, geometry)), bias, *_flat(out))
-    return out
+    layout = layout_of(x, crow.numel() - 1, sizes)
+    route = choose(kernels(), layout, x.dtype, col.numel(), False, False)
+    if route is not DENSE:
+        return _convolve(route, layout, x, values.contiguous(), bias, crow, col)
+    weight = _rebuilt(layout, sparse.bitmap_of(crow, col, layout.columns), values.contiguous(), True)
+    return dense_convolution(x, weight, bias, layout.geometry)
 
 
 def sparse_convolution_backward(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    crow: Tensor,
-    col: Tensor,
-    for_x: bool,
-    for_values: bool,
-    *sizes: Any,
+    grad: Tensor, x: Tensor, values: Tensor, crow: Tensor, col: Tensor, wanted: Sequence[bool], *sizes: Any
 ) -> list[Tensor]:
-    geometry = Geometry(*sizes)
-    if not sparse_pays(x, crow.shape[0] - 1, col.shape[0], geometry, True):
-        return reference.sparse_convolution_backward(grad, x, values, crow, col, for_x, for_values, *sizes)
-    grad_x = (
-        torch.empty_like(x, dtype=torch.float32, memory_format=read_format(x, geometry)) if for_x else None
-    )
-    grad_values = values.new_empty(values.shape, dtype=torch.float32) if for_values else None
-    _planner(x, crow, col, geometry).backward(
-        *_inputs(x, values, crow, col, read_format(x, geometry)),
-        *_flat(grad.contiguous(memory_format=read_format(grad, geometry))),
-        None if grad_x is None else _flat(grad_x)[0],
-        grad_values,
-    )
-    grads = [] if grad_x is None else [in_format_of(x, grad_x.to(x.dtype))]
-    return grads if grad_values is None else [*grads, grad_values.to(values.dtype)]
+    layout, values = layout_of(x, crow.numel() - 1, sizes), values.contiguous()
+    route = choose(kernels(), layout, x.dtype, col.numel(), True, False)
+    if route is not DENSE:
+        return present(_differentiate(route, layout, grad, x, values, crow, col, wanted))
+    bitmap = sparse.bitmap_of(crow, col, layout.columns)
+    weight = _rebuilt(layout, bitmap, values, True)
+    grad_x, grad_weight, grad_bias = _dense_gradients(layout, grad, x, weight, wanted)
+    grad_values = None if grad_weight is None else sparse.compressed(bitmap, grad_weight)
+    return present((grad_x, grad_values, grad_bias))
 
 
 def masked_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, straight_through: bool, *sizes: Any
 ) -> Tensor:
-    indices = _mask_indices(x, weight, words, Geometry(*sizes), backward=False)
-    if indices is None:
-        return reference.masked_convolution(x, weight, bias, words, straight_through, *sizes)
-    return sparse_convolution(x, gather_values(weight.flatten(1), *indices), bias, *indices, *sizes)
+    layout, weight = layout_of(x, weight.shape[0], sizes), contiguous_weight(weight)
+    bitmap = masked.bitmap_of(words, layout.rows, layout.columns)
+    route = choose(kernels(), layout, x.dtype, bitmap.nnz, False, True)
+    if route is DENSE:
+        return dense_convolution(x, _rebuilt(layout, bitmap, weight, False), bias, layout.geometry)
+    entries = masked.Entries(words, bitmap, layout.rows, layout.columns)
+    return _convolve(route, layout, x, entries.gather(weight), bias, *entries.indices)
 
 
 def masked_convolution_backward(
@@ -74,72 +63,127 @@ def masked_convolution_backward(
     weight: Tensor,
     words: Tensor,
     straight_through: bool,
-    for_x: bool,
-    for_weight: bool,
+    wanted: Sequence[bool],
     *sizes: Any,
 ) -> list[Tensor]:
-    geometry = Geometry(*sizes)
-    indices = _mask_indices(x, weight, words, geometry, backward=True)
-    if indices is None:
-        return reference.masked_convolution_backward(
-            grad, x, weight, words, straight_through, for_x, for_weight, *sizes
-        )
-    grads, for_values = [], for_weight and not straight_through
-    if for_x or for_values:
-        values = gather_values(weight.flatten(1), *indices)
-        grads = sparse_convolution_backward(grad, x, values, *indices, for_x, for_values, *sizes)
-    if for_values:
-        grads[-1] = scatter_values(grads[-1], *indices, geometry.columns(x)).view(weight.shape).detach()
+    layout, weight = layout_of(x, weight.shape[0], sizes), contiguous_weight(weight)
+    bitmap = masked.bitmap_of(words, layout.rows, layout.columns)
+    route = choose(kernels(), layout, x.dtype, bitmap.nnz, True, True)
+    for_x, for_weight, for_bias = wanted
+    if route is DENSE:
+        grads = _dense_gradients(layout, grad, x, _rebuilt(layout, bitmap, weight, False), wanted)
+        if for_weight and not straight_through:
+            kernels().apply_mask(grads[1], words.contiguous(), grads[1])
+        return present(grads)
+    entries = masked.Entries(words, bitmap, layout.rows, layout.columns)
+    sparsely = for_x, for_weight and not straight_through, for_bias
+    grad_x, grad_weight, grad_bias = _differentiate(
+        route, layout, grad, x, entries.gather(weight), *entries.indices, sparsely
+    )
+    if sparsely[1]:
+        grad_weight = entries.scatter(grad_weight, x.new_empty(layout.weight_shape))
     elif for_weight:
-        grads += reference.as_outputs(x, *reference.dense_gradients(grad, x, weight, geometry, False, True))
-    return grads
+        grad_weight = _dense_gradients(layout, grad, x, weight, (False, True, False))[1]
+    return present((grad_x, grad_weight, grad_bias))
 
 
-def _planner(x: Tensor, crow: Tensor, col: Tensor, geometry: Geometry) -> Any:
-    """The extension's object for this pattern and geometry. It makes and keeps the plans."""
-    kernel, stride, padding, dilation, groups = geometry
-    sizes = tuple(kernel), tuple(stride), tuple(padding), tuple(dilation), groups
-    return plan_for((crow, col), _new_planner, kernels(), x.shape[1], sizes)
+def _rebuilt(layout: Layout, bitmap: Any, weights: Tensor, packed: bool) -> Tensor:
+    """The dense weight, in the input's format: torch is slow to turn it."""
+    extension, (rows, channels, height, width) = kernels(), layout.weight_shape
+    turned = layout.channels_last and channels > 1 and layout.taps > 1
+    weight = (
+        weights.new_empty(rows, height, width, channels)
+        if turned
+        else weights.new_empty(*layout.weight_shape)
+    )
+    extension.expand_strip(bitmap, weights, packed, 0, rows, 0, layout.columns, weight)
+    if not turned:
+        return weight
+    extension.transpose_each(weight, channels, layout.taps, weight)
+    return weight.permute(0, 3, 1, 2)
+
+
+def _dense_gradients(
+    layout: Layout, grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    grad_x, grad_weight, grad_bias = dense_gradients(grad, x, weight, layout.geometry, wanted)
+    return (
+        None if grad_x is None else in_format(grad_x, layout.channels_last),
+        None if grad_weight is None else in_format(contiguous_weight(grad_weight), False),
+        grad_bias,
+    )
+
+
+def _convolve(
+    route: Route, layout: Layout, x: Tensor, values: Tensor, bias: Tensor | None, crow: Tensor, col: Tensor
+) -> Tensor:
+    out, last = x.new_empty_strided(layout.out_shape, layout.out_strides), layout.channels_last
+    if route is not PANELS and route is not DEPTHWISE:
+        operands = flat(x, last), values, contiguous(bias), flat(out, last)
+        sparse.multiply(route, crow, col, layout.columns, layout.pixels, *operands)
+        return out
+    planner = plan_for((crow, col), _new_planner, kernels(), layout.weight_shape, layout.geometry)
+    reads_last = last and (route is DEPTHWISE or layout.interleaves(layout.channels))
+    operands = (
+        *_inputs(layout, flat(x, reads_last), reads_last, values, crow, col),
+        None if bias is None else bias.float().contiguous(),
+        flat(out, last),
+        last or layout.pixels == layout.batch,
+    )
+    kernels().depthwise_convolution(planner, *operands) if route is DEPTHWISE else planner.forward(*operands)
+    return out
+
+
+def _differentiate(
+    route: Route,
+    layout: Layout,
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    crow: Tensor,
+    col: Tensor,
+    wanted: Sequence[bool],
+) -> Gradients:
+    for_x, for_values, for_bias = wanted
+    if route is PANELS:
+        reads_last = layout.channels_last and layout.interleaves(layout.channels)
+        grad_last = grad.stride(1) == 1 and layout.interleaves(layout.rows)
+    else:
+        reads_last = grad_last = True
+    dtype = torch.float32 if route is PANELS else x.dtype  # neighbouring tiles add to the same pixels
+    grad, shape = flat(grad, grad_last), x.shape
+    grad_x = x.new_empty_strided(shape, strides_of(shape, reads_last), dtype=dtype) if for_x else None
+    grad_values = torch.empty_like(values, dtype=dtype) if for_values else None
+    x, sums = flat(x, reads_last), None if grad_x is None else flat(grad_x, reads_last)
+    if (for_x or for_values) and route is PANELS:
+        planner = plan_for((crow, col), _new_planner, kernels(), layout.weight_shape, layout.geometry)
+        planner.backward(
+            *_inputs(layout, x, reads_last, values, crow, col), grad, grad_last, sums, grad_values
+        )
+    elif for_x or for_values:
+        operands = grad, values, None, sums, x, grad_values
+        sparse.multiply_back(route, crow, col, layout.columns, layout.pixels, *operands)
+
+    grad_bias = x.new_empty(layout.rows) if for_bias else None
+    if for_bias:
+        kernels().sum_channels(grad, 1 if grad_last else layout.out_shape[2] * layout.out_shape[3], grad_bias)
+    if dtype is not x.dtype:
+        grad_x, grad_values = (None if each is None else each.to(x.dtype) for each in (grad_x, grad_values))
+    return None if grad_x is None else in_format(grad_x, layout.channels_last), grad_values, grad_bias
 
 
 def _new_planner(
-    crow: Tensor, col: Tensor, extension: ModuleType, channels: int, sizes: tuple[Any, ...]
+    crow: Tensor, col: Tensor, extension: ModuleType, weight_shape: Sequence[int], geometry: Any
 ) -> Any:
-    groups = sizes[-1]
+    """The extension's object for a pattern and a geometry. It makes and keeps the plans."""
     return extension.SparseConvolution(
-        (crow.shape[0] - 1) // groups, channels // groups, col.shape[0], *sizes
+        weight_shape[0] // geometry.groups, weight_shape[1], col.numel(), *geometry
     )
 
 
 def _inputs(
-    x: Tensor, values: Tensor, crow: Tensor, col: Tensor, layout: torch.memory_format
+    layout: Layout, x: Tensor, channels_last: bool, values: Tensor, crow: Tensor, col: Tensor
 ) -> tuple[Any, ...]:
-    """The arguments that forward and backward share."""
-    batch, _, height, width = x.shape
-    flat, channels_last = _flat(x.contiguous(memory_format=layout))
-    return (
-        crow.contiguous(),
-        col.contiguous(),
-        flat,
-        (batch, height, width),
-        channels_last,
-        values.float().contiguous(),
-    )
-
-
-def _flat(images: Tensor) -> tuple[Tensor, bool]:
-    """Images without gaps as a contiguous tensor, and whether that has the channels last."""
-    if images.is_contiguous():
-        return images, images.shape[2] == images.shape[3] == 1
-    return images.permute(0, 2, 3, 1), True
-
-
-def _mask_indices(
-    x: Tensor, weight: Tensor, words: Tensor, geometry: Geometry, backward: bool
-) -> tuple[Tensor, Tensor] | None:
-    """The mask's `crow` and `col`, unless the dense convolution is faster."""
-    rows = weight.shape[0]
-    bitmap = bitmap_of(words, rows, geometry.columns(x))
-    if sparse_pays(x, rows, bitmap.nnz, geometry, backward, masked=True):
-        return indices_of(words, bitmap, rows)
-    return None
+    """The arguments that forward and backward share. Images of one pixel count as channels-last."""
+    sizes = layout.batch, layout.height, layout.width
+    return crow.contiguous(), col.contiguous(), x, sizes, channels_last or sizes[1:] == (1, 1), values.float()

@@ -21,9 +21,13 @@ class Geometry(NamedTuple):
     dilation: Sequence[int]
     groups: int
 
-    def output_size(self, x: Tensor, axis: int) -> int:
-        reach = self.dilation[axis] * (self.kernel[axis] - 1)
-        return (x.shape[axis - 2] + 2 * self.padding[axis] - reach - 1) // self.stride[axis] + 1
+    def output_size(self, shape: Sequence[int]) -> Pair:
+        """The height and width, for images of `shape`."""
+        kernel, stride, padding, dilation, _ = self
+        return (
+            (shape[-2] + 2 * padding[0] - dilation[0] * (kernel[0] - 1) - 1) // stride[0] + 1,
+            (shape[-1] + 2 * padding[1] - dilation[1] * (kernel[1] - 1) - 1) // stride[1] + 1,
+        )
 
     def columns(self, x: Tensor) -> int:
         """Of the weight, seen as a matrix."""
@@ -31,7 +35,11 @@ class Geometry(NamedTuple):
 
 
 def pair(name: str, value: Any, low: int) -> Pair:
-    sides = value if isinstance(value, tuple | list) else (value,)
+    sides = value if isinstance(value, (tuple, list)) else (value, value)
+    if len(sides) == 2:
+        height, width = sides
+        if type(height) is int and type(width) is int and height >= low and width >= low:
+            return height, width
     if len(sides) not in (1, 2):
         raise ValueError(f"{name} must be an integer or (height, width); got {value}")
     return check_integer(name, sides[0], low), check_integer(name, sides[-1], low)
@@ -57,19 +65,33 @@ def padded(x: Tensor, before: Pair, after: Pair, mode: str = "constant") -> Tens
     return out.contiguous(memory_format=memory_format(x))
 
 
-def memory_format(x: Tensor) -> torch.memory_format:
+def is_channels_last(x: Tensor) -> bool:
     """Outputs and the gradient of `x` are channels-last if `x` is."""
-    channels_last = x.dim() == 4 and not x.is_contiguous() and x.stride(1) < x.stride(3)
-    return torch.channels_last if channels_last else torch.contiguous_format
+    return not x.is_contiguous() and x.dim() == 4 and x.stride(1) < x.stride(3)
+
+
+def memory_format(x: Tensor) -> torch.memory_format:
+    return torch.channels_last if is_channels_last(x) else torch.contiguous_format
 
 
 def new_output(x: Tensor, channels: int, geometry: Geometry) -> Tensor:
-    shape = x.shape[0], channels, geometry.output_size(x, 0), geometry.output_size(x, 1)
+    shape = x.shape[0], channels, *geometry.output_size(x.shape)
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format(x))
 
 
-def in_format_of(x: Tensor, tensor: Tensor) -> Tensor:
-    """`tensor` with exactly the strides of a new one in the format of `x`, dimensions of size 1 included."""
-    tensor = tensor.contiguous(memory_format=memory_format(x))
-    strides = torch.empty(tensor.shape, device="meta", memory_format=memory_format(x)).stride()
-    return tensor if tensor.stride() == strides else tensor.as_strided(tensor.shape, strides).detach()
+def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    """Those of a new tensor."""
+    _, channels, height, width = shape
+    size = channels * height * width
+    return (size, 1, width * channels, channels) if channels_last else (size, height * width, width, 1)
+
+
+def in_format(tensor: Tensor, channels_last: bool) -> Tensor:
+    """`tensor` with exactly the strides of a new one in that format, dimensions of size 1 included."""
+    strides = strides_of(tensor.shape, channels_last)
+    if tensor.stride() == strides:
+        return tensor
+    tensor = tensor.contiguous(
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format
+    )
+    return tensor.as_strided(tensor.shape, strides).detach()

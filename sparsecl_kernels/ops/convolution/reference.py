@@ -3,6 +3,7 @@
 The weight is built by the sparse and masked ops, so that each device uses its kernels for that.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..masked import apply_mask
 from ..sparse import gather_values, scatter_values
-from .geometry import Geometry, in_format_of
+from .geometry import Geometry, in_format, is_channels_last
 
 
 def dense_weight(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, geometry: Geometry) -> Tensor:
@@ -20,34 +21,30 @@ def dense_weight(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, geometry:
 
 def dense_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     with torch._C._DisableAutocast():
-        return in_format_of(x, torch.conv2d(x, weight, bias, *geometry[1:]))
+        return in_format(torch.conv2d(x, weight, bias, *geometry[1:]), is_channels_last(x))
 
 
 def dense_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, for_x: bool, for_weight: bool
-) -> tuple[Any, Any]:
-    """Differentiable. One that is not asked for is None."""
-    _, stride, padding, dilation, groups = geometry
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
+) -> tuple[Any, Any, Any]:
+    """Of the input, the weight and the bias. They are differentiable, and None unless wanted."""
+    kernel, stride, padding, dilation, groups = geometry
+    if x.is_cpu and max(kernel) == 1 < max(stride) and weight.shape[1] < 16 and x.stride(1) == 1:
+        # Channels-last, oneDNN writes outside its buffers for this weight's gradient (seen in torch 2.13).
+        x, weight = (each.clone(memory_format=torch.contiguous_format) for each in (x, weight))
     grads = torch.ops.aten.convolution_backward.default(
-        grad, x, weight, None, stride, padding, dilation, False, (0, 0), groups, (for_x, for_weight, False)
+        grad, x, weight, (weight.shape[0],), stride, padding, dilation, False, (0, 0), groups, wanted
     )
-    return grads[0] if for_x else None, grads[1] if for_weight else None
+    return grads[0] if wanted[0] else None, grads[1] if wanted[1] else None, grads[2] if wanted[2] else None
 
 
 def sparse_gradients(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    crow: Tensor,
-    col: Tensor,
-    for_x: bool,
-    for_values: bool,
-    *sizes: Any,
-) -> tuple[Any, Any]:
+    grad: Tensor, x: Tensor, values: Tensor, crow: Tensor, col: Tensor, wanted: Sequence[bool], *sizes: Any
+) -> tuple[Any, Any, Any]:
     geometry = Geometry(*sizes)
     weight = dense_weight(x, values, crow, col, geometry)
-    grad_x, grad_weight = dense_gradients(grad, x, weight, geometry, for_x, for_values)
-    return grad_x, gather_values(grad_weight.flatten(1), crow, col) if for_values else None
+    grad_x, grad_weight, grad_bias = dense_gradients(grad, x, weight, geometry, wanted)
+    return grad_x, gather_values(grad_weight.flatten(1), crow, col) if wanted[1] else None, grad_bias
 
 
 def masked_gradients(
@@ -56,21 +53,27 @@ def masked_gradients(
     weight: Tensor,
     words: Tensor,
     straight_through: bool,
-    for_x: bool,
-    for_weight: bool,
+    wanted: Sequence[bool],
     *sizes: Any,
-) -> tuple[Any, Any]:
+) -> tuple[Any, Any, Any]:
     masked = apply_mask(weight, words, straight_through)
-    grad_x, grad_weight = dense_gradients(grad, x, masked, Geometry(*sizes), for_x, for_weight)
-    return grad_x, apply_mask(
-        grad_weight, words, False
-    ) if for_weight and not straight_through else grad_weight
+    grad_x, grad_weight, grad_bias = dense_gradients(grad, x, masked, Geometry(*sizes), wanted)
+    if wanted[1] and not straight_through:
+        grad_weight = apply_mask(grad_weight, words, False)
+    return grad_x, grad_weight, grad_bias
 
 
-def as_outputs(x: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None) -> list[Tensor]:
-    """What a backward op returns: the gradients that were asked for, that of `x` first."""
-    first = [] if grad_x is None else [in_format_of(x, grad_x)]
-    return first if grad_weight is None else [*first, grad_weight.flatten().view(grad_weight.shape).detach()]
+def present(grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """What a backward op returns."""
+    return [each for each in grads if each is not None]
+
+
+def _as_outputs(x: Tensor, grad_x: Any, grad_weight: Any, grad_bias: Any) -> list[Tensor]:
+    if grad_x is not None:
+        grad_x = in_format(grad_x, is_channels_last(x))
+    if grad_weight is not None and grad_weight.dim() == 4:
+        grad_weight = in_format(grad_weight, False)
+    return present((grad_x, grad_weight, grad_bias))
 
 
 def sparse_convolution(
@@ -81,7 +84,7 @@ def sparse_convolution(
 
 
 def sparse_convolution_backward(grad: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
-    return as_outputs(x, *sparse_gradients(grad, x, *rest))
+    return _as_outputs(x, *sparse_gradients(grad, x, *rest))
 
 
 def masked_convolution(
@@ -91,4 +94,4 @@ def masked_convolution(
 
 
 def masked_convolution_backward(grad: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
-    return as_outputs(x, *masked_gradients(grad, x, *rest))
+    return _as_outputs(x, *masked_gradients(grad, x, *rest))

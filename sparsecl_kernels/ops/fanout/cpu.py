@@ -5,7 +5,7 @@ from torch import Tensor
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous, new_like
 from ..products import new_output
-from ..sparse.cpu import _bitmap_of
+from ..sparse.cpu import bitmap_of
 from ..winners.cpu import batch_and_k
 
 
@@ -20,7 +20,7 @@ def fanout_product(
 ) -> Tensor:
     out = new_output(active, columns)
     inputs = active.contiguous(), indices.contiguous(), values.contiguous(), contiguous(bias)
-    kernels().fanout_product(_bitmap_of(crow, col, columns), *batch_and_k(indices), *inputs, out)
+    kernels().fanout_product(bitmap_of(crow, col, columns), *batch_and_k(indices), *inputs, out)
     return out
 
 
@@ -30,6 +30,6 @@ def fanout_product_backward(
     grads = new_like(active), new_like(values)
     inputs = grad.contiguous(), active.contiguous(), indices.contiguous(), values.contiguous()
     kernels().fanout_product_backward(
-        _bitmap_of(crow, col, grad.shape[-1]), *batch_and_k(indices), *inputs, *grads
+        bitmap_of(crow, col, grad.shape[-1]), *batch_and_k(indices), *inputs, *grads
     )
     return grads

@@ -8,10 +8,12 @@ from torch import Tensor
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
-from ..products import as_matrix, dense_product, new_output, without_terms
+from ..products import as_matrix, new_output, without_terms
 from ..sparse import strips
-from ..sparse.costs import Kernel, Product, choose
-from ..sparse.cpu import gather_values, scatter_values, tiles_of
+from ..sparse.costs import BITMAP, DENSE, FORWARD, SAMPLED, TRANSPOSED, choose
+from ..sparse.cpu import compressed, multiply, multiply_back
+
+_THIN = 0.1  # the density below which indices are quicker to follow than bits
 
 
 def _build_bitmap(words: Tensor, extension: Any, rows: int, columns: int) -> Any:
@@ -28,9 +30,29 @@ def bitmap_of(words: Tensor, rows: int, columns: int) -> Any:
     return plan_for((words,), _build_bitmap, kernels(), rows, columns)
 
 
-def indices_of(words: Tensor, bitmap: Any, rows: int) -> tuple[Tensor, Tensor]:
-    """The mask's `crow` and `col`."""
-    return plan_for((words,), _build_indices, bitmap, rows)
+class Entries:
+    """A mask as a pattern, for the kernels that take one."""
+
+    def __init__(self, words: Tensor, bitmap: Any, rows: int, columns: int) -> None:
+        self.bitmap, self.rows, self.columns = bitmap, rows, columns
+        self.indices: tuple[Tensor, Tensor] = plan_for((words,), _build_indices, bitmap, rows)
+        self._by_index = bitmap.nnz < _THIN * rows * columns
+
+    def gather(self, weight: Tensor) -> Tensor:
+        """The kept elements of a contiguous weight."""
+        if not self._by_index:
+            return compressed(self.bitmap, weight)
+        values = weight.new_empty(self.bitmap.nnz)
+        kernels().gather_values(*self.indices, self.columns, weight, values)
+        return values
+
+    def scatter(self, values: Tensor, out: Tensor) -> Tensor:
+        """The way back, with zeros between."""
+        if self._by_index:
+            kernels().scatter_values(*self.indices, self.columns, values, out)
+        else:
+            kernels().expand_strip(self.bitmap, values, True, 0, self.rows, 0, self.columns, out)
+        return out
 
 
 def apply_mask(dense: Tensor, words: Tensor, straight_through: bool) -> Tensor:
@@ -49,21 +71,22 @@ def masked_product(
     if not (nnz and x.numel()):
         return without_terms(new_output(x, columns if transposed else rows), bias)
     batch = x.numel() // x.shape[-1]
-    product = Product.TRANSPOSED if transposed else Product.FORWARD
-    kernel = choose(extension, product, x.dtype, batch, rows, columns, nnz, True)
-    if kernel is Kernel.DENSE and nnz == rows * columns:
-        return dense_product(x, weight, bias, transposed)
-
+    kernel = choose(
+        extension, TRANSPOSED if transposed else FORWARD, x.dtype, batch, rows, columns, nnz, True
+    )
     out = new_output(x, columns if transposed else rows)
     x, weight, bias = x.contiguous(), weight.contiguous(), contiguous(bias)
-    if kernel is Kernel.TILED:
-        indices = indices_of(words, bitmap, rows)
-        tiles, values = tiles_of(*indices, columns, transposed), gather_values(weight, *indices)
-        extension.tiled_product(tiles, batch, x, values, bias, out, None, None)
-    elif kernel is Kernel.BITMAP:
-        extension.bitmap_product(bitmap, batch, x, weight, False, bias, transposed, out)
-    else:
+    if kernel is BITMAP:
+        extension.bitmap_product(bitmap, batch, x, weight, None, bias, transposed, out)
+    elif kernel is DENSE:
         strips.product(bitmap, x, weight, False, bias, transposed, out)
+    else:
+        entries = Entries(words, bitmap, rows, columns)
+        arguments = kernel, *entries.indices, columns, batch, x, entries.gather(weight), bias, out
+        if transposed:
+            multiply_back(*arguments, None, None)
+        else:
+            multiply(*arguments)
     return out
 
 
@@ -75,16 +98,15 @@ def masked_outer(a: Tensor, b: Tensor, words: Tensor) -> Tensor:
     if not (nnz and a.numel()):
         return a.new_zeros(rows, columns)
     batch = a.numel() // rows
-    kernel = choose(extension, Product.SAMPLED, a.dtype, batch, rows, columns, nnz, True)
-    if kernel is Kernel.TILED:
-        indices, values = indices_of(words, bitmap, rows), a.new_empty(nnz)
-        tiles = tiles_of(*indices, columns, True)
-        extension.tiled_product(tiles, batch, a.contiguous(), None, None, None, b.contiguous(), values)
-        return scatter_values(values, *indices, columns)
-
+    kernel = choose(extension, SAMPLED, a.dtype, batch, rows, columns, nnz, True)
     out = a.new_empty(rows, columns)
-    if kernel is Kernel.BITMAP:
+    if kernel is BITMAP:
         extension.bitmap_outer(bitmap, batch, a.contiguous(), b.contiguous(), False, out)
+    elif kernel is not DENSE:
+        entries, values = Entries(words, bitmap, rows, columns), a.new_empty(nnz)
+        operands = a.contiguous(), None, None, None, b.contiguous(), values
+        multiply_back(kernel, *entries.indices, columns, batch, *operands)
+        entries.scatter(values, out)
     else:
         extension.prefer_huge_pages(out)
         torch.mm(as_matrix(a).T, as_matrix(b), out=out)

@@ -10,7 +10,7 @@ from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
 from ..products import new_output, without_terms
 from . import strips
-from .costs import Kernel, Product, choose
+from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANSPOSED, Kernel, choose
 
 
 def _build_tiles(crow: Tensor, col: Tensor, extension: Any, columns: int, transposed: bool, _: int) -> Any:
@@ -21,12 +21,42 @@ def _build_bitmap(crow: Tensor, col: Tensor, extension: Any, columns: int) -> An
     return extension.bitmap_of_pattern(crow.contiguous(), col.contiguous(), columns)
 
 
-def tiles_of(crow: Tensor, col: Tensor, columns: int, transposed: bool) -> Any:
+def _tiles_of(crow: Tensor, col: Tensor, columns: int, transposed: bool) -> Any:
     return plan_for((crow, col), _build_tiles, kernels(), columns, transposed, torch.get_num_threads())
 
 
-def _bitmap_of(crow: Tensor, col: Tensor, columns: int) -> Any:
+def bitmap_of(crow: Tensor, col: Tensor, columns: int) -> Any:
     return plan_for((crow, col), _build_bitmap, kernels(), columns)
+
+
+def compressed(bitmap: Any, dense: Tensor) -> Tensor:
+    """The elements of a contiguous weight that `bitmap` keeps."""
+    values = dense.new_empty(bitmap.nnz)
+    kernels().compress_strip(bitmap, dense, 0, dense.shape[0], values)
+    return values
+
+
+def multiply(
+    kernel: Kernel, crow: Tensor, col: Tensor, columns: int, batch: int, *operands: Tensor | None
+) -> None:
+    """`out = x @ W.T + bias` on the tiled or the indexed kernel, for the operands `x, values, bias, out`."""
+    if kernel is TILED:
+        kernels().tiled_product(_tiles_of(crow, col, columns, False), batch, *operands, None, None)
+    else:
+        kernels().indexed_product(crow.contiguous(), col.contiguous(), columns, batch, *operands)
+
+
+def multiply_back(
+    kernel: Kernel, crow: Tensor, col: Tensor, columns: int, batch: int, *operands: Tensor | None
+) -> None:
+    """The same for `sums = grad @ W + bias` and `dots = (grad.T @ x)[pattern]`, each if it is given.
+
+    The operands are `grad, values, bias, sums, x, dots`.
+    """
+    if kernel is TILED:
+        kernels().tiled_product(_tiles_of(crow, col, columns, True), batch, *operands)
+    else:
+        kernels().indexed_gradients(crow.contiguous(), col.contiguous(), columns, batch, *operands)
 
 
 def sparse_product(
@@ -44,21 +74,18 @@ def sparse_product(
     out = new_output(x, columns if transposed else rows)
     if not (nnz and size):
         return without_terms(out, bias)
-    extension, batch = kernels(), size // x.shape[-1]
+    extension, batch = kernels(), size // (rows if transposed else columns)
     x, values, bias = x.contiguous(), values.contiguous(), contiguous(bias)
-    product = Product.TRANSPOSED if transposed else Product.FORWARD
-    kernel = choose(extension, product, x.dtype, batch, rows, columns, nnz)
-    if kernel is Kernel.TILED:
-        tiles = tiles_of(crow, col, columns, transposed)
-        extension.tiled_product(tiles, batch, x, values, bias, out, None, None)
-    elif kernel is Kernel.INDEXED:
-        extension.indexed_product(crow.contiguous(), col.contiguous(), columns, x, values, bias, out)
-    elif kernel is Kernel.BITMAP:
-        extension.bitmap_product(
-            _bitmap_of(crow, col, columns), batch, x, values, True, bias, transposed, out
-        )
+    kernel = choose(extension, TRANSPOSED if transposed else FORWARD, x.dtype, batch, rows, columns, nnz)
+    if kernel is BITMAP:
+        bitmap = bitmap_of(crow, col, columns)
+        extension.bitmap_product(bitmap, batch, x, values, col.contiguous(), bias, transposed, out)
+    elif kernel is DENSE:
+        strips.product(bitmap_of(crow, col, columns), x, values, True, bias, transposed, out)
+    elif transposed:
+        multiply_back(kernel, crow, col, columns, batch, x, values, bias, out, None, None)
     else:
-        strips.product(_bitmap_of(crow, col, columns), x, values, True, bias, transposed, out)
+        multiply(kernel, crow, col, columns, batch, x, values, bias, out)
     return out
 
 
@@ -71,37 +98,31 @@ def sampled_product(
         return out.zero_()
     extension, batch = kernels(), a.numel() // rows
     a, b = a.contiguous(), b.contiguous()
-    kernel = choose(extension, Product.SAMPLED, a.dtype, batch, rows, columns, nnz)
-    if kernel is Kernel.TILED:
-        extension.tiled_product(tiles_of(crow, col, columns, True), batch, a, None, None, None, b, out)
-    elif kernel is Kernel.BITMAP:
-        extension.bitmap_outer(_bitmap_of(crow, col, columns), batch, a, b, True, out)
+    kernel = choose(extension, SAMPLED, a.dtype, batch, rows, columns, nnz)
+    if kernel is BITMAP:
+        extension.bitmap_outer(bitmap_of(crow, col, columns), batch, a, b, True, out)
+    elif kernel is DENSE:
+        strips.sampled(bitmap_of(crow, col, columns), a, b, out)
     else:
-        strips.sampled(_bitmap_of(crow, col, columns), a, b, out)
+        multiply_back(kernel, crow, col, columns, batch, a, None, None, None, b, out)
     return out
 
 
 def sparse_product_backward(
     grad: Tensor, x: Tensor, values: Tensor, crow: Tensor, col: Tensor, block_rows: int, block_columns: int
 ) -> tuple[Tensor, Tensor]:
-    rows, columns, nnz = grad.shape[-1], x.shape[-1], col.numel()
-    extension, batch = kernels(), x.numel() // max(columns, 1)
-    grad = grad.contiguous()
-    if (
-        nnz
-        and batch
-        and choose(extension, Product.BOTH_GRADIENTS, x.dtype, batch, rows, columns, nnz) is Kernel.TILED
-    ):
-        grad_x, grad_values = new_like(x), new_like(values)
-        tiles = tiles_of(crow, col, columns, True)
-        extension.tiled_product(
-            tiles, batch, grad, values.contiguous(), None, grad_x, x.contiguous(), grad_values
+    rows, columns, nnz = crow.numel() - 1, x.shape[-1], col.numel()
+    grad, batch = grad.contiguous(), x.numel() // max(columns, 1)
+    kernel = choose(kernels(), BOTH_GRADIENTS, x.dtype, batch, rows, columns, nnz) if nnz and batch else DENSE
+    if kernel is BITMAP or kernel is DENSE:
+        return (
+            sparse_product(grad, values, None, crow, col, columns, block_rows, block_columns, True),
+            sampled_product(grad, x, crow, col, block_rows, block_columns),
         )
-        return grad_x, grad_values
-    return (
-        sparse_product(grad, values, None, crow, col, columns, block_rows, block_columns, True),
-        sampled_product(grad, x, crow, col, block_rows, block_columns),
-    )
+    x, values = x.contiguous(), values.contiguous()
+    grad_x, grad_values = new_like(x), new_like(values)
+    multiply_back(kernel, crow, col, columns, batch, grad, values, None, grad_x, x, grad_values)
+    return grad_x, grad_values
 
 
 def scatter_values(values: Tensor, crow: Tensor, col: Tensor, columns: int) -> Tensor:

@@ -32,6 +32,9 @@ def product(
     bitmap: Any, x: Tensor, weight: Tensor, packed: bool, bias: Tensor | None, transposed: bool, out: Tensor
 ) -> None:
     inputs, outputs = range(x.shape[-1]), range(out.shape[-1])
+    if bitmap.nnz == len(inputs) * len(outputs):
+        dense_product(x, weight.view(len(inputs if transposed else outputs), -1), bias, transposed, out)
+        return
     step = _strip_size(len(outputs), len(inputs), x.itemsize, x.numel() // len(inputs))
     for start in outputs[::step]:
         mine = slice(start, start + step)

@@ -1,8 +1,6 @@
 """Sparse and masked products and convolutions."""
 
 from collections.abc import Mapping
-from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -63,8 +61,7 @@ def _sparse(
         if not draw.backward:
             rivals |= _csr_rivals(dense, x)
         yardsticks = {}
-        if TRAINING in targets and x.is_cpu and find_spec("sparseprop"):
-            theirs = import_module("sparseprop.modules").SparseLinear(dense.weight.data, dense.bias)
+        if TRAINING in targets and x.is_cpu and (theirs := baseline.sparseprop_linear(dense)):
             yardsticks["SparseProp"] = Call.of(theirs, x)
         return Contest(
             Call.of(ours, x, layer), rivals, yardsticks, answer=lambda: linear(x, layer.weight, layer.bias)
@@ -116,6 +113,8 @@ def convolution(draw: Draw) -> Drawn:
         batch, inputs, side = draw.count(1, 256), draw.count(3, 2048), draw.count(4, 224)
         outputs, groups = (inputs, inputs) if depthwise else (draw.count(10, 2048), 1)
         weights, pixels = outputs * inputs // groups * kernel**2, batch * side**2
+        if draw.backward and (kernel, stride) == (1, 2) and inputs < 16:
+            layout = torch.contiguous_format  # or torch's own weight gradient corrupts the heap
         # A depthwise product is far from the peak rate.
         if draw.fits(
             weights * pixels / stride**2 * (20 if depthwise else 2), weights, pixels * (inputs + outputs)
