@@ -7,17 +7,17 @@ import pytest
 
 pytest.importorskip("triton")
 
-PARTS = 2
+# Only the binaries are read.
+SETTINGS = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
 
 
-@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_launch_configuration_fits_the_device(capability, part):
+def test_every_launch_configuration_fits_the_device(capability):
     # In a process of its own, since kernels that were defined for the interpreter cannot be compiled.
     finished = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.offline", str(capability), f"--part={part}", f"--parts={PARTS}"],
+        [sys.executable, "-m", "tests.gpu.offline", str(capability)],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
+        env=os.environ | SETTINGS,
         capture_output=True,
         text=True,
     )
