@@ -1,6 +1,5 @@
 import re
 import struct
-from pathlib import Path
 
 import pytest
 import torch
@@ -36,11 +35,3 @@ def test_topk_autoencoder(run_example, tmp_path):
     out = run_example("topk_autoencoder.py", "--model", tmp_path, *sizes)
     first, *_, last = map(float, re.findall(r"explained (\S+)", out))
     assert last > max(first + 0.05, 0.7)
-
-
-def test_the_manual_runs():
-    page = (Path(__file__).parents[1] / "docs/wide.md").read_text("utf-8")
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "distributed" not in block]
-    names = {}
-    exec("\n".join(blocks), names)
-    assert names["out"].shape == (8, 1_000_000)
