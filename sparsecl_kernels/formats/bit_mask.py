@@ -37,6 +37,7 @@ class BitMask:
         return cls(pack_bits(mask.reshape(-1)), mask.shape)
 
     def to_bool(self) -> Tensor:
+        """A bool tensor of the mask's `shape`."""
         return unpack_bits(self.words, math.prod(self.shape)).view(self.shape)
 
     def count(self) -> int:
@@ -45,13 +46,16 @@ class BitMask:
 
     @property
     def device(self) -> torch.device:
+        """That of `words`."""
         return self.words.device
 
     @property
     def nbytes(self) -> int:
+        """Those of `words`."""
         return self.words.nbytes
 
     def to(self, device: torch.device | str) -> "BitMask":
+        """The same mask on `device`."""
         return BitMask(moved("mask", self.words, device), self.shape)
 
     def __repr__(self) -> str:

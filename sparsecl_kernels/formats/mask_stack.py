@@ -50,6 +50,7 @@ class MaskStack:
         return cls(pack_bits(masks.reshape(len(masks), math.prod(shape))), shape)
 
     def to_bool(self) -> Tensor:
+        """A bool tensor `(T, *shape)`."""
         return unpack_bits(self.words, math.prod(self.shape)).view(len(self), *self.shape)
 
     def append(self, mask: BitMask) -> None:
@@ -95,6 +96,7 @@ class MaskStack:
 
     @property
     def device(self) -> torch.device:
+        """That of `words`."""
         return self.words.device
 
     @property
@@ -103,6 +105,7 @@ class MaskStack:
         return self.words.nbytes
 
     def to(self, device: torch.device | str) -> "MaskStack":
+        """The same masks on `device`."""
         return MaskStack(self.words.to(device=device), self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:

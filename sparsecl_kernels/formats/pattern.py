@@ -50,14 +50,17 @@ class Pattern:
 
     @property
     def nnz(self) -> int:
+        """The number of entries."""
         return self.col.shape[0]
 
     @property
     def device(self) -> torch.device:
+        """That of `crow` and `col`."""
         return self.col.device
 
     @property
     def nbytes(self) -> int:
+        """Those of `crow` and `col`."""
         return self.crow.nbytes + self.col.nbytes
 
     def indices(self) -> Tensor:
@@ -69,10 +72,12 @@ class Pattern:
         return entry_rows(self.crow, self.nnz) * self.shape[1] + self.col
 
     def to_mask(self) -> Tensor:
+        """bool `(rows, columns)`: True at each entry."""
         mask = torch.zeros(self.shape.numel(), dtype=torch.bool, device=self.device)
         return mask.index_fill_(0, self.positions(), True).view(self.shape)
 
     def to(self, device: torch.device | str) -> "Pattern":
+        """The same pattern on `device`."""
         return Pattern(self.crow.to(device=device), self.col.to(device=device), self.shape, self.block)
 
     def __repr__(self) -> str:
@@ -147,7 +152,9 @@ def check_csr(crow: Tensor, col: Tensor, rows: int, columns: int) -> None:
 def checked_shape(shape: Sequence[int]) -> tuple[int, int]:
     if not isinstance(shape, Sequence) or len(shape) != 2:
         raise ValueError(f"shape must be (rows, columns); got {shape!r}")
-    rows, columns = (check_integer("each side of a pattern's shape", side, 0, _LARGEST_SIDE) for side in shape)
+    rows, columns = (
+        check_integer("each side of a pattern's shape", side, 0, _LARGEST_SIDE) for side in shape
+    )
     return rows, columns
 
 

@@ -53,6 +53,7 @@ class Winners:
         return indices.new_zeros(self.width).scatter_add_(0, indices.flatten(), wins.flatten().long())
 
     def to(self, device: torch.device | str) -> "Winners":
+        """The same winners, in the same shape, on `device`."""
         return Winners(self.values.to(device=device), self.indices.to(device=device), self.width)
 
     def __repr__(self) -> str:

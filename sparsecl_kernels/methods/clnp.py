@@ -76,7 +76,7 @@ class CLNP(Continual):
         return True
 
     def units(self, task: int) -> list[Tensor]:
-        """For each hidden layer, which units a finished task runs: its own, and the earlier ones it reads."""
+        """Bool `(units,)` a hidden layer: a finished task's own units, and the earlier ones that it reads."""
         return [each[check_integer("task", task, 0, self.num_tasks - 1)] for each in self._units_by_task()]
 
     def capacity_left(self) -> list[float]:

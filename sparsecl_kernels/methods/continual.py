@@ -57,6 +57,7 @@ class Continual(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """That of the parameters."""
         return next(self.parameters()).device
 
     @property
@@ -140,7 +141,7 @@ class Continual(nn.Module):
         return self.num_tasks - 1
 
     def forward(self, x: Tensor, task: int | None = None) -> Tensor:
-        """The outputs for the given task, else the open one. Only a method that `needs_task` insists."""
+        """Outputs `(batch, ...)` for the given task, else the open one. Only `needs_task` insists on one."""
         count = max(self.num_tasks + self.task_is_open, 1)
         if task is not None:
             if (task := check_integer("task", task, 0)) >= count:
@@ -152,6 +153,7 @@ class Continual(nn.Module):
         return self.outputs(x, task)
 
     def accuracy(self, data: Data, task: int | None = None) -> float:
+        """The share of `data` whose largest output is its target."""
         with evaluating(self):
             return accuracy(partial(self, task=task), self.batches(data))
 
@@ -172,12 +174,12 @@ class Continual(nn.Module):
         """Called as a task opens, once it has its head."""
 
     def outputs(self, x: Tensor, task: int | None) -> Tensor:
-        """`forward` after its checks. `task` is None only where the method has no need of it."""
+        """`forward` of `(batch, ...)`, after its checks. `task` is None only if the method needs none."""
         features = self.model(x)
         return self.heads[task or 0](features) if self.heads else features
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        """Of a batch of the open task."""
+        """A scalar, for inputs `(batch, ...)` and targets `(batch, ...)` of the open task."""
         return self.criterion(self(x), y)
 
     def step(self, optimizer: Optimizer) -> None:

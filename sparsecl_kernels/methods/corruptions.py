@@ -18,7 +18,7 @@ from ..runtime.checks import (
 
 
 def with_pixel_noise(x: Tensor, share: float, value: float) -> Tensor:
-    """A copy of a batch, in which that share of each sample's elements, drawn at random, is `value`."""
+    """A copy of `x` `(batch, ...)` with that share of each sample's elements, at random, set to `value`."""
     check_batch("x", x)
     check_fraction("share", share)
     value = check_finite("value", value)
@@ -40,6 +40,8 @@ def pgd(
     """Inputs within `radius` of `x` in every element, and within `limits`, that raise the cross-entropy.
 
     From a random start, it takes signed gradient steps that add up to 2.5 times the radius.
+
+    `x` and the result are `(batch, ...)`, and `labels` is `(batch,)`.
     """
     check_floating("x", x)
     steps = check_integer("steps", steps, 0)

@@ -54,7 +54,7 @@ class Dendrites(Continual):
         return self.memory["prototypes"]
 
     def infer_tasks(self, x: Tensor) -> Tensor:
-        """For each example, the task whose prototype is nearest."""
+        """int64 `(batch,)`: for each example, the task whose prototype is nearest."""
         prototypes = self.prototypes.float()
         with torch.autocast(x.device.type, enabled=False):
             return torch.cdist(x.detach().flatten(1).float(), prototypes).argmin(1)

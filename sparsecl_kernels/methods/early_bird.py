@@ -55,7 +55,7 @@ class EarlyBird:
         return {name: link.norms[-1].weight for name, link in self.links.items()}
 
     def penalty(self) -> Tensor:
-        """The L1 norm of the scales."""
+        """The L1 norm of the scales, a scalar."""
         return torch.cat(list(self.scales().values())).abs().sum()
 
     def settled(self) -> bool:

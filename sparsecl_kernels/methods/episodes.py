@@ -59,6 +59,7 @@ class Episodes:
             )
 
     def sample(self) -> Episode:
+        """Draws the next episode."""
         device = self._rows.device
         chosen = torch.rand(len(self._counts), device=device).topk(self.classes).indices
         absent = torch.arange(self._most, device=device) >= self._counts[chosen, None]

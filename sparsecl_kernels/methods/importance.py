@@ -56,7 +56,7 @@ class Anchored(Continual):
         return self.memory.group("importance")
 
     def penalty(self) -> Tensor:
-        """Its value. EWC and MAS can train on `loss + penalty()` and a plain `optimizer.step()` instead."""
+        """A scalar. EWC and MAS can train on `loss + penalty()` and a plain `optimizer.step()` instead."""
         if torch.is_grad_enabled() and self.measure != "si":
             self._unguarded = {}
         weights, anchors = dict(self.model.named_parameters()), self.memory.group("anchor")
@@ -87,7 +87,7 @@ class Anchored(Continual):
         penalised_step(optimizer, penalties)
 
     def scores(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """For each example, the number whose gradient is measured."""
+        """`(batch,)`: for each example, the number whose gradient is measured."""
         if self.measure == "mas":
             return widened(outputs).square().reshape(len(outputs), -1).sum(1)
         if self.criterion is cross_entropy and outputs.dim() == 2:

@@ -23,6 +23,7 @@ class Joint(Continual):
         self._streams: list[Iterator[Batch]] = []
 
     def remember(self, data: Data) -> None:
+        """Keeps the data of the next finished task."""
         self._earlier.append(self.batches(data))
 
     def prepare(self, data: Batches | None) -> None:

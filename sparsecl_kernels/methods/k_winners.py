@@ -58,6 +58,7 @@ class KWTA(nn.Module):
         self.density = checked_density(density)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Keeps the shape `(batch, ...)`."""
         check_batch("x", x)
         samples = x.flatten(1)
         return k_winners(samples, max(1, int(self.density * samples.shape[1] + 1e-9))).view(x.shape)

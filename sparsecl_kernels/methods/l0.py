@@ -28,7 +28,7 @@ def _gated_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def layerwise_l0_penalty(model: nn.Module, strengths: Sequence[float]) -> Tensor:
-    """The sum of each L0 layer's expected weights times its strength, in the order of `model.modules()`."""
+    """A scalar: each L0 layer's expected weights times its strength, in the order of `model.modules()`."""
     layers = _gated_layers(model).values()
     if len(strengths := checked_numbers("strengths", strengths)) != len(layers):
         raise ValueError(f"strengths must have one number for each of {len(layers)} layers; got {strengths}")

@@ -103,7 +103,7 @@ class MetaLearner(nn.Module, ABC):
             self.meta_step(episodes.sample(), optimizer)
 
     def meta_step(self, episode: Episode, optimizer: Optimizer) -> Tensor:
-        """Resets the outputs of the trajectory's classes, and takes one outer step. Returns the loss."""
+        """Resets the outputs of the trajectory's classes, and takes an outer step. Returns a scalar loss."""
         episode = Episode(*(each.to(self.head.weight.device) for each in episode))
         if self.reset:
             self.reset_outputs(episode.y)
@@ -130,7 +130,7 @@ class MetaLearner(nn.Module, ABC):
 
     @torch.no_grad()
     def reset_outputs(self, labels: Tensor) -> None:
-        """Draws those classes' weights anew, from N(0, 2 / features). Their biases stay."""
+        """Draws the weights of the classes `labels` `(n,)` anew, from N(0, 2 / features). Biases stay."""
         rows = weight_of(self.head).T
         # A label that repeats takes the draw of its first place, so the order of the writes is immaterial.
         first = (labels[:, None] == labels).byte().argmax(1)

@@ -150,6 +150,7 @@ class OnlineClassifier(nn.Module):
 
     @torch.no_grad()
     def accuracy(self, data: Data) -> float:
+        """The share of `data` whose largest score is its label."""
         hits = torch.cat([self(x).argmax(1) == y for x, y in self._batches(data)])
         return int(hits.sum()) / len(hits)
 

@@ -115,7 +115,7 @@ class SupSup(nn.Module):
         return self.num_tasks - 1
 
     def forward(self, x: Tensor, task: int | Tensor | None = None) -> Tensor:
-        """All outputs under the given task, else the open one, else the one inferred from the whole batch.
+        """Outputs `(samples, ...)` under the given task, else the open one, else the one inferred from `x`.
 
         `task` may be a tensor with a task for each sample. Finished tasks always run in evaluation mode.
         """

@@ -51,7 +51,7 @@ class BayesByBackprop(Continual):
         }
 
     def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
-        """Parameters, each with the share of the optimiser's step that its elements take in this task."""
+        """Parameters, each with the share of the optimiser's step it takes in this task, in its shape."""
         return []
 
     def prepare(self, data: Batches | None) -> None:
@@ -60,7 +60,7 @@ class BayesByBackprop(Continual):
         self.memory["examples"] = torch.tensor(len(data) * len(next(iter(data))[1]), device=self.device)
 
     def drawn(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The open task's outputs under one draw of the weights, and its divergence."""
+        """The open task's outputs `(batch, ...)` under one draw of the weights, and its scalar divergence."""
         return with_divergence(self, x)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:

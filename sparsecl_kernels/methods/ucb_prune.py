@@ -111,12 +111,15 @@ class UCBPrune(BayesByBackprop):
     # How a mask is held: as the words of a `BitMask`.
 
     def largest(self, scores: Tensor, count: int) -> Tensor:
+        """The words of a `BitMask` of the `count` largest `scores`, in their shape."""
         return topk_mask(scores, count).words
 
     def masked(self, mu: Tensor, mask: Tensor) -> Tensor:
+        """`mu`, zeroed outside the words `mask` of a `BitMask` of its shape."""
         return apply_mask(mu, mask, False)
 
     def unpacked(self, mask: Tensor, shape: torch.Size) -> Tensor:
+        """The words `mask` of a `BitMask`, as a bool tensor of `shape`."""
         return BitMask(mask, shape).to_bool()
 
 

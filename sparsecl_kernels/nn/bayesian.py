@@ -64,6 +64,7 @@ class BayesianLinear(nn.Module):
         return pairs
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps `(..., in_features)` to `(..., out_features)`."""
         weight, bias = self.weight_mu, self.bias_mu
         if self.training:
             weight, bias = self._sample()

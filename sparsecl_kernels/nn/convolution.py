@@ -152,6 +152,7 @@ class SparseConv2d(Convolution, SparseLayer):
         return cls(**convolution_settings(conv), density=0, device="meta")._adopt(conv, mask, block)
 
     def to_dense(self) -> nn.Conv2d:
+        """A copy, with zeros for the absent weights."""
         return self._dense_layer(self._dense_parameter())
 
     def forward(self, input: Tensor) -> Tensor:

@@ -111,7 +111,10 @@ class DendriticLinear(nn.Module):
         return quick_linear(context, segments, None).unflatten(-1, self.segments.shape[:2])
 
     def forward(self, x: Tensor | Winners, context: Tensor | None = None) -> Any:
-        """`context` is one vector, whose gates are then worked out once, or one for each row of `x`."""
+        """Maps `(..., in_features)`, or `Winners` of that width, to `out_features` gated outputs a row.
+
+        `context` is `(context_features,)`, whose gates are then worked out once, or one for each row of `x`.
+        """
         if context is None and self.given_gates is None:
             raise ValueError("context must be given, unless sk.methods.Dendrites calls the model; got None")
         out = self.synapses(x, self.bias)

@@ -82,11 +82,11 @@ class _BoostedWinners(nn.Module):
         self.boost_strength.mul_(self.boost_strength_factor)
 
     def entropy(self) -> Tensor:
-        """The sum of the units' binary entropies, in bits, at their duty cycles."""
+        """A scalar: the sum of the units' binary entropies, in bits, at their duty cycles."""
         return _binary_entropy(self.duty_cycle).sum()
 
     def max_entropy(self) -> Tensor:
-        """The entropy when every unit wins equally often."""
+        """A scalar: the entropy when every unit wins equally often."""
         n = self._competitors()
         return n * _binary_entropy(self.duty_cycle.new_full((), int(n * self.percent_on) / max(n, 1)))
 
@@ -221,7 +221,7 @@ class KWinners2d(_BoostedWinners):
         return out
 
     def entropy(self) -> Tensor:
-        """Over the channels and the pixels of the last input."""
+        """A scalar, summed over the channels and the pixels of the last input."""
         return super().entropy() * self.pixels
 
     def _competitors(self) -> int:

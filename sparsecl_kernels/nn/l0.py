@@ -54,6 +54,7 @@ class GatedLayer(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws new weights, and gates that start at `droprate_init`."""
         nn.init.kaiming_normal_(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -170,6 +171,7 @@ class L0Conv2d(Convolution, GatedLayer):
         super().__init__(shape, bias, gates, droprate_init, temperature, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps `(batch, in_channels, height, width)`, or one image, as `torch.nn.Conv2d` does."""
         self._check_input(x)
         self._check_images(x)
         by_weight = self.gates == "weight"

@@ -59,6 +59,7 @@ class MaskedLayer(StructuredLayer):
 
     @property
     def mask(self) -> BitMask:
+        """The weights that are kept, in the weight's shape."""
         buffers: dict[str, Any] = self._buffers  # sooner than through `Module.__getattr__`
         return BitMask(buffers["mask_words"], self.weight_shape)
 

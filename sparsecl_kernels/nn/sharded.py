@@ -68,12 +68,13 @@ class ShardedWideLinear(WideLinear):
         return slice(self.wiring.first_stripe, self.wiring.first_stripe + self.wiring.stripes)
 
     def set_mask(self, mask: Tensor | BitMask) -> None:
-        """Takes the mask of this rank's stripes, or the whole layer's."""
+        """Takes the whole layer's mask, `(in_features, fan_out)`, or its columns at this rank's `stripes`."""
         if isinstance(mask, Tensor | BitMask) and mask.shape == (self.in_features, self.fan_out):
             mask = (mask.to_bool() if isinstance(mask, BitMask) else mask)[:, self.stripes]
         super().set_mask(mask)
 
     def forward(self, input: Winners) -> Any:
+        """The whole layer's `(..., out_features)` or, with `k`, its `Winners`, on every rank."""
         check_winners(input, self.in_features)
         shared = Winners(_Shared.apply(input.values, self._ranks), input.indices, input.width)
         if self.k is None:

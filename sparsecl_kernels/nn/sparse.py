@@ -64,17 +64,19 @@ class SparseLayer(StructuredLayer):
 
     @property
     def pattern(self) -> Pattern:
+        """Where the `values` lie in the weight, seen as a matrix."""
         buffers: dict[str, Any] = self._buffers  # a microsecond sooner than through `Module.__getattr__`
         return Pattern(buffers["crow"], buffers["col"], self.matrix_shape, self.block)
 
     @property
     def density(self) -> float:
+        """The share of the weights that exist."""
         rows, columns = self.matrix_shape
         return len(self.col) / max(rows * columns, 1)
 
     @property
     def weight(self) -> Tensor:
-        """A dense copy, for code that insists on one. Gradients flow through it; writes to it are lost."""
+        """A copy in the dense layer's shape. Gradients flow through it; writes to it are lost."""
         return scatter_values(self.values, self.crow, self.col, self.matrix_shape[1]).view(self.weight_shape)
 
     def rewire_(
@@ -251,6 +253,7 @@ class SparseLinear(SparseLayer):
         return cls(in_features, out_features, density=0, device="meta")._adopt(linear, mask, block)
 
     def to_dense(self) -> nn.Linear:
+        """A copy, with zeros for the absent weights."""
         return dense_linear(self._dense_parameter(), self.bias, self.training)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -117,10 +117,12 @@ class SupermaskLayer(StructuredLayer):
 
     @property
     def frozen(self) -> bool:
+        """Whether the layer holds a fixed mask, and no scores."""
         return self.scores is None
 
     @property
     def mask(self) -> BitMask:
+        """The weights that are kept, in the weight's shape."""
         if self.mask_words is not None:
             return BitMask(self.mask_words, self.weight_shape)
         return chosen_mask(self._ranked().detach(), self.density, self.threshold)
@@ -344,6 +346,7 @@ class SupermaskConv2d(Convolution, SupermaskLayer):
         return dense
 
     def forward(self, input: Tensor) -> Tensor:
+        """Maps `(batch, in_channels, height, width)`, or one image, as `torch.nn.Conv2d` does."""
         x, weight, bias = operands(input, self._masked_weight(), self.bias, "the layer")
         self._check_images(x)
         x, padding = self._padded(x)

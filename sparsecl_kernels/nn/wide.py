@@ -90,10 +90,12 @@ class WideLinear(StructuredLayer):
 
     @property
     def trainable(self) -> bool:
+        """Whether the weights are stored, in `values`."""
         return self.values is not None
 
     @property
     def mask(self) -> BitMask:
+        """The synapses that are kept, `(in_features, fan_out)`."""
         return BitMask(self.mask_words, self.weight_shape)
 
     def set_mask(self, mask: Tensor | BitMask) -> None:
@@ -122,6 +124,7 @@ class WideLinear(StructuredLayer):
         return dense_linear(nn.Parameter(dense, requires_grad=trained), None, self.training)
 
     def forward(self, input: Winners) -> Any:
+        """`(..., out_features)` or, with `k`, its `Winners`."""
         return self._propagate(input, self.k)
 
     def _propagate(self, input: Winners, k: int | None) -> Any:

@@ -28,6 +28,7 @@ class _DenseWeights(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws them uniformly within `1 / sqrt(in_features)` of zero, as `torch.nn.Linear` does."""
         bound = self.in_features**-0.5 if self.in_features else 0
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)

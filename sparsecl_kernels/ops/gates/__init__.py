@@ -25,7 +25,7 @@ def hard_concrete(
     limits: tuple[float, float] = LIMITS,
     seed: int | None = None,
 ) -> Tensor:
-    """One gate in [0, 1] for each element of `log_alpha`, times `weight` (broadcast) when it is given.
+    """Gates in [0, 1], in the shape of `log_alpha`, times `weight` (broadcast) when it is given.
 
     In training a gate is `sigmoid((log_alpha + logistic noise) / temperature)`, stretched to `limits` and
     clipped. At test time it has neither noise nor temperature. The noise follows `torch.manual_seed`; an

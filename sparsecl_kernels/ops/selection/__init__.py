@@ -16,7 +16,7 @@ from .reference import contest_shape
 
 
 def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`x` with all but exactly its `k` largest entries along `dim` zeroed.
+    """`x`, of any shape, with all but exactly its `k` largest entries along `dim` zeroed.
 
     Entries rank by `x * boost`, where `boost` broadcasts to `x`, and keep their own values. NaN ranks
     highest, and the lowest index wins a tie. With `relu`, negative winners become 0. Backward keeps one bit
