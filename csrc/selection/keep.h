@@ -72,13 +72,16 @@ template <bool kRelu, class T>
 SPARSECL_INLINE void keep_row(const T* x, uint32_t* words, i64 count, i64 room, T* out) {
   const auto keep_word = [=](i64 w, const T* from, T* to) {
     uint32_t word = words[w];
-    from = __builtin_expect_with_probability(word != 0, 1, .5) ? from : x;  // losers need not be fetched
     if (kRelu) words[w] = word &= word_of(from, [](Floats v) { return exceeding(v, Floats{}); });
     copy_marked(from, word, to);
   };
   const i64 whole = size_t(std::min(count + kWordBits - 1, room)) / kWordBits,
             rest = count - whole * kWordBits;
-  for (i64 w = 0; w < whole; w++) keep_word(w, x + w * kWordBits, out + w * kWordBits);
+  for (i64 w = 0; w < whole; w++) {
+    // A word of losers is not fetched: the first stands in for it, by a conditional move.
+    const bool some = __builtin_expect_with_probability(words[w] != 0, 1, .5);
+    keep_word(w, some ? x + w * kWordBits : x, out + w * kWordBits);
+  }
   if (__builtin_expect(rest > 0, 0)) {
     T last[kWordBits] = {};
     std::copy_n(x + count - rest, rest, last);
