@@ -11,10 +11,12 @@ from ...runtime.extension import kernels
 from ...runtime.op import contiguous
 from ..products import as_matrix, dense_outer, dense_product, new_output
 from ..selection.cpu import select_winners
+from ..sparse.costs import machine_of
 from . import encoder, screening
 
 # Rough cycles: for a winner in each kernel, whatever the features, and for a call of torch's product.
 _PRODUCT, _DOTS, _OUTER, _TORCH_CALL = 3, 7, 21, 170_000
+_SLOW_MKL = 1.15  # for a vector of multiply-adds
 
 
 def batch_and_k(indices: Tensor) -> tuple[int, int]:
@@ -76,18 +78,12 @@ def _dense_pays(
     extension: ModuleType, per_winner: int, dtype: torch.dtype, batch: int, k: int, units: int, features: int
 ) -> bool:
     """Whether so many units win that torch's product on whole rows takes fewer cycles."""
-    vectors = math.ceil(features / extension.lanes)
+    machine = machine_of(extension, dtype)
+    vectors = math.ceil(features / machine.lanes)
     sparse = batch * k * (per_winner + 1.05 * vectors + min(vectors, 16) * dtype.itemsize / 8)
     moved = batch * (2 * k + units + 4 * vectors) + units * vectors * 2 * dtype.itemsize
-    dense = _TORCH_CALL + moved + batch * units * vectors * _dense_cycles(extension, dtype)
+    dense = _TORCH_CALL + moved + batch * units * vectors * (_SLOW_MKL if machine.slow_mkl else machine.dense)
     return features > 0 and dense < sparse
-
-
-def _dense_cycles(extension: ModuleType, dtype: torch.dtype) -> float:
-    features, name = extension.matrix_features(), "bf16" if dtype is torch.bfloat16 else "fp16"
-    if dtype is torch.float32:
-        return 1.15 if "avx512_amd" in features else 0.65
-    return 0.08 if f"amx_{name}" in features else 0.3 if f"avx512_{name}" in features else 3
 
 
 def _to_dense(values: Tensor, indices: Tensor, units: int) -> Tensor:

@@ -12,6 +12,7 @@ from ...runtime.extension import kernels
 from .. import selection
 from ..products import as_matrix, check_linear_shapes, dense_product
 from ..selection import select_winners
+from ..sparse.costs import machine_of
 
 # The most that one chunk's dense rows take. A GPU needs thousands of rows to fill it.
 _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 16 << 20, 256 << 20
@@ -66,7 +67,7 @@ def scores_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     if not (x.is_cpu and x.dtype is torch.float32 and x.numel() >= 16 * weight.shape[1] and has_onednn()):
         return False
-    return chosen_backend() != "reference" and "avx512_amd" in kernels().matrix_features()
+    return chosen_backend() != "reference" and machine_of(kernels(), x.dtype).slow_mkl
 
 
 def has_onednn() -> bool:
