@@ -7,7 +7,9 @@ from types import ModuleType
 import torch
 
 from ...runtime.bits import WORD_BITS, word_count
+from ..sparse.costs import machine_of
 
+_CYCLE = 0.25
 _DENSE_CALL = 20_000  # during which the other threads wait
 
 
@@ -37,19 +39,7 @@ def choose(
         few, codes = batch * (groups * (4.5 * words + 0.55 * lanes) + 7 * words), groups * (12 * words + 25)
     lookups = groups * (inputs + 4) / WORD_BITS * (0.7 + 0.125 * lanes)
     many = codes + vectors * lanes * (lookups + 8.5 * words + 1.6 * groups)
-    vector = inputs * _dense_nanoseconds(extension, dtype) + 0.025 * lanes * dtype.itemsize
+    vector = inputs * machine_of(extension, dtype).dense * _CYCLE + 0.025 * lanes * dtype.itemsize
     dense = _DENSE_CALL * threads + 0.11 * inputs * outputs + batch * (groups * vector + 0.1 * inputs)
     costs = {Kernel.FEW_SAMPLES: few, Kernel.MANY_SAMPLES: many, Kernel.DENSE: dense}
     return min(costs, key=costs.__getitem__)
-
-
-def _dense_nanoseconds(extension: ModuleType, dtype: torch.dtype) -> float:
-    """What torch's product spends on one vector of multiply-adds."""
-    name, features = "bf16" if dtype is torch.bfloat16 else "fp16", extension.matrix_features()
-    if dtype is torch.float32:
-        return 0.16
-    if f"amx_{name}" in features:
-        return 0.025
-    if f"avx512_{name}" in features:
-        return 0.063 if dtype is torch.bfloat16 and "avx512_amd" in features else 0.13
-    return 1
