@@ -21,7 +21,7 @@ from ..case import Case, Race, assert_matches
 
 _PIXELS, _CLASSES = 784, 10
 _RATE = 1e-5
-_FINISHED, _TAKEN = 9, (110, 40)  # tasks, and the units that each holds: about as on permuted MNIST
+_FINISHED, _TAKEN = 9, (62, 38)  # tasks, and the units that each holds: about as on permuted MNIST
 
 Step = Callable[[], Tensor]
 
@@ -91,13 +91,16 @@ def _fisher(device: torch.device) -> Race:
 
 
 def _after_many_tasks(device: torch.device) -> list[CLNP]:
-    """Ours and the twin, with the default run's widths. Each task holds the next few units."""
+    """Ours and the twin, with the default run's widths. Each task holds the next few units.
+
+    At worst, as here, it also reads all of the earlier ones in the first layer.
+    """
     model = perceptron((_PIXELS, *Settings.hidden, _CLASSES)).to(device)
     methods = [kind(deepcopy(model), recruits=Settings.recruits) for kind in (CLNP, PlainCLNP)]
     for method in methods:
         for depth, (width, taken) in enumerate(zip(Settings.hidden, _TAKEN, strict=True)):
-            owners = torch.arange(width, device=device) // taken
-            method.memory[f"masks.{depth}"] = pack_bits(owners == torch.arange(_FINISHED).to(owners)[:, None])
+            ages = (torch.arange(_FINISHED)[:, None] - torch.arange(width) // taken).to(device)
+            method.memory[f"masks.{depth}"] = pack_bits(ages == 0 if depth else ages >= 0)
         method.num_tasks = _FINISHED
         layers = [each for each in method.model.modules() if isinstance(each, nn.Linear)]
         for layer, classes in zip(layers, method.weight_classes(), strict=False):
@@ -142,6 +145,6 @@ CASES = [
     ),
     _case("per-example Fisher, 784-256-256, batch 128", _fisher, {"vmap": 1}),
     _case("clnp step, tenth task", _clnp_step, {"masked": 1}),
-    _case("clnp inference on one task, batch 256", partial(_clnp_inference, 256), {"masked": 3}, quick=True),
-    _case("clnp inference on one task, batch 1", partial(_clnp_inference, 1), {"masked": 3}),
+    _case("clnp inference, ninth task, batch 256", partial(_clnp_inference, 256), {"masked": 3}, quick=True),
+    _case("clnp inference, ninth task, batch 1", partial(_clnp_inference, 1), {"masked": 3}),
 ]
