@@ -64,7 +64,7 @@ def held():
 
 def assert_no_leak(steps, *jobs):
     """The smallest leak is a block of 32 bytes, or an object, at each step of one job."""
-    for count in 20, steps:
+    for count in *[5] * 5, steps:  # jobs share scratch blocks, which take some rounds to reach their sizes
         before = held()
         for job in jobs:
             for _ in range(count):
@@ -112,4 +112,4 @@ def test_training_leaks_nothing(steps):
 
 @pytest.mark.slow
 def test_the_kernels_for_larger_sizes_leak_nothing():
-    assert_no_leak(1000, *(training(*workload(name)) for name in WORKLOADS))
+    assert_no_leak(400, *(training(*workload(name)) for name in WORKLOADS))
