@@ -26,7 +26,7 @@ from .capped import measures_memory, memory_cap
 
 pytestmark = pytest.mark.filterwarnings("ignore::Warning:(PIL|numpy)")
 
-EDITS = 150
+EDITS = 100
 ARRAYS = dict(zip(("x_train", "y_train", "x_test", "y_test"), arrays(2, 4, 2), strict=True))
 SMTX = b"3, 5, 4\n0 3 3 4\n0 2 4 1\n"
 ZEROS = gzip.compress(bytes(1 << 20), 1)

@@ -65,8 +65,13 @@ def padded_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
 def row_sparse(rows: Tensor, values: Tensor, units: int) -> Tensor:
     """A sparse `(units, features)` tensor with `values` in `rows`, like a sparse embedding's gradient."""
     # Before 2.13, `torch.sparse_coo_tensor` warns that it checks nothing, whatever it is told.
-    make, like = (
-        torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors,
-        {"dtype": values.dtype, "device": values.device},
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        1,
+        1,
+        (units, values.shape[1]),
+        rows[None],
+        values,
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
     )
-    return make(1, 1, (units, values.shape[1]), rows[None], values, layout=torch.sparse_coo, **like)

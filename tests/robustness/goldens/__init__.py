@@ -170,7 +170,7 @@ GOLDENS = {
     "BayesianLinear": Golden(lambda: sk.nn.BayesianLinear(9, 3), run=spread),
     "DendriticLinear": Golden(lambda: dendritic(9, 5), run=lambda layer, x: layer(x, x)),
     "SupSup": Golden(supsup, two_masks, each_task),
-    "EWC": continual("EWC")._replace(run=with_penalty),
+    "EWC": continual("EWC", strength=1000)._replace(run=with_penalty),
     "CLNP": continual("CLNP", recruits=3),
     "UCB": continual("UCB", sk.nn.BayesianLinear),
     "UCBPrune": continual("UCBPrune", sk.nn.BayesianLinear),
