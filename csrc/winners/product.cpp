@@ -18,19 +18,17 @@ void sum_run(const Bags<T>& bags, i64 begin, i64 end, const Table<T>& table, i64
       return sum_run<kVectors + 1>(bags, begin, end, table, first, last, bias, out);
   const T* const table_end = table.row(table.rows);
   const i64 last_entry = bags.start(end) - 1;
-  const bool fetches = table.bytes() > (kVectors < 4 ? 4 << 20 : 512 << 10);  // short rows overlap anyway
+  const bool fetches = kVectors >= 4 || table.bytes() > 4 << 20;  // loads of short rows overlap anyway
   const auto add = [&](i64 entry, Floats(&sums)[kVectors]) __attribute__((always_inline)) {
     const float factor = to_float(bags.factors[entry]);
     const T* row = table.row(bags.rows[entry]) + first;
-    if (fetches) {
-      const T* later = table.row(bags.rows[std::min(entry + kAhead, last_entry)]) + first;
+    const T* later = fetches ? table.row(bags.rows[std::min(entry + kAhead, last_entry)]) + first : row;
 #pragma GCC unroll 32
-      for (i64 c = 0; c <= kLast; c += kCacheLine / sizeof(T)) __builtin_prefetch(later + c);
-    }
-    // What the last vector reads beyond the run is never stored.
-#pragma GCC unroll 32
-    for (i64 c = 0; c <= kLast; c += kLanes)
+    for (i64 c = 0; c <= kLast; c += kLanes) {
+      if (fetches && c * sizeof(T) % kCacheLine == 0) __builtin_prefetch(later + c);
+      // What the last vector reads beyond the run is never stored.
       sums[c / kLanes] += factor * load(row + c, c < kLast ? kLanes : table_end - row - c);
+    }
   };
   for (i64 bag = begin; bag < end; bag++) {
     Floats sums[kVectors] = {};
