@@ -117,6 +117,6 @@ class Dendrites(Continual):
         for number, distance in enumerate(self.distances):
             self.layers[number].segments.addcmul_(distance[..., None], self.prototypes[-1].sign())
             distance.zero_()
-            del self.memory.tensors[f"responses.{number}"]
+        self.memory.set_group("responses", {})
         for number, layer in enumerate(self.layers):
             self.memory[f"gates.{number}"] = gates_from(layer.responses(self.prototypes))

@@ -79,8 +79,7 @@ class BayesByBackprop(Continual):
             torch.lerp(start, parameter, rate, out=parameter)
 
     def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
-        for name in self.posteriors():
-            self.memory.tensors.pop(f"rate.{name}", None)
+        self.memory.set_group("rates", {})
 
 
 class UCB(BayesByBackprop):
@@ -107,12 +106,11 @@ class UCB(BayesByBackprop):
         super().prepare(data)
         if self.num_tasks:
             rates = {name: self.gain * softplus(rho) for name, (_, rho) in self.posteriors().items()}
-            average = torch.cat([each.flatten() for each in rates.values()]).mean()
-            for name, rate in rates.items():
-                self.memory[f"rate.{name}"] = (
-                    average.to(rate.dtype, copy=True) if self.constant_rate else rate
-                )
+            if self.constant_rate:
+                average = torch.cat([each.flatten() for each in rates.values()]).mean()
+                rates = {name: average.to(rate.dtype, copy=True) for name, rate in rates.items()}
+            self.memory.set_group("rates", rates)
 
     def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
-        scaled = self.posteriors() if self.num_tasks and self.task_is_open else {}
-        return [(mu, self.memory[f"rate.{name}"]) for name, (mu, _) in scaled.items()]
+        posteriors = self.posteriors()
+        return [(posteriors[name][0], rate) for name, rate in self.memory.group("rates").items()]

@@ -56,7 +56,7 @@ class UCBPrune(BayesByBackprop):
     def prepare(self, data: Batches | None) -> None:
         super().prepare(data)
         for name, (mu, _) in self.posteriors().items() if self.num_tasks else ():
-            self.memory[f"rate.{name}"] = self._free(name, mu).to(mu.dtype)
+            self.memory[f"rates.{name}"] = self._free(name, mu).to(mu.dtype)
         self.train(self.training)
 
     def train(self, mode: bool = True) -> "UCBPrune":
@@ -67,13 +67,13 @@ class UCBPrune(BayesByBackprop):
         return self
 
     def rates(self) -> list[tuple[nn.Parameter, Tensor]]:
-        shared = self.posteriors() if self.num_tasks and self.task_is_open else {}
-        return [(each, self.memory[f"rate.{name}"]) for name, pair in shared.items() for each in pair]
+        posteriors, rates = self.posteriors(), self.memory.group("rates")
+        return [(each, rate) for name, rate in rates.items() for each in posteriors[name]]
 
     def outputs(self, x: Tensor, task: int | None) -> Tensor:
         if task is None or task == self.num_tasks:
             return super().outputs(x, task)
-        masks = {name: self.memory[f"masks.{name}"][task] for name in self.posteriors()}
+        masks = {name: each[task] for name, each in self.memory.group("masks").items()}
         return self._under(self._means(masks), task, x)
 
     @torch.no_grad()

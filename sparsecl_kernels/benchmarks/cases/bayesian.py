@@ -44,7 +44,7 @@ def sample_race(count: int, device: torch.device) -> Race:
     )
 
 
-def ucb_race(widths: tuple[int, ...], batch: int, samples: int, device: torch.device) -> Race:
+def ucb_race(widths: tuple[int, ...], batch: int, device: torch.device) -> Race:
     """In the second task, where the rates are scaled."""
     x, labels = torch.randn(batch, widths[0], device=device), torch.randint(_CLASSES, (batch,), device=device)
     data = [(x, labels)] * _BATCHES
@@ -52,7 +52,7 @@ def ucb_race(widths: tuple[int, ...], batch: int, samples: int, device: torch.de
     def stepper(kind: type[UCB], sigma: float, compiled: bool = False) -> Callable[[], list[Tensor]]:
         torch.manual_seed(0)
         model = bayesian_perceptron(kind, (*widths, _CLASSES), sigma).to(device)
-        method = kind(model, model.pop(-1), samples=samples)
+        method = kind(model, model.pop(-1))
         method.begin_task(data)
         method.end_task()
         method.begin_task(data)
@@ -76,7 +76,6 @@ def ucb_race(widths: tuple[int, ...], batch: int, samples: int, device: torch.de
     return Race(stepper(UCB, sigma), rivals, check)
 
 
-_STEP_TARGETS = {"eager": 2.5, "compiled": 2}
 CASES = [
     Case(
         "bayesian",
@@ -88,22 +87,15 @@ CASES = [
     Case(
         "bayesian",
         "ucb step, 784-1200, batch 128",
-        partial(ucb_race, (784, 1200), 128, 1),
-        _STEP_TARGETS,
-        quick=False,
-    ),
-    Case(
-        "bayesian",
-        "ucb step, 784-1200, batch 64, 10 samples",
-        partial(ucb_race, (784, 1200), 64, 10),
-        _STEP_TARGETS,
+        partial(ucb_race, (784, 1200), 128),
+        {"eager": 2.5, "compiled": 2},
         quick=False,
     ),
     Case("bayesian", "16M weights, with backward", partial(sample_race, 16 << 20), device_type="cuda"),
     Case(
         "bayesian",
         "ucb step, 4096-4096, batch 128",
-        partial(ucb_race, (4096, 4096), 128, 1),
+        partial(ucb_race, (4096, 4096), 128),
         device_type="cuda",
     ),
 ]

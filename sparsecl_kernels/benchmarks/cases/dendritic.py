@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...experiments.learners.dendrites import OnKernels, Plain, DendriticRecipe
+from ...experiments.learners.dendrites import DendriticRecipe, OnKernels, Plain
 from ..case import Case, Race, assert_matches
 
 _FEATURES, _CLASSES = 784, 10
 
 
 def dendrites_race(settings: DendriticRecipe, tasks: int, compiled: bool, device: torch.device) -> Race:
-    """ "eager" trains whole segments with fused Adam. "distances" borrows our one number a segment."""
+    """The rivals train whole segments by fused Adam, but for "distances", which has our one number each."""
     x = torch.randn(settings.batch, _FEATURES, device=device) + torch.randn(_FEATURES, device=device) / 2
     labels = torch.randint(_CLASSES, (settings.batch,), device=device)
     ours = OnKernels.network_for(_FEATURES, _CLASSES, tasks, settings).to(device)
