@@ -57,16 +57,18 @@ def plot_suite(results: dict[str, dict[str, Any]], path: Path) -> None:
             labels.append(method)
             ours, plain = sides["kernels"], sides.get("plain")
             for axes, key in (accuracy, "accuracy"), (forgetting, "forgetting"):
-                _bar(axes, place, 0, ours[key], f"{ours[key]:.1%}")
+                _bar(axes, place, ours[key], f"{ours[key]:.1%}")
             if plain:
                 ratio = plain["train_seconds"] / ours["train_seconds"]
-                _bar(speed, place, 1, ratio, f"{format_number(ratio)}x")
+                _bar(speed, place, ratio, f"{format_number(ratio)}x")
     accuracy.set(title="accuracy", xlim=(0, 1.17), xticks=(0, 0.5, 1), ylim=(rows[-1] + 0.7, -0.7))
     accuracy.set_yticks(rows, labels)
     forgetting.set(title="forgetting", xmargin=0.3)
-    speed.set(title="training speed, over plain PyTorch", xmargin=0.3)
+    speed.set(title="training speed-up", xmargin=0.3)
+    speed.axvline(1, color="#8c8c8c", linewidth=0.8)
+    forgetting.locator_params("x", nbins=4)
     for axes in accuracy, forgetting:
-        axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     for axes in panels:
         axes.title.set_size(10)
         axes.tick_params(left=False, labelsize=9)
@@ -74,6 +76,6 @@ def plot_suite(results: dict[str, dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _bar(axes: Axes, row: int, start: float, end: float, label: str) -> None:
-    axes.barh(row, end - start, 0.7, start, color="#2a7ab0")
-    axes.annotate(label, (max(start, end), row), (3, 0), textcoords="offset points", va="center", size=8)
+def _bar(axes: Axes, row: int, value: float, label: str) -> None:
+    axes.barh(row, value, 0.7, color="#2a7ab0")
+    axes.annotate(label, (max(value, 0), row), (3, 0), textcoords="offset points", va="center", size=8)
