@@ -11,6 +11,9 @@ from ...ops.gates import hard_concrete
 from ...runtime.backend import use_backend
 from ..case import Case, Race, assert_matches
 
+_EAGER_NOISE = "compiled, eager noise"
+_RIVALS = "eager", "compiled", _EAGER_NOISE
+
 
 def gates_race(count: int, backward: bool, device: torch.device) -> Race:
     inputs = [torch.randn(count, device=device, requires_grad=backward) for _ in range(2)]
@@ -29,10 +32,15 @@ def gates_race(count: int, backward: bool, device: torch.device) -> Race:
 
     compiled = torch.compile(baseline.hard_concrete, dynamic=False)
     rivals = {"eager": partial(step, baseline.hard_concrete), "compiled": partial(step, compiled)}
+    if device.type == "cpu":  # where the compiler's generator can be slower than torch's own
+        with_eager_noise = torch.compile(
+            baseline.hard_concrete, dynamic=False, options={"fallback_random": True}
+        )
+        rivals[_EAGER_NOISE] = partial(step, with_eager_noise)
     return Race(partial(step, hard_concrete), rivals, check)
 
 
 CASES = [
-    Case("gates", "4M gates", partial(gates_race, 4 << 20, False), {"eager": 8, "compiled": 8}),
-    Case("gates", "4M gates, with backward", partial(gates_race, 4 << 20, True), {"eager": 5, "compiled": 5}),
+    Case("gates", "4M gates", partial(gates_race, 4 << 20, False), dict.fromkeys(_RIVALS, 8)),
+    Case("gates", "4M gates, with backward", partial(gates_race, 4 << 20, True), dict.fromkeys(_RIVALS, 5)),
 ]
