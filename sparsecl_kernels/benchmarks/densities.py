@@ -1,7 +1,6 @@
 """One linear layer, sparse against dense, across densities."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -12,6 +11,7 @@ from torch import nn
 from ..baselines.models import PackedLinear
 from ..models.profiling import held_bytes
 from ..nn.sparse import SparseLinear
+from ..runtime.memory import machine_bytes
 from ..runtime.units import format_bytes
 from .case import Case, Race, Result, assert_matches
 
@@ -46,7 +46,7 @@ class Workload:
         if device.type == "cuda":
             total = torch.cuda.get_device_properties(device).total_memory
         else:
-            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            total = machine_bytes()
         if needed > total:
             raise ValueError(
                 f"{self} needs about {format_bytes(needed)}, and {device} has {format_bytes(total)}"

@@ -1,14 +1,13 @@
 """Peak memory, as the operating system counts it, of work done in a process of its own."""
 
 import multiprocessing
-import resource
-import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
 
+from ..runtime.memory import process_peak_bytes
 from ..runtime.timer import Contender
 
 
@@ -29,10 +28,6 @@ def measure_peak(build: Callable[[], Contender]) -> Peak:
 def _build_and_run(build: Callable[[], Contender], threads: int) -> Peak:
     torch.set_num_threads(threads)
     run = build()
-    built = _peak_so_far()
+    built = process_peak_bytes()
     run()
-    return Peak(built, _peak_so_far())
-
-
-def _peak_so_far() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Peak(built, process_peak_bytes())

@@ -1,6 +1,5 @@
 """A k-winners layer's time and memory against its width."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from ..baselines.winners import encoder_matmul, stored_wide_in_chunks
 from ..models.profiling import held_bytes
 from ..nn.wide import WideLinear
+from ..runtime.memory import machine_bytes
 from ..runtime.timer import Contender
 from ..runtime.units import format_bytes, format_seconds
 from .case import Case, Race, assert_matches, measure
@@ -68,7 +68,7 @@ def _race(names: list[str], width: int, device: torch.device) -> Race:
 
 def costs_at(width: int, seconds: float) -> dict[str, Cost]:
     """Ours, and each rival whose weights take at most a fifth of the machine's memory."""
-    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+    room = machine_bytes() // 5
     needs = {"ours": 0, "stored": 8 * width * FAN_OUT, "dense": 4 * width * width}
     names = [name for name, needed in needs.items() if needed <= room]
     peaks = {name: measure_peak(partial(_lone_contender, name, width)).run for name in names}

@@ -1,7 +1,7 @@
 """Edge-popup and Piggyback: an ordinary model, turned into one that learns only masks."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -9,9 +9,7 @@ from ..models.tree import check_model, named_layers, obstacles, replace
 from ..nn.convolution import convolution_settings
 from ..nn.supermask import SupermaskConv2d, SupermaskLinear
 from ..runtime.checks import check_callable, check_fraction
-
-Model = TypeVar("Model", bound=nn.Module)
-Filter = Callable[[nn.Module, str], bool]
+from .pruning import Filter, Model
 
 
 def edge_popup_(model: Model, density: float = 0.5, *, filter_fn: Filter | None = None) -> Model:

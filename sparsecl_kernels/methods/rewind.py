@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..models.layers import converted, effective_weight, form_of, kept_weights
 from ..models.tree import check_model, named_layers
-from ..runtime.checks import check_integer, checked_numbers
+from ..runtime.checks import check_choice, check_integer, checked_numbers
 from .pruning import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 TECHNIQUES = "learning-rate", "weights", "fine-tune"
@@ -25,8 +25,7 @@ def pruning_rounds(density: float, rounds: int | None = None) -> list[float]:
 
 def retraining_rates(rates: Sequence[float], steps: int, technique: str = "learning-rate") -> list[float]:
     """For `steps` after training at `rates`: rewinding replays their end, and fine-tuning holds the last."""
-    if technique not in TECHNIQUES:
-        raise ValueError(f"technique must be one of {', '.join(TECHNIQUES)}; got {technique!r}")
+    check_choice("technique", technique, TECHNIQUES)
     rates = checked_numbers("rates", rates)
     steps = check_integer("steps", steps, 1, len(rates))
     return [rates[-1]] * steps if technique == "fine-tune" else rates[-steps:]

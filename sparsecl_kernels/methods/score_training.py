@@ -12,10 +12,9 @@ from ..models.tree import check_model
 from ..nn.supermask import SupermaskLinear
 from ..ops.supermask.perceptron import Perceptron
 from ..runtime.backend import backend_module
-from ..runtime.checks import check_integer, check_real
+from ..runtime.checks import check_integer, check_real, checked_positive
+from .batches import Batch
 from .supsup import SupSup
-
-Batch = tuple[Tensor, Tensor]
 
 STEPS = 400
 _QUICK_RATE, _GENTLE_RATE = 2e-3, 5e-4
@@ -36,9 +35,7 @@ def warm_then_fall(steps: int = STEPS, peak: float = _QUICK_RATE) -> list[float]
     RMSprop's first steps are ten times their later size. At a high rate they silence units for good, which
     costs accuracy. For the "one-shot", "binary" and "gamma" modes of inference, keep `peak` to 5e-4 or less.
     """
-    if not 0 < check_real("peak", peak) < math.inf:
-        raise ValueError(f"the learning rate must be positive and finite; got {peak}")
-    steps = check_integer("steps", steps, 1)
+    steps, peak = check_integer("steps", steps, 1), checked_positive("the peak learning rate", peak)
     return [peak * min((step + 1) / steps / 0.15, 1, (1 - step / steps) / 0.3) for step in range(steps)]
 
 

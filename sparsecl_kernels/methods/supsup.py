@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..formats.mask_stack import MaskStack
 from ..nn.structured import check_entries
 from ..nn.supermask import SupermaskLayer, share_state
-from ..runtime.checks import check_integer, check_real, check_tensor, moved
+from ..runtime.checks import check_choice, check_integer, check_real, check_tensor, moved
 from .task_bank import TaskBank, Tensors
 from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating, turn_at
 
@@ -293,9 +293,8 @@ def _take(state: dict[str, Any], prefix: str) -> Tensors:
 
 
 def _check_search(mode: str, objective: str | None, gamma: float) -> None:
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}; got {mode!r}")
-    if objective is not None and objective not in OBJECTIVES:
-        raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}; got {objective!r}")
+    check_choice("mode", mode, MODES)
+    if objective is not None:
+        check_choice("objective", objective, OBJECTIVES)
     if not 0 < check_real("gamma", gamma) < 1:
         raise ValueError(f"gamma must be strictly between 0 and 1; got {gamma}")

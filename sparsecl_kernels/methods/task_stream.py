@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..runtime.checks import checked_numbers
-from .score_training import Batch, ScoreTrainer, usual_rate, warm_then_fall
+from .batches import Batch
+from .score_training import ScoreTrainer, usual_rate, warm_then_fall
 from .supsup import SupSup
 
 _STEPS_AT_ONCE = 20

@@ -25,9 +25,9 @@ from ..ops.supermask import (
 )
 from ..ops.supermask.vectorised import is_mapped, mapped_linear
 from ..runtime.bits import word_count
-from ..runtime.checks import check_device, check_finite, check_floating, check_integer
+from ..runtime.checks import check_device, check_finite, check_floating
 from ..runtime.op import is_transformed
-from ..runtime.philox import draw_seed, random_words
+from ..runtime.philox import checked_seed, draw_seed, random_words
 from .convolution import Convolution, convolution_settings
 from .structured import StructuredLayer, check_entries, checked_features, current, dense_linear, linear_weight
 
@@ -70,7 +70,7 @@ class SupermaskLayer(StructuredLayer):
         check_rule(density, threshold)
         self.density = None if density is None else float(density)
         self.threshold = None if threshold is None else check_finite("threshold", threshold)
-        self._chosen_seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
+        self._chosen_seed = None if seed is None else checked_seed(seed)
         self._fan_in = max(self.matrix_shape[1], 1)
         self._scale = torch.tensor(math.sqrt(2 / self._fan_in), dtype=torch.float32, device="cpu").item()
 

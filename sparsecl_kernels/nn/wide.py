@@ -9,9 +9,9 @@ from ..formats.bit_mask import BitMask
 from ..formats.winners import Winners, bounded_indices
 from ..ops.wide import checked_wiring, propagate
 from ..ops.wide.wiring import Wiring, synapses
-from ..runtime.bits import WORD_BITS, word_count
+from ..runtime.bits import full_words
 from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
-from ..runtime.philox import draw_seed
+from ..runtime.philox import checked_seed, draw_seed
 from .structured import StructuredLayer, check_entries, dense_linear
 
 _SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's temporaries stay in cache
@@ -54,7 +54,7 @@ class WideLinear(StructuredLayer):
         if sparse_grad and not trainable:
             raise ValueError("sparse_grad needs trainable=True: a frozen layer has no gradient")
         self.sparse_grad = bool(sparse_grad)
-        self._chosen_seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
+        self._chosen_seed = None if seed is None else checked_seed(seed)
 
         self.register_buffer("_like", torch.empty(0, device=device, dtype=dtype), persistent=False)
         check_floating("dtype", self._like)
@@ -72,9 +72,7 @@ class WideLinear(StructuredLayer):
     def reset_parameters(self) -> None:
         """Draws the seed, unless one was chosen, and the weights from it. Keeps every synapse."""
         device, (units, stripes) = self._like.device, self.weight_shape
-        words = torch.full((word_count(units * stripes),), -1, dtype=torch.int32, device=device)
-        if spare := -units * stripes % WORD_BITS:
-            words[-1] = (1 << WORD_BITS - spare) - 1
+        words = full_words(units * stripes, device)
         self.register_buffer("mask_words", words)
         self.register_buffer("seed", torch.tensor(0 if words.is_meta else self._new_seed(), device=device))
         self.register_buffer("sizes", torch.tensor(self.wiring, device=device))

@@ -12,6 +12,14 @@ def word_count(bits: int) -> int:
     return (bits + WORD_BITS - 1) // WORD_BITS
 
 
+def full_words(count: int, device: torch.device) -> Tensor:
+    """Those of `count` set bits."""
+    words = torch.full((word_count(count),), -1, dtype=torch.int32, device=device)
+    if used := count % WORD_BITS:
+        words[-1] = (1 << used) - 1
+    return words
+
+
 def _numpy_can_read(tensor: Tensor) -> bool:
     """NumPy packs bits tens of times faster than torch's arithmetic, but no tracer can follow it."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Real
 from typing import Any, cast
 
@@ -67,6 +67,18 @@ def check_finite(name: str, value: Any) -> float:
     if not -math.inf < (value := check_real(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite; got {value}")
     return value
+
+
+def checked_positive(name: str, value: Any, or_zero: bool = False) -> float:
+    value = check_real(name, value)
+    if not (0 < value < math.inf or (or_zero and value == 0)):
+        raise ValueError(f"{name} must be {'0 or ' * or_zero}positive and finite; got {value}")
+    return value
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
 
 def checked_list(name: str, values: Any) -> list[Any]:

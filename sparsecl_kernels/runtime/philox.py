@@ -22,11 +22,15 @@ def draw_seed(device: torch.device | str) -> Tensor:
     return torch.randint(2**63 - 1, (), device=device)
 
 
+def checked_seed(seed: int) -> int:
+    return check_integer("seed", seed, 0, 2**63 - 1)
+
+
 def seed_for(like: Tensor, seed: int | None) -> Tensor:
     """The caller's `seed` on the device of `like`, or a fresh one."""
     if seed is None:
         return draw_seed(like.device)
-    return like.new_full((), check_integer("seed", seed, 0, 2**63 - 1), dtype=torch.int64)
+    return like.new_full((), checked_seed(seed), dtype=torch.int64)
 
 
 def philox(counter: list[Tensor], seed: Tensor) -> list[Tensor]:

@@ -13,6 +13,7 @@ from ...formats.bit_mask import BitMask
 from ...formats.winners import Winners, check_winners
 from ...runtime.checks import check_device, check_integer
 from ...runtime.op import Op
+from ...runtime.philox import checked_seed
 from ...runtime.precision import in_dtype
 from ..products import autocast, new_output
 from ..selection import new_selection
@@ -41,7 +42,7 @@ def wide_linear(
     check_winners(winners, getattr(winners, "width", 0))
     wiring = checked_wiring(winners.width, out_features, fan_out)
     if not isinstance(seed, Tensor):
-        seed = winners.indices.new_full((), check_integer("seed", seed, 0, 2**63 - 1))
+        seed = winners.indices.new_full((), checked_seed(seed))
     elif seed.dtype is not torch.int64 or seed.dim():
         raise TypeError(
             f"seed must be an int or an int64 scalar; got {seed.dtype} of shape {tuple(seed.shape)}"
