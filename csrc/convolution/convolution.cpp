@@ -1,6 +1,4 @@
 // Sparse 2-D convolution and its gradients, with output pixels as the SIMD axis.
-#include <numeric>
-
 #include "binding.h"
 #include "cells.h"
 #include "parallel.h"
@@ -138,7 +136,13 @@ struct Ownership {
     const auto [reading, rest] = problem.tile_cycles({1, 1});
     const i64 images = problem.in.images, vectors = problem.tiling({1, 1}, 0, images).count();
     const i64 threads = part_count((reading + rest) * vectors * problem.weight.groups, kCyclesPerThread);
-    image_parts = images >= 4 * threads ? threads : std::gcd(images, threads);
+    const i64 slices = problem.weight.groups * ceil_div(problem.weight.channels, kLanes);  // roughly
+    const auto longest = [&](i64 parts) {
+      return ceil_div(images, parts) * ceil_div(slices, threads / parts);
+    };
+    image_parts = std::clamp<i64>(images, 1, threads);
+    for (i64 parts = image_parts - 1; parts > 0 && images < 4 * threads; parts--)
+      if (longest(parts) < longest(image_parts)) image_parts = parts;
     slice_parts = threads / image_parts;
   }
 };

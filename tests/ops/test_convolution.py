@@ -23,7 +23,8 @@ kinds = st.sampled_from(["sparse", "masked", "straight_through"])
 @pytest.fixture
 def never_dense(monkeypatch):
     def choose(extension, layout, dtype, entries, backward, masked):
-        return costs.DEPTHWISE if layout.is_depthwise and not backward else costs.PANELS
+        direct = layout.is_depthwise and (layout.channels_last or not backward)
+        return costs.DEPTHWISE if direct else costs.PANELS
 
     monkeypatch.setattr(cpu, "choose", choose)
 
@@ -132,6 +133,15 @@ def test_depthwise_geometries(threaded, never_dense, batch, channels, extra, geo
     check_drawn("sparse", batch, (1, 1), extra, *geometry[:-1], channels, **options)
 
 
+@given(st.integers(1, 3), st.integers(2, 40), pairs(1, 14), geometries, dtypes, formats, wants, seeds)
+def test_depthwise_gradients_channels_last(
+    threaded, never_dense, batch, channels, extra, geometry, dtype, layout, wanted, seed
+):
+    torch.manual_seed(seed)
+    options = {"dtype": dtype, "layouts": ("channels_last", layout), "wanted": wanted}
+    check_drawn("sparse", batch, (1, 1), extra, *geometry[:-1], channels, **options)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("x_shape", "weight_shape", "sizes", "density"),
@@ -145,6 +155,8 @@ def test_depthwise_geometries(threaded, never_dense, batch, channels, extra, geo
         ((2, 20, 9, 9), (20, 20, 3, 3), (1, 1), 0),
         ((2, 20, 9, 9), (20, 20, 3, 3), (1, 1), 9),
         ((2, 20, 9, 9), (20, 1, 3, 3), (1, 1, 1, 20), 0.3),
+        ((5, 50, 19, 17), (50, 1, 3, 3), (1, 1, 1, 50), 0.3),
+        ((3, 8, 30, 30), (40, 8, 3, 3), (1, 1), 0.3),
         ((2, 20, 1, 1), (20, 1, 3, 3), (1, 2, 1, 20), 0.3),
         ((2, 20, 3, 3), (20, 1, 3, 3), (1, 0, 1, 20), 0.3),
     ],

@@ -22,7 +22,7 @@ _PLANNING = 20  # an entry
 
 class Kernel(Enum):
     PANELS = auto()  # output pixels as the SIMD axis
-    DEPTHWISE = auto()  # direct loops, forward only
+    DEPTHWISE = auto()  # direct loops
     DENSE = auto()  # torch's convolution, on the rebuilt weight
 
 
@@ -43,8 +43,8 @@ def choose(
         DENSE: _CAUTION * _dense_cost(machine, layout, dtype, backward),
         PANELS: _panels_cost(machine, layout, entries, backward) + gathering + planning,
     }
-    if layout.is_depthwise and not backward:
-        costs[DEPTHWISE] = _depthwise_cost(machine, layout, entries) + gathering
+    if layout.is_depthwise and (layout.channels_last or not backward):
+        costs[DEPTHWISE] = _depthwise_cost(machine, layout, entries, backward) + gathering
     if layout.is_linear and entries and layout.pixels:
         product = linear.BOTH_GRADIENTS if backward else linear.FORWARD
         sizes = layout.pixels, layout.rows, layout.columns, entries
@@ -63,16 +63,25 @@ def _panels_cost(machine: linear.Machine, layout: Layout, entries: int, backward
     moved = read * (6 + 0.4 * runs if interleaved else 2.7 + 1.6 * runs) + 10 * layout.rows + 70 * groups
     per_vector = 1.15 if height > 3 or (height > 1 and stride > 1) else 0.83  # such panels outgrow the cache
     cycles = entries * (2.7 + per_vector * vectors) + vectors * (moved + 6 * layout.taps)
+    inputs = layout.batch * layout.channels * layout.height * layout.width / machine.lanes
     if layout.channels_last and not interleaved:
-        cycles += 45 * layout.batch * layout.channels * layout.height * layout.width / machine.lanes
-    return 3 * cycles - 15 * layout.rows * vectors + 70_000 if backward else cycles + 30_000
+        cycles += 45 * inputs
+    if not backward:
+        return cycles + 30_000
+    # Threads own images or slices of channels, so one image with few channels keeps only one busy.
+    idle = 2 if layout.batch == 1 and layout.channels <= machine.lanes else 1
+    return idle * 3 * cycles + 10 * inputs - 15 * layout.rows * vectors + 70_000
 
 
-def _depthwise_cost(machine: linear.Machine, layout: Layout, entries: int) -> float:
+def _depthwise_cost(machine: linear.Machine, layout: Layout, entries: int, backward: bool) -> float:
     density = entries / (layout.rows * layout.taps)
-    if layout.channels_last:
-        taps = layout.taps * (1 - (1 - min(density, 1)) ** machine.lanes)  # that some lane has
-        cycles = layout.pixels * (ceil(layout.rows / machine.lanes) * (6 + 1.7 * taps) + 12)
+    taps = layout.taps * (1 - (1 - min(density, 1)) ** machine.lanes)  # that some lane of a vector has
+    vectors, padding = ceil(layout.rows / machine.lanes), layout.geometry.padding
+    if backward:
+        plane = (layout.height + 2 * padding[0]) * (layout.width + 2 * padding[1])
+        cycles = vectors * (layout.pixels * (5 + 2.5 * taps) + 12 * layout.batch * plane) + 20 * entries
+    elif layout.channels_last:
+        cycles = layout.pixels * (vectors * (6 + 1.7 * taps) + 12)
     else:
         read = layout.height * ceil(layout.width / machine.lanes)
         written = layout.out_shape[2] * ceil(layout.out_shape[3] / machine.lanes)

@@ -13,7 +13,7 @@ from ...runtime.plans import plan_for
 from ..masked import cpu as masked
 from ..sparse import cpu as sparse
 from .costs import DENSE, DEPTHWISE, PANELS, Route, choose
-from .geometry import in_format, strides_of
+from .geometry import Geometry, in_format, strides_of
 from .layout import Layout, contiguous_weight, flat, layout_of
 from .reference import dense_convolution, dense_gradients, present
 
@@ -122,15 +122,15 @@ def _convolve(
         operands = flat(x, last), values, contiguous(bias), flat(out, last)
         sparse.multiply(route, crow, col, layout.columns, layout.pixels, *operands)
         return out
-    planner = plan_for((crow, col), _new_planner, kernels(), layout.weight_shape, layout.geometry)
     reads_last = last and (route is DEPTHWISE or layout.interleaves(layout.channels))
-    operands = (
-        *_inputs(layout, flat(x, reads_last), reads_last, values, crow, col),
-        None if bias is None else bias.float().contiguous(),
-        flat(out, last),
-        last or layout.pixels == layout.batch,
-    )
-    kernels().depthwise_convolution(planner, *operands) if route is DEPTHWISE else planner.forward(*operands)
+    planner, *indices = _planned(layout, crow, col)
+    inputs = flat(x, reads_last), layout.sizes, reads_last or layout.is_one_pixel, values.float()
+    bias = None if bias is None else bias.float().contiguous()
+    outputs = flat(out, last), last or layout.pixels == layout.batch
+    if route is DEPTHWISE:
+        kernels().depthwise_convolution(planner, *indices, *inputs, bias, *outputs)
+    else:
+        planner.forward(*indices, *inputs, bias, *outputs)
     return out
 
 
@@ -145,24 +145,23 @@ def _differentiate(
     wanted: Sequence[bool],
 ) -> Gradients:
     for_x, for_values, for_bias = wanted
-    if route is PANELS:
-        reads_last = layout.channels_last and layout.interleaves(layout.channels)
-        grad_last = grad.stride(1) == 1 and layout.interleaves(layout.rows)
-    else:
-        reads_last = grad_last = True
+    reads_last = route is not PANELS or (layout.channels_last and layout.interleaves(layout.channels))
+    grad_last = route is not PANELS or (grad.stride(1) == 1 and layout.interleaves(layout.rows))
     dtype = torch.float32 if route is PANELS else x.dtype  # neighbouring tiles add to the same pixels
-    grad, shape = flat(grad, grad_last), x.shape
-    grad_x = x.new_empty_strided(shape, strides_of(shape, reads_last), dtype=dtype) if for_x else None
+    grad_x = x.new_empty_strided(x.shape, strides_of(x.shape, reads_last), dtype=dtype) if for_x else None
     grad_values = torch.empty_like(values, dtype=dtype) if for_values else None
-    x, sums = flat(x, reads_last), None if grad_x is None else flat(grad_x, reads_last)
-    if (for_x or for_values) and route is PANELS:
-        planner = plan_for((crow, col), _new_planner, kernels(), layout.weight_shape, layout.geometry)
-        planner.backward(
-            *_inputs(layout, x, reads_last, values, crow, col), grad, grad_last, sums, grad_values
-        )
+    grad, x = flat(grad, grad_last), flat(x, reads_last)
+    sums = None if grad_x is None else flat(grad_x, reads_last)
+    if route is PANELS:
+        planner, *indices = _planned(layout, crow, col)
+        inputs = x, layout.sizes, reads_last or layout.is_one_pixel, values.float()
+        planner.backward(*indices, *inputs, grad, grad_last, sums, grad_values)
+    elif route is DEPTHWISE:
+        operands = x, layout.sizes, values.float(), grad, sums, grad_values
+        kernels().depthwise_gradients(*_planned(layout, crow, col), *operands)
     elif for_x or for_values:
-        operands = grad, values, None, sums, x, grad_values
-        sparse.multiply_back(route, crow, col, layout.columns, layout.pixels, *operands)
+        sizes = layout.columns, layout.pixels
+        sparse.multiply_back(route, crow, col, *sizes, grad, values, None, sums, x, grad_values)
 
     grad_bias = x.new_empty(layout.rows) if for_bias else None
     if for_bias:
@@ -172,18 +171,14 @@ def _differentiate(
     return None if grad_x is None else in_format(grad_x, layout.channels_last), grad_values, grad_bias
 
 
+def _planned(layout: Layout, crow: Tensor, col: Tensor) -> tuple[Any, Tensor, Tensor]:
+    """The extension's object for a pattern and a geometry, which makes and keeps plans, and the indices."""
+    planner = plan_for((crow, col), _new_planner, kernels(), layout.weight_shape, layout.geometry)
+    return planner, crow.contiguous(), col.contiguous()
+
+
 def _new_planner(
-    crow: Tensor, col: Tensor, extension: ModuleType, weight_shape: Sequence[int], geometry: Any
+    crow: Tensor, col: Tensor, extension: ModuleType, weight_shape: Sequence[int], geometry: Geometry
 ) -> Any:
-    """The extension's object for a pattern and a geometry. It makes and keeps the plans."""
-    return extension.SparseConvolution(
-        weight_shape[0] // geometry.groups, weight_shape[1], col.numel(), *geometry
-    )
-
-
-def _inputs(
-    layout: Layout, x: Tensor, channels_last: bool, values: Tensor, crow: Tensor, col: Tensor
-) -> tuple[Any, ...]:
-    """The arguments that forward and backward share. Images of one pixel count as channels-last."""
-    sizes = layout.batch, layout.height, layout.width
-    return crow.contiguous(), col.contiguous(), x, sizes, channels_last or sizes[1:] == (1, 1), values.float()
+    rows, channels, _, _ = weight_shape
+    return extension.SparseConvolution(rows // geometry.groups, channels, col.numel(), *geometry)

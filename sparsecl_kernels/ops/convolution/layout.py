@@ -19,6 +19,8 @@ class Layout:
     def __init__(self, shape: Sequence[int], channels_last: bool, rows: int, *sizes: Any) -> None:
         self.geometry = geometry = Geometry(*sizes)
         self.batch, self.channels, self.height, self.width = shape
+        self.sizes = self.batch, self.height, self.width
+        self.is_one_pixel = self.height == self.width == 1  # and so channels-last, whatever its strides
         self.rows, self.channels_last = rows, channels_last
         self.weight_shape = rows, self.channels // geometry.groups, *geometry.kernel
         self.taps = geometry.kernel[0] * geometry.kernel[1]
@@ -26,10 +28,10 @@ class Layout:
         self.out_shape = self.batch, rows, *geometry.output_size(shape)
         self.out_strides = strides_of(self.out_shape, channels_last)
         self.pixels = self.batch * self.out_shape[2] * self.out_shape[3]
-        # Of the kind whose forward pass has a kernel of its own.
+        # Of the kind that has kernels of its own.
         self.is_depthwise = rows == geometry.groups == self.channels > 1 and geometry.stride[1] <= 2
         pointwise = geometry[:3] == ((1, 1), (1, 1), (0, 0)) and geometry.groups == 1
-        self.is_linear = pointwise and (channels_last or self.height == self.width == 1)
+        self.is_linear = pointwise and (channels_last or self.is_one_pixel)
 
     def interleaves(self, channels: int) -> bool:
         """Whether the panels are better filled from channels-last images, given some."""

@@ -110,7 +110,7 @@ def _tiled_cost(machine: Machine, forward: bool, batch: int, rows: int, columns:
     panels = ceil(vectors / _PANEL_VECTORS)
     if forward:
         arithmetic, packing = (0.3, 6) if machine.pairs else (0.67, 9)
-        moved = (5 * rows + packing * columns + 400) * vectors + 12 * rows * panels
+        moved = (7 * rows + packing * columns + 400) * vectors + 12 * rows * panels
         return nnz * (panels + arithmetic * vectors) + moved
     permutation = 4.5 if nnz < _CACHED_VALUES else 8  # the transpose takes values in another order
     moved = (8 * rows + 12 * columns + 800) * vectors + 30 * min(columns, nnz) * panels
