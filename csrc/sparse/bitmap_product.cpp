@@ -17,7 +17,7 @@ template <bool kPaired>
 class Samples {
  public:
   template <class T>
-  Samples(const T* x, i64 count, i64 columns) : vectors_(count * round_up(columns, kWidestWindow) / kLanes) {
+  Samples(const T* x, i64 count, i64 columns) : vectors_(count * round_up(columns, kWindow) / kLanes) {
     constexpr i64 kStep = kPaired ? 2 * kLanes : kLanes;
     for (i64 n = 0; n < count; n++)
       for (i64 column = 0; column < columns; column += kStep) {
@@ -105,19 +105,6 @@ void finish(const float* sums, const T* bias, i64 count, T* out) {
     store(out + i, load(sums + i, count - i) + (bias ? load(bias + i, count - i) : Floats{}), count - i);
 }
 
-// False if the rows are too full for that.
-template <int R, class T>
-bool look_up(const Bitmap& bitmap, const Buffer& col, const T* values, i64 row, const Floats* x,
-             float* sums) {
-  const int width = window_for(bitmap, row, R);
-  if (width)
-    with_columns(col, bitmap.nnz(), [&](const auto* columns) {
-      width == 64 ? look_up_rows<R, 64>(bitmap, columns, values, row, x, sums)
-                  : look_up_rows<R, 32>(bitmap, columns, values, row, x, sums);
-    });
-  return width;
-}
-
 template <bool kPacked, bool kPaired = false, class T>
 void product(const Bitmap& bitmap, i64 batch, const T* x, const T* weight, const Buffer& col, const T* bias,
              T* out) {
@@ -131,7 +118,10 @@ void product(const Bitmap& bitmap, i64 batch, const T* x, const T* weight, const
     for_row_sets(bitmap, part, parts, [&](i64 row, auto set) {
       constexpr int R = decltype(set)::value;
       if constexpr (kCanLookUp && kPacked && !kPaired && R > 1)
-        if (batch == 1 && look_up<R>(bitmap, col, weight, row, samples.data(), &sums[row])) return;
+        if (batch == 1 && are_thin(bitmap, row, R))
+          return with_columns(col, bitmap.nnz(), [&](const auto* columns) {
+            look_up_rows<R>(bitmap, columns, weight, row, samples.data(), &sums[row]);
+          });
       for (i64 n = 0, left = passes; left; left--)
         with_constant<kMostSamples>(each + (left <= longer), [&](auto count) {
           dot_rows<R, count(), kPacked, kPaired>(bitmap, weight, row, samples.data() + n, batch,

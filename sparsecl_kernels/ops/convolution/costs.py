@@ -77,6 +77,8 @@ def _depthwise_cost(machine: linear.Machine, layout: Layout, entries: int, backw
     density = entries / (layout.rows * layout.taps)
     taps = layout.taps * (1 - (1 - min(density, 1)) ** machine.lanes)  # that some lane of a vector has
     vectors, padding = ceil(layout.rows / machine.lanes), layout.geometry.padding
+    if layout.rows % machine.lanes and machine.lanes < 16:
+        vectors += 6  # only AVX-512 loads part of a vector at once
     if backward:
         plane = (layout.height + 2 * padding[0]) * (layout.width + 2 * padding[1])
         cycles = vectors * (layout.pixels * (5 + 2.5 * taps) + 12 * layout.batch * plane) + 20 * entries

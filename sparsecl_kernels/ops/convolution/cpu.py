@@ -12,7 +12,7 @@ from ...runtime.op import contiguous
 from ...runtime.plans import plan_for
 from ..masked import cpu as masked
 from ..sparse import cpu as sparse
-from .costs import DENSE, DEPTHWISE, PANELS, Route, choose
+from .costs import DENSE, DEPTHWISE, PANELS, Kernel, Route, choose
 from .geometry import Geometry, in_format, strides_of
 from .layout import Layout, contiguous_weight, flat, layout_of
 from .reference import dense_convolution, dense_gradients, present
@@ -118,7 +118,7 @@ def _convolve(
     route: Route, layout: Layout, x: Tensor, values: Tensor, bias: Tensor | None, crow: Tensor, col: Tensor
 ) -> Tensor:
     out, last = x.new_empty_strided(layout.out_shape, layout.out_strides), layout.channels_last
-    if route is not PANELS and route is not DEPTHWISE:
+    if not isinstance(route, Kernel):
         operands = flat(x, last), values, contiguous(bias), flat(out, last)
         sparse.multiply(route, crow, col, layout.columns, layout.pixels, *operands)
         return out
@@ -152,16 +152,17 @@ def _differentiate(
     grad_values = torch.empty_like(values, dtype=dtype) if for_values else None
     grad, x = flat(grad, grad_last), flat(x, reads_last)
     sums = None if grad_x is None else flat(grad_x, reads_last)
-    if route is PANELS:
+    if not isinstance(route, Kernel):
+        if for_x or for_values:
+            sizes = layout.columns, layout.pixels
+            sparse.multiply_back(route, crow, col, *sizes, grad, values, None, sums, x, grad_values)
+    elif route is PANELS:
         planner, *indices = _planned(layout, crow, col)
         inputs = x, layout.sizes, reads_last or layout.is_one_pixel, values.float()
         planner.backward(*indices, *inputs, grad, grad_last, sums, grad_values)
-    elif route is DEPTHWISE:
+    else:
         operands = x, layout.sizes, values.float(), grad, sums, grad_values
         kernels().depthwise_gradients(*_planned(layout, crow, col), *operands)
-    elif for_x or for_values:
-        sizes = layout.columns, layout.pixels
-        sparse.multiply_back(route, crow, col, *sizes, grad, values, None, sums, x, grad_values)
 
     grad_bias = x.new_empty(layout.rows) if for_bias else None
     if for_bias:

@@ -17,7 +17,7 @@ _PANEL_VECTORS = 4
 _FEW_SAMPLES = 48  # beyond which the bitmap kernels' samples leave the cache
 _CACHED_GRANULES = 10_000  # floats
 _CACHED_VALUES = 1_000_000
-_PLANNING = 10  # an entry: a third of what a training step spends on a new mask
+_PLANNING = 18  # an entry: about a third of what a training step spends on a new mask
 _PLAN_CALL = 5_000  # finding a plan
 
 
@@ -135,8 +135,8 @@ def _bitmap_cost(
     per_vector = machine.expansion * passes + (0.45 if batch <= 16 else 0.55) * batch
     if machine.pairs:
         per_vector = 1.2 * passes + 0.13 * batch
-    elif batch == 1 and machine.lanes == 16 and not masked and nnz < rows * columns / 3:
-        per_vector *= 0.55 if nnz < rows * columns / 6 else 0.75  # the sample is looked up in registers
+    elif batch == 1 and machine.lanes == 16 and not masked and nnz < rows * columns / 6:
+        per_vector *= 0.55  # the sample is looked up in registers
     return rows * (across * per_vector + 5 * batch + 4) + 20 * across * batch + _PLAN_CALL
 
 
