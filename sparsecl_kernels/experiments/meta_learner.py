@@ -49,8 +49,8 @@ class MetaRecipe:
     remember: int = 32
     apart: bool = False
     head: str = one_of(*HEADS)
-    adam_lr: float = 1e-3
-    sgd_lr: float = 1e-3
+    adam_lr: float = 4e-4
+    sgd_lr: float = 1e-4
 
 
 class PretrainedLearner(Learner):
