@@ -12,7 +12,15 @@ from sparsecl_kernels.experiments.runner import Request, Run
 from sparsecl_kernels.experiments.scenarios import Scenario
 
 CPU = torch.device("cpu")
-SMALL = {"channels": "4,8", "steps": "6", "epochs": "3", "classes": "2", "shots": "1", "remember": "4"}
+SMALL = {
+    "channels": "4,8",
+    "steps": "6",
+    "epochs": "3",
+    "classes": "2",
+    "shots": "1",
+    "queries": "2",
+    "remember": "4",
+}
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +160,7 @@ def test_a_kill_loses_no_stage_of_pretraining_and_no_class(method, route, unpack
 @pytest.mark.parametrize("route", ["second-order", "first-order"])
 def test_the_twin_takes_the_same_meta_gradient(method, route, unpacked):
     scenario, grads = scenario_in(unpacked), []
-    sizes = {"channels": (4, 8), "classes": 2, "shots": 2}
+    sizes = {"channels": (4, 8), "classes": 2, "shots": 2, "queries": 2, "winners": False}
     for plain in False, True:
         torch.manual_seed(0)
         kind = learner_class(method, plain)
