@@ -1,6 +1,6 @@
-"""A task's data as batches that can be gone through again and again."""
+"""A task's data as batches that can be gone through again and again, and accuracy over them."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -62,3 +62,17 @@ class Batches:
 def _has_length(data: Data) -> bool:
     """A `DataLoader` claims one even over a stream."""
     return isinstance(data, Sized) and (not isinstance(data, DataLoader) or isinstance(data.dataset, Sized))
+
+
+@torch.no_grad()
+def accuracy(classifier: Callable[[Tensor], Tensor], batches: Batches) -> float:
+    hits = []
+    for x, labels in batches:
+        predicted = classifier(x).argmax(1)
+        if labels.is_floating_point() or labels.shape != predicted.shape:
+            raise ValueError(
+                f"accuracy needs class numbers of shape {tuple(predicted.shape)} as targets; "
+                f"got {labels.dtype} of shape {tuple(labels.shape)}"
+            )
+        hits.append((predicted == labels).flatten())
+    return float(torch.cat(hits).cpu().double().mean())

@@ -15,8 +15,8 @@ from ..formats.bit_mask import BitMask
 from ..ops.penalties import Penalty, penalised_step
 from ..runtime.bits import pack_bits, unpack_bits
 from ..runtime.checks import check_fraction, check_integer
-from .batches import Batches
-from .continual import Continual, Criterion, accuracy, checked_positive
+from .batches import Batches, accuracy
+from .continual import Continual, Criterion, checked_positive
 from .stages import Draft, Stages, Units
 
 

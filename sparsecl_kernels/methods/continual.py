@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ..runtime.checks import check_callable, check_integer, check_real
-from .batches import Batches, Data
+from .batches import Batches, Data, accuracy
 from .memory import Memory
 from .task_inference import evaluating
 
@@ -122,7 +122,11 @@ class Continual(nn.Module):
         batches = self._batches(data)
         self._resize_heads(self.num_tasks + 1)
         self.zero_grad()
-        self.prepare(batches)
+        try:
+            self.prepare(batches)
+        except Exception:
+            self._resize_heads(self.num_tasks)  # or its state would not load
+            raise
         self._new_head = [each.detach().clone() for each in self.heads[1:][-1:].parameters()]
         self.task_is_open = True
 
@@ -226,25 +230,13 @@ class Continual(nn.Module):
         *rest: Any,
     ) -> None:
         self.make_room(state, prefix)
+        if prefix + "num_tasks" not in state:  # such as only some weights, which must not empty the memory
+            state.update(self.memory.state_dict(prefix=prefix + "memory.") | state)
         missing += [prefix + name for name in _COUNTERS if state.pop(prefix + name, None) is None]
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
     def extra_repr(self) -> str:
         return f"num_tasks={self.num_tasks}"
-
-
-@torch.no_grad()
-def accuracy(classifier: Callable[[Tensor], Tensor], batches: Batches) -> float:
-    hits = []
-    for x, labels in batches:
-        predicted = classifier(x).argmax(1)
-        if labels.is_floating_point() or labels.shape != predicted.shape:
-            raise ValueError(
-                f"accuracy needs class numbers of shape {tuple(predicted.shape)} as targets; "
-                f"got {labels.dtype} of shape {tuple(labels.shape)}"
-            )
-        hits.append((predicted == labels).flatten())
-    return float(torch.cat(hits).cpu().double().mean())
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -66,6 +66,7 @@ class Anchored(Continual):
         return self.strength * sum(terms, torch.zeros((), device=self.device))
 
     def prepare(self, data: Batches | None) -> None:
+        self._check_still_held()
         start = {name: widened(each.detach()).clone() for name, each in self._trained().items()}
         if self.measure == "si":
             self.memory.set_group("start", start)
@@ -95,6 +96,7 @@ class Anchored(Continual):
         return torch.vmap(self.criterion)(outputs[:, None], y[:, None])
 
     def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
+        self._check_still_held()
         weights = self._trained()
         if any(not each.equal(widened(weights.get(name, each))) for name, each in self._unguarded.items()):
             raise ValueError(
@@ -115,6 +117,15 @@ class Anchored(Continual):
         for group in "start", "path":
             self.memory.set_group(group, {})
         self._unguarded = {}
+
+    def _check_still_held(self) -> None:
+        """Importances go by name, so a layer that was swapped would have none, and be forgotten."""
+        shapes = {name: each.shape for name, each in self.model.named_parameters()}
+        if lost := [name for name, each in self.importance.items() if shapes.get(name) != each.shape]:
+            raise ValueError(
+                f"earlier tasks rely on {lost[0]}, which the model no longer has in that shape; "
+                'swap layers before the first task, or prune with sparsify_(to="masked")'
+            )
 
     def _measured(self, weights: dict[str, nn.Parameter], data: Batches | None) -> dict[str, Tensor]:
         if self.measure == "si":

@@ -14,7 +14,7 @@ from .continual import Continual
 class Joint(Continual):
     """Keeps each task's data, and adds a batch of every earlier task to each step.
 
-    The data are no part of the state dict. After loading one, pass each finished task's to `remember`.
+    The data are no part of the state dict. After loading one afresh, pass each task's to `remember`.
     """
 
     def __init__(self, model: nn.Module, head: nn.Module | None = None, **options: Any) -> None:
@@ -53,3 +53,11 @@ class Joint(Continual):
             raise ValueError("joint training keeps the task's data; pass them to end_task")
         self.remember(data)
         self._streams = []
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._earlier, self._streams = self._earlier[: self.num_tasks], []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Generators cannot be copied."""
+        return super().__getstate__() | {"_streams": []}

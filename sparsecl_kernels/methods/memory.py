@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.precision import sparing
+
 
 class Memory(nn.Module):
     """A dict of tensors that is saved and moved with its owner, and loads whatever was saved in it."""
@@ -40,7 +42,7 @@ class Memory(nn.Module):
         self[name] = torch.cat([self[name], row[None]]) if name in self else row[None].clone()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Memory":
-        self.tensors = {name: fn(tensor) for name, tensor in self.tensors.items()}
+        self.tensors = {name: sparing(fn)(tensor) for name, tensor in self.tensors.items()}
         self._place = fn(self._place)
         return self
 

@@ -12,7 +12,8 @@ from torch.optim.adam import adam
 from ..formats.winners import Winners
 from ..nn.winners import WinnersLinear
 from ..runtime.checks import check_real
-from .batches import Batches, Data
+from ..runtime.precision import sparing
+from .batches import Batches, Data, accuracy
 from .task_inference import evaluating
 from .unrolling import Features, Head, couplings, dense, one_hot, trajectory_errors, weight_of
 
@@ -67,6 +68,10 @@ class AdamHead(OnlineHead):
             error = layer(example).softmax(0) - target
             torch.outer(*((row, error) if isinstance(layer, WinnersLinear) else (error, row)), out=gradient)
             adam(parameters, [gradient, error], means, squares, [], steps, fused=True, lr=self.lr, **_ADAM)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "AdamHead":
+        """In bfloat16 the count of steps would stop at 256."""
+        return super()._apply(sparing(fn, lambda each: each is self.steps), recurse)
 
 
 class SGDHead(OnlineHead):
@@ -148,11 +153,9 @@ class OnlineClassifier(nn.Module):
                 with torch.autocast(weight.device.type, enabled=False):  # it would round the steps away
                     self.head.observe(_cast(features, weight.dtype), y.long())
 
-    @torch.no_grad()
     def accuracy(self, data: Data) -> float:
         """The share of `data` whose largest score is its label."""
-        hits = torch.cat([self(x).argmax(1) == y for x, y in self._batches(data)])
-        return int(hits.sum()) / len(hits)
+        return accuracy(self, self._batches(data))
 
     def _batches(self, data: Data) -> Batches:
         return Batches(data, _BATCH_SIZE, self.head.layer.weight.device)

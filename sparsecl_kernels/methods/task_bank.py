@@ -8,6 +8,7 @@ from torch import Tensor
 from ..formats.bit_mask import BitMask
 from ..formats.mask_stack import MaskStack
 from ..ops.supermask import superpose
+from ..runtime.precision import sparing
 
 Tensors = dict[str, Tensor]
 
@@ -72,14 +73,9 @@ class TaskBank:
         return TaskBank(masks, {name: stacked[name][list(numbers)] for name in self._others})
 
     def applying(self, function: Callable[[Tensor], Tensor]) -> "TaskBank":
-        """As `Module._apply`. Masks only ever move: `Module.type` would round their words to floats."""
-        stacked = self.stacked()
-        masks = {}
-        for name, stack in self.masks.items():
-            words = function(stack.words)
-            masks[name] = (
-                MaskStack(words, stack.shape) if words.dtype is torch.int32 else stack.to(words.device)
-            )
+        """As `Module._apply`."""
+        stacked, move = self.stacked(), sparing(function)
+        masks = {name: MaskStack(move(stack.words), stack.shape) for name, stack in self.masks.items()}
         return TaskBank(masks, {name: function(stacked[name]) for name in self._others})
 
     def mean_mask(self, name: str) -> Tensor:

@@ -10,6 +10,7 @@ from ..formats.winners import Winners
 from ..ops.temporal_memory import advance, predictive_cells
 from ..runtime.checks import check_device, check_fraction, check_integer, check_tensor
 from ..runtime.plans import forget_plans
+from ..runtime.precision import sparing
 
 _ROUNDING = 1e-5  # so that 0.3 + 0.1 + 0.1 reaches 0.5, and 0.3 - 0.1 - 0.1 - 0.1 reaches 0
 _MOST_INDICES, _MOST_SYNAPSES = 2**31 - 1, 255
@@ -127,11 +128,7 @@ class TemporalMemory(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> "TemporalMemory":
         """A cast of the model around it leaves the permanences in float32, which their small steps need."""
-        permanence = self.permanence
-        super()._apply(fn, recurse)
-        if self.permanence.dtype is not torch.float32:
-            self.permanence = permanence.to(self.presynaptic.device)
-        return self
+        return super()._apply(sparing(fn, lambda _: True), recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         cells, errors = len(self.lots), rest[-1]

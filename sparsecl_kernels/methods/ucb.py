@@ -57,7 +57,7 @@ class BayesByBackprop(Continual):
     def prepare(self, data: Batches | None) -> None:
         if data is None:
             raise ValueError("data must be given to begin_task, since its examples share the divergence")
-        self.memory["examples"] = torch.tensor(len(data) * len(next(iter(data))[1]), device=self.device)
+        self.memory["examples"] = torch.tensor(sum(len(y) for _, y in data), device=self.device)
 
     def drawn(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The open task's outputs `(batch, ...)` under one draw of the weights, and its scalar divergence."""

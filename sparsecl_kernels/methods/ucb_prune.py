@@ -11,8 +11,7 @@ from ..formats.bit_mask import BitMask
 from ..ops.masked import apply_mask
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction, check_real
-from .batches import Batches
-from .continual import accuracy
+from .batches import Batches, accuracy
 from .task_inference import call_with, evaluating
 from .ucb import BayesByBackprop
 

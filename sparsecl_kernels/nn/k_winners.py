@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..ops.selection import compete
 from ..runtime.checks import check_device, check_floating, check_fraction, check_integer, check_real
+from ..runtime.precision import sparing
 from .replay import Replay
 
 _STATISTICS = ("duty_cycle", "boost_strength", "rows_seen")
@@ -120,12 +121,7 @@ class _BoostedWinners(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves the statistics and never casts them: a slow average stalls in half precision."""
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            applied = fn(tensor)
-            return applied if applied.dtype is tensor.dtype else tensor.to(applied.device)
-
-        return super()._apply(keep_dtype, recurse)
+        return super()._apply(sparing(fn, lambda _: True), recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         duty_cycle = state_dict.get(prefix + "duty_cycle")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..runtime.checks import check_floating, check_integer, check_tensor
+from ..runtime.precision import sparing
 from .loans import lend
 
 
@@ -84,13 +85,7 @@ class StructuredLayer(nn.Module):
                 lend(prefix + name, getattr(self, name), entry)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # `Module.type` would round the indices to floats.
-        def sparing(tensor: Tensor) -> Tensor:
-            applied = fn(tensor)
-            kept = tensor.is_floating_point() or applied.dtype is tensor.dtype
-            return applied if kept else tensor.to(applied.device)
-
-        return super()._apply(sparing, recurse)
+        return super()._apply(sparing(fn), recurse)
 
 
 def mode_of(model: nn.Module) -> torch.inference_mode:

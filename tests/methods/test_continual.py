@@ -207,3 +207,37 @@ def test_a_mistake_is_named_and_loses_nothing(name, arguments, error, message):
         method.learn(**{"data": task(1)} | arguments)
     assert_same(method, before)
     assert method.learn(task(1, 16)) == 1
+
+
+@pytest.mark.parametrize("name", ["ewc", "clnp"])
+def test_loading_some_weights_or_casting_keeps_what_the_tasks_left(name):
+    method = built(name)
+    method.learn(task(0))
+    kept = copy.deepcopy(method.memory.tensors)
+    method.load_state_dict({"model.0.bias": torch.zeros(48)}, strict=False)
+    method.type(torch.float64).float()
+    torch.testing.assert_close(method.memory.tensors, kept, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("midway", [False, True])
+def test_a_swapped_layer_is_not_left_unguarded(midway):
+    method = built("ewc", heads=True)
+    method.learn(task(0))
+    if midway:
+        method.begin_task()
+    sk.sparsify_(method.model, 0.5)
+    with pytest.raises(ValueError, match=r"earlier tasks rely on 0\.weight"):
+        method.end_task(task(1)) if midway else method.begin_task()
+    assert len(method.heads) == 1 + midway
+
+
+def test_joint_is_copied_in_a_task_and_goes_back_to_an_earlier_state():
+    method = built("joint")
+    method.learn(task(0))
+    earlier = copy.deepcopy(method.state_dict())
+    method.learn(task(1))
+    method.begin_task()
+    method.loss(*task(2).tensors)
+    method = copy.deepcopy(method)
+    method.load_state_dict(earlier)
+    assert method.learn(task(1)) == 1

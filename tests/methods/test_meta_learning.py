@@ -232,3 +232,14 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_accuracy_refuses_labels_that_would_broadcast():
+    with pytest.raises(ValueError, match="class numbers of shape"):
+        build("oml").online(5).accuracy([(torch.randn(6, 4), torch.zeros(6, 1).long())])
+
+
+def test_adam_counts_every_step_in_half_precision():
+    classifier = build("oml").online(5).bfloat16()
+    classifier.learn([(torch.randn(300, 4).bfloat16(), torch.randint(5, (300,)))])
+    assert classifier.head.steps.tolist() == [300, 300]

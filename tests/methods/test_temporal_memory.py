@@ -127,3 +127,9 @@ def test_a_run_forgets_less_than_finetuning_and_resumes(tmp_path):
     Run(request, tmp_path / "broken", resume=True).finish()
     models = [read(tmp_path / each / "model.safetensors").tensors for each in ("whole", "broken")]
     torch.testing.assert_close(*models, rtol=0, atol=0)
+
+
+def test_a_cast_of_every_tensor_changes_nothing():
+    memory = TemporalMemory(64, 4, segments=32)
+    before = {name: each.clone() for name, each in memory.state_dict().items()}
+    torch.testing.assert_close(memory.type(torch.float16).state_dict(), before, rtol=0, atol=0)

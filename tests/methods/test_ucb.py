@@ -135,3 +135,9 @@ def test_it_learns_on_cuda(kind):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_divergence_is_shared_by_the_examples_of_uneven_batches():
+    method = UCB(network())
+    method.begin_task(task(0, 130))
+    assert method.memory["examples"] == 130
