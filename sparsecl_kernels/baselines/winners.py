@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
-from ..ops.winners.encoder import scores_of
+from ..ops.dense.libraries import library_linear
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -22,8 +22,8 @@ def stock_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 def encoder_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN copies a transposed left operand, so the smaller one is put there."""
     if a.is_cpu and not a.is_contiguous() and a.numel() > b.numel() and bias is None:
-        return scores_of(b.T, a, None).T
-    return scores_of(a, b.T, bias)
+        return library_linear(b.T, a, None).T
+    return library_linear(a, b.T, bias)
 
 
 class _Dense(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 from typer import Option
 
+from ..runtime.checks import check_choice
 from ..runtime.units import format_bytes, format_number, format_seconds
 from .options import prepare_plot, usable_device
 
@@ -38,8 +39,7 @@ def profile(
     from .terminal import console, with_progress
 
     where = usable_device(device)
-    if dtype not in _DTYPES:
-        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+    check_choice("--dtype", dtype, _DTYPES)
     workload = Workload(in_features, out_features, batch, train, getattr(torch, dtype))
     workload.check_fits(where)
     prepare_plot(plot)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from .scenarios import Batch, Scenario, Task
+from ..methods.batches import Batch
+from .scenarios import Scenario, Task
 
 Tensors = dict[str, Tensor]
 

@@ -1,6 +1,5 @@
 """The user's own data: an `.npz` file, or folders of images."""
 
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from tokenize import TokenError
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..runtime.memory import machine_bytes
 from ..runtime.units import format_bytes
 from .dataset import Dataset
 from .unpacking import DAMAGE
@@ -41,7 +41,7 @@ def _read_npz(path: Path) -> Dataset:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-            if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+            if size > machine_bytes() // 2:
                 raise ValueError(f"it unpacks to {format_bytes(size)}, over half of this machine's memory")
             keys = {key.lower(): key for key in archive}
             arrays = [np.asarray(archive[keys[name]]) for name in _ARRAYS if name in keys]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from ..methods import warm_then_fall
+from ..methods.batches import Batch
 from ..methods.pruning import checked_density
 from ..models.layers import converted, effective_weight, kept_weights
 from ..models.sparsify import is_sparse_enough
@@ -18,7 +19,7 @@ from ..models.tree import named_layers, replace
 from ..runtime.timer import time_contenders
 from ..runtime.units import format_number
 from .learner import Learner, Tensors, perceptron
-from .scenarios import Batch, Scenario, Task
+from .scenarios import Scenario, Task
 
 _LABEL_SMOOTHING = 0.1
 _TIMED_BATCH = 256

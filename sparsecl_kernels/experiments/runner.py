@@ -1,8 +1,6 @@
 """Runs one method through a scenario, a task at a time."""
 
 import dataclasses
-import resource
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..models.checkpoint import save
+from ..runtime.memory import process_peak_bytes
 from .folder import RunFolder
 from .learner import WRONG_TASK, Tensors, parse_settings
 from .learners import learner_class
@@ -199,4 +198,4 @@ def _peak_bytes(device: torch.device) -> int:
     """On the CPU, of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return process_peak_bytes()

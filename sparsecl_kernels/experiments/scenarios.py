@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..methods.batches import Batch
+from ..runtime.checks import check_choice
 from .dataset import Dataset, Examples
 from .omniglot import load_omniglot
 from .own_data import load_own
 from .public_data import SOURCES, find_omniglot, load_public
 from .sequences import make_sequences
-
-Batch = tuple[Tensor, Tensor]
 
 _KINDS = "permuted", "split", "rotated"
 OMNIGLOT_SIDES = {"omniglot": 28, "omniglot-84": 84}
@@ -134,8 +134,7 @@ class Scenario:
     def named(
         cls, name: str, data: Path | None, tasks: int | None, seed: int, device: torch.device, validate: bool
     ) -> "Scenario":
-        if name not in SCENARIOS:
-            raise ValueError(f"--scenario must be one of {', '.join(SCENARIOS)}; got {name!r}")
+        check_choice("--scenario", name, SCENARIOS)
         if name in OMNIGLOT_SIDES:
             dataset, earlier = load_omniglot(find_omniglot(data), OMNIGLOT_SIDES[name], tasks, seed, validate)
             return cls("incremental", dataset, tasks, seed, device, earlier)

@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..methods.batches import Batch
 from ..methods.continual import Continual, MakeOptimizer
 from ..runtime.backend import use_backend
 from ..runtime.timer import time_contenders
 from .learner import Learner, Tensors, one_of, perceptron
-from .scenarios import Batch, Scenario, Task, View
+from .scenarios import Scenario, Task, View
 
 _TIMED_BATCH = 256
 _TIMED_TASKS = 10

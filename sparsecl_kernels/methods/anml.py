@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..runtime.checks import check_module
 from .episodes import Episode
 from .meta_learning import MetaLearner
 from .unrolling import Features, Head, SharedMatrix, couplings, dense, one_hot, weight_of
@@ -27,8 +28,7 @@ class ANML(MetaLearner):
         reset: bool = True,
         k: int | None = None,
     ) -> None:
-        if not isinstance(modulator, nn.Module):
-            raise TypeError(f"modulator must be a torch.nn.Module; got {type(modulator).__name__}")
+        check_module("modulator", modulator)
         super().__init__(prediction, modulator, head, inner_lr, rule, reset, k)
 
     @torch.enable_grad()

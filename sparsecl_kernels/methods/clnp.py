@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from ..formats.bit_mask import BitMask
 from ..ops.penalties import Penalty, penalised_step
 from ..runtime.bits import pack_bits, unpack_bits
-from ..runtime.checks import check_fraction, check_integer
+from ..runtime.checks import check_fraction, check_integer, checked_positive
 from .batches import Batches, accuracy
-from .continual import Continual, Criterion, checked_positive
+from .continual import Continual, Criterion
 from .stages import Draft, Stages, Units
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from ..runtime.checks import check_callable, check_integer, check_real
+from ..models.calling import evaluating
+from ..runtime.checks import check_callable, check_integer, check_module, checked_positive
 from .batches import Batches, Data, accuracy
 from .memory import Memory
-from .task_inference import evaluating
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
@@ -41,8 +41,7 @@ class Continual(nn.Module):
         self, model: nn.Module, head: nn.Module | None = None, *, criterion: Criterion = cross_entropy
     ) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+        check_module("model", model)
         if not isinstance(head, nn.Module | None):
             raise TypeError(f"head must be a torch.nn.Module or None; got {type(head).__name__}")
         check_callable("criterion", criterion)
@@ -237,15 +236,3 @@ class Continual(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_tasks={self.num_tasks}"
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
-def checked_positive(name: str, value: float, or_zero: bool = False) -> float:
-    value = check_real(name, value)
-    if not (0 < value < math.inf or (or_zero and value == 0)):
-        raise ValueError(f"{name} must be {'0 or ' * or_zero}positive, and finite; got {value}")
-    return value

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from ..models.tree import check_model, named_layers, obstacles, replace
+from ..models.tree import named_layers, obstacles, replace
 from ..nn.convolution import convolution_settings
 from ..nn.supermask import SupermaskConv2d, SupermaskLinear
-from ..runtime.checks import check_callable, check_fraction
+from ..runtime.checks import check_callable, check_fraction, check_module
 from .pruning import Filter, Model
 
 
@@ -44,7 +44,7 @@ def piggyback_(model: Model, *, filter_fn: Filter | None = None) -> Model:
 
 def _swap(model: Model, convert: Callable[[Any], nn.Module], filter_fn: Filter | None) -> Model:
     """Layers that cannot be swapped, such as tied ones, are frozen with the rest."""
-    check_model(model)
+    check_module("model", model)
     if filter_fn is not None:
         check_callable("filter_fn", filter_fn)
     layers, stuck = named_layers(model), obstacles(model)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
+from ..models.calling import turn_at
 from ..nn.dendritic import DendriticLinear, gates_from
 from .batches import Batches
 from .continual import Continual, Criterion
-from .task_inference import turn_at
 
 _EPS = 1e-8  # Adam's
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.bit_mask import BitMask
-from ..models.tree import check_model
 from ..runtime.bits import count_bits
-from ..runtime.checks import check_fraction, check_integer, checked_list
+from ..runtime.checks import check_fraction, check_integer, check_module, checked_list
 from .narrowing import links
 from .pruning import checked_density, largest_overall
 
@@ -39,7 +38,7 @@ class EarlyBird:
     def __init__(
         self, model: nn.Module, density: float = 0.5, *, tolerance: float = 0.1, window: int = 5
     ) -> None:
-        check_model(model)
+        check_module("model", model)
         check_fraction("tolerance", tolerance)
         self.model, self.density, self.tolerance = model, checked_density(density), tolerance
         self.recent: deque[Any] = deque(maxlen=check_integer("window", window, 2))

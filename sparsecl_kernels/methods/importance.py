@@ -8,10 +8,10 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ..ops.penalties import Penalty, penalised_step
-from ..runtime.checks import check_fraction
+from ..runtime.checks import check_choice, check_fraction, checked_positive
 from ..runtime.precision import widened
 from .batches import Batches
-from .continual import Continual, Criterion, check_choice, checked_positive
+from .continual import Continual, Criterion
 from .per_example import mean_gradient_sizes
 
 STRENGTHS = {"mas": 0.03, "ewc": 3000.0, "si": 100.0}

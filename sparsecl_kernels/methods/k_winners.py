@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..models.tree import check_model, replace
+from ..models.tree import replace
 from ..nn.convolution import SparseConv2d
 from ..nn.k_winners import KWinners, KWinners2d
 from ..nn.sparse import SparseLinear
 from ..ops.selection import k_winners
-from ..runtime.checks import check_batch, check_integer, checked_list
+from ..runtime.checks import check_batch, check_integer, check_module, checked_list
 from .pruning import Model, checked_density
 
 _KERNEL = 5
@@ -72,7 +72,7 @@ def k_wta_(model: Model, density: float = 0.1) -> Model:
 
     Gradient attacks then do worse, but only because the gradients mislead them: this is no defence.
     """
-    check_model(model)
+    check_module("model", model)
     relus = [module for module in model.modules() if isinstance(module, nn.ReLU) and module is not model]
     if not relus:
         raise ValueError("model must hold an nn.ReLU module")

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models.calling import evaluating
 from ..models.layers import converted, kept_weights
 from ..models.sparsify import is_sparse_enough
-from ..models.tree import check_model, replace
+from ..models.tree import replace
 from ..nn.l0 import GatedLayer
-from ..runtime.checks import checked_numbers
+from ..runtime.checks import check_module, checked_numbers
 from .narrowing import remove_dead_units_
 
 _LARGEST_LOG_ALPHA = math.log(100)
 
 
 def _gated_layers(model: nn.Module) -> dict[str, Any]:
-    check_model(model)
+    check_module("model", model)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, GatedLayer)}
     if not layers:
         raise ValueError("model must hold an L0Linear or an L0Conv2d")
@@ -60,9 +61,8 @@ def expected_flops(model: nn.Module, *inputs: Any) -> float:
     with ExitStack() as stack:
         for layer in _gated_layers(model).values():
             stack.enter_context(layer.register_forward_hook(count))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        model.eval()(*inputs)
+        with evaluating(model):
+            model(*inputs)
     return sum(flops)
 
 
@@ -71,7 +71,7 @@ def export_l0(model: nn.Module) -> nn.Module:
 
     Dead units leave both of the layers that they join, and layers that are then sparse enough become sparse.
     """
-    check_model(model)
+    check_module("model", model)
     exported = nn.Sequential(deepcopy(model))  # a parent, should the model be a bare layer
     folded = {}
     for name, layer in _gated_layers(exported[0]).items():

@@ -1,6 +1,5 @@
 """What OML and ANML share: features that are trained, beforehand, to be learned from without forgetting."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -10,13 +9,13 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ..formats.winners import Winners
+from ..models.calling import evaluating
 from ..nn.winners import WinnersLinear
 from ..ops.selection import select_winners
-from ..runtime.checks import check_integer, check_real
+from ..runtime.checks import check_choice, check_integer, check_module, checked_positive
 from .batches import Batches, Data
 from .episodes import Episode, Episodes
 from .online import OnlineClassifier, new_head
-from .task_inference import evaluating
 from .unrolling import Features, Head, dense, weight_of
 
 RULES = "second-order", "first-order", "reptile"
@@ -68,19 +67,16 @@ class MetaLearner(nn.Module, ABC):
         k: int | None,
     ) -> None:
         super().__init__()
-        if not isinstance(representation, nn.Module):
-            raise TypeError(f"the network must be a torch.nn.Module; got {type(representation).__name__}")
+        check_module("the network", representation)
         if not isinstance(head, Head):
             raise TypeError(f"head must be a torch.nn.Linear or a WinnersLinear; got {type(head).__name__}")
         if k is not None and not isinstance(head, WinnersLinear):
             raise TypeError("with k the features are Winners, so head must be a WinnersLinear; got a Linear")
-        if rule not in RULES:
-            raise ValueError(f"rule must be one of {', '.join(RULES)}; got {rule!r}")
-        if not 0 < check_real("inner_lr", inner_lr) < math.inf:
-            raise ValueError(f"inner_lr must be positive; got {inner_lr}")
+        check_choice("rule", rule, RULES)
+        inner_lr = checked_positive("inner_lr", inner_lr)
         k = None if k is None else check_integer("k", k, 1, head.in_features)
         self.encoder, self.head = Encoder(representation, modulator, k), head
-        self.inner_lr, self.rule, self.reset = float(inner_lr), rule, reset
+        self.inner_lr, self.rule, self.reset = inner_lr, rule, reset
 
     @abstractmethod
     def adapted_logits(self, episode: Episode) -> Tensor:

@@ -10,11 +10,11 @@ from torch.nn.functional import normalize
 from torch.optim.adam import adam
 
 from ..formats.winners import Winners
+from ..models.calling import evaluating
 from ..nn.winners import WinnersLinear
-from ..runtime.checks import check_real
+from ..runtime.checks import check_choice, checked_positive
 from ..runtime.precision import sparing
 from .batches import Batches, Data, accuracy
-from .task_inference import evaluating
 from .unrolling import Features, Head, couplings, dense, one_hot, trajectory_errors, weight_of
 
 HEADS = "adam", "sgd", "mean"
@@ -118,10 +118,8 @@ def _examples(features: Features) -> list[Features]:
 
 def new_head(like: Head, classes: int, kind: str, lr: float | None) -> OnlineHead:
     """For the features that `like` reads."""
-    if kind not in HEADS:
-        raise ValueError(f"head must be one of {', '.join(HEADS)}; got {kind!r}")
-    if not 0 < (lr := 1e-3 if lr is None else check_real("lr", lr)) < math.inf:
-        raise ValueError(f"lr must be positive; got {lr}")
+    check_choice("head", kind, HEADS)
+    lr = checked_positive("lr", 1e-3 if lr is None else lr)
     make = WinnersLinear if isinstance(like, WinnersLinear) else nn.Linear
     layer = make(like.in_features, classes, device=like.weight.device, dtype=like.weight.dtype)
     for parameter in layer.parameters():

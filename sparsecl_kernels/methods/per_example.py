@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import grad, vmap
 
+from ..models.calling import call_with
 from ..models.layers import form_of, obstacle, stored, weight_shape
 from ..runtime.precision import widened
 from .batches import Batch
-from .task_inference import call_with
 
 Scores = Callable[[Tensor, Tensor], Tensor]
 Size = Callable[[Tensor], Tensor]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ..formats.bit_mask import BitMask
 from ..models.layers import converted
 from ..models.optimizers import hand_over
-from ..models.tree import check_model, named_layers, obstacles, replace
+from ..models.tree import named_layers, obstacles, replace
 from ..ops.selection import topk_mask
-from ..runtime.checks import check_callable, check_real
+from ..runtime.checks import check_callable, check_module, check_real
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -28,7 +28,7 @@ def checked_density(density: float) -> float:
 
 def prunable_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:
     """By name, the layers that `sparsify_` would take."""
-    check_model(model)
+    check_module("model", model)
     if filter_fn is not None:
         check_callable("filter_fn", filter_fn)
     stuck = obstacles(model)

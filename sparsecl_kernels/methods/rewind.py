@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..models.layers import converted, effective_weight, form_of, kept_weights
-from ..models.tree import check_model, named_layers
-from ..runtime.checks import check_choice, check_integer, checked_numbers
+from ..models.tree import named_layers
+from ..runtime.checks import check_choice, check_integer, check_module, checked_numbers
 from .pruning import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 TECHNIQUES = "learning-rate", "weights", "fine-tune"
@@ -35,7 +35,7 @@ class RewindPoint:
     """A copy of a model's state, to which `prune_and_rewind_` can return."""
 
     def __init__(self, model: nn.Module) -> None:
-        check_model(model)
+        check_module("model", model)
         self._model = deepcopy(model)
 
     def restore(self, model: nn.Module, masks: Mapping[str, Tensor]) -> None:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..models.tree import check_model
 from ..nn.supermask import SupermaskLinear
 from ..ops.supermask.perceptron import Perceptron
 from ..runtime.backend import backend_module
-from ..runtime.checks import check_integer, check_real, checked_positive
+from ..runtime.checks import check_integer, check_module, check_real, checked_positive
 from .batches import Batch
 from .supsup import SupSup
 
@@ -47,7 +46,7 @@ class ScoreTrainer:
     """
 
     def __init__(self, model: nn.Module, *, smoothing: float = 0.99, eps: float = 1e-8) -> None:
-        check_model(model)
+        check_module("model", model)
         if not (0 <= check_real("smoothing", smoothing) < 1 and check_real("eps", eps) > 0):
             raise ValueError(f"smoothing must be in [0, 1) and eps positive; got {smoothing} and {eps}")
         if isinstance(model, SupSup) and not model.task_is_open:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..runtime.checks import checked_list
+from ..models.calling import evaluating
+from ..runtime.checks import check_choice, checked_list, checked_positive
 from ..runtime.precision import widened
 from .batches import Batches, Data
-from .continual import check_choice, checked_positive
 from .importance import Anchored
 from .per_example import differentiable_in_evaluation
-from .task_inference import evaluating
 
 # With the usual strength of each.
 REGULARISERS = {

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from ..models.layers import form_of, stored
-from ..models.tree import check_model
 from ..nn.sparse import SparseLayer
 from ..ops.sparse import sparse_linear
-from ..runtime.checks import check_finite, check_integer
+from ..runtime.checks import check_finite, check_integer, check_module
 from .pruning import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 
 def orthogonal_init_(model: Model) -> Model:
     """Orthogonal weights and zero biases, under which sensitivities compare across layers."""
-    check_model(model)
+    check_module("model", model)
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             with torch.no_grad():  # `orthogonal_` takes neither half precision nor channels last
@@ -59,7 +58,7 @@ def repair_isometry_(model: Model, steps: int = 100, lr: float = 0.1) -> Model:
 
     The rate falls to 0, since the gradient of a norm does not shrink near its minimum.
     """
-    check_model(model)
+    check_module("model", model)
     steps, lr = check_integer("steps", steps, 0), check_finite("lr", lr)
     layers = [layer for layer in model.modules() if isinstance(layer, SparseLayer)]
     if not layers:

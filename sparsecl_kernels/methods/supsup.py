@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.mask_stack import MaskStack
+from ..models.calling import call_with, evaluating, turn_at
 from ..nn.structured import check_entries
 from ..nn.supermask import SupermaskLayer, share_state
-from ..runtime.checks import check_choice, check_integer, check_real, check_tensor, moved
+from ..runtime.checks import check_choice, check_integer, check_module, check_real, check_tensor, moved
 from .task_bank import TaskBank, Tensors
-from .task_inference import MODES, OBJECTIVES, Search, call_with, evaluating, turn_at
+from .task_inference import MODES, OBJECTIVES, Search
 
 
 class SupSup(nn.Module):
@@ -34,8 +35,7 @@ class SupSup(nn.Module):
         gamma: float = 0.25,
     ) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+        check_module("model", model)
         _check_search(mode, objective, gamma)
         self.model, self.num_classes = model, check_integer("num_classes", num_classes, 1)
         self.mode, self.objective, self.gamma = mode, objective, gamma

@@ -1,22 +1,18 @@
 """Finding which of a model's tasks some input belongs to."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from threading import RLock
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
+from ..models.calling import call_with
 from ..nn.supermask import SupermaskLayer, SupermaskLinear
 from ..ops.supermask import masked_sums
 from ..runtime.precision import working_dtype
-from .task_bank import TaskBank, Tensors
+from .task_bank import TaskBank
 
 MODES = ("auto", "exact", "one-shot", "binary", "gamma")
 OBJECTIVES = ("G", "H")
@@ -26,43 +22,6 @@ OBJECTIVES = ("G", "H")
 _ENOUGH_FOR_ENTROPY = 8
 _PASSES_A_HEAT, _CUT = 4096, 8  # one task in so many goes on from a heat
 _PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations that are held
-
-_turns: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the model, which must pickle
-os.register_at_fork(after_in_child=_turns.clear)
-
-
-def turn_at(model: nn.Module) -> AbstractContextManager[Any]:
-    """Threads take turns at a model, since a call puts its task's tensors in it."""
-    return nullcontext() if torch.compiler.is_compiling() else _turns.setdefault(model, RLock())
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, in which no statistic moves. Each module then gets its own mode back."""
-    with turn_at(model):
-        training = [module for module in model.modules() if module.training]
-        for module in training:
-            module.training = False
-        try:
-            yield
-        finally:
-            for module in training:
-                module.training = True
-
-
-def call_with(model: nn.Module, tensors: Tensors, x: Tensor) -> Tensor:
-    """`model(x)` with a task's tensors in place of its own."""
-    tied = not all(name.endswith("mask_words") for name in tensors)  # looking for ties is slow
-    # torch leaves the given tensors behind in a module that is registered twice, or derives its weight.
-    modules = model.modules() if tied and not torch.compiler.is_compiling() else ()
-    saved: list[Any] = [
-        (table, dict(table)) for each in modules for table in (vars(each), each._parameters, each._buffers)
-    ]
-    try:
-        return functional_call(model, tensors, (x,), tie_weights=tied)
-    finally:
-        for table, entries in saved:
-            table.update(entries)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy, softplus
 from torch.optim import Optimizer
 
 from ..nn.bayesian import BayesianLinear, with_divergence
-from ..runtime.checks import check_integer
+from ..runtime.checks import check_integer, checked_positive
 from .batches import Batches
-from .continual import Continual, Criterion, checked_positive
+from .continual import Continual, Criterion
 
 DIVERGENCE_WEIGHT = 0.001
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..formats.bit_mask import BitMask
+from ..models.calling import call_with, evaluating
 from ..ops.masked import apply_mask
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction, check_real
 from .batches import Batches, accuracy
-from .task_inference import call_with, evaluating
 from .ucb import BayesByBackprop
 
 TOLERANCE = 0.005

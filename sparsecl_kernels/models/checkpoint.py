@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from ..nn.masked import MaskedLayer
 from ..nn.structured import mode_of
-from ..runtime.checks import check_tensor
+from ..runtime.checks import check_module, check_tensor
 from .file_format import Checkpoint, read, write
 from .layers import blank, form_of, obstacle, weight_shape
 from .optimizers import hand_over
-from .tree import check_model, named_layers, replace
+from .tree import named_layers, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +26,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     A failure leaves any earlier file at `path` as it was.
     """
-    check_model(model)
+    check_module("model", model)
     model = _unwrapped(model)
     state = model.state_dict(keep_vars=True)
     unsaved = {key: buffer for key, buffer in _unsaved_buffers(model) if not buffer.is_meta}
@@ -54,7 +54,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     A model on the meta device ends up on the CPU. A file that is damaged, or does not fit the model, raises
     ValueError and leaves the model as it was.
     """
-    check_model(model)
+    check_module("model", model)
     target = _unwrapped(model)
     with mode_of(target):
         checkpoint = read(_checked_path(path))

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ..runtime.checks import check_module
 from ..runtime.plans import plans_of
 from ..runtime.timer import time_contenders
 from ..runtime.units import format_bytes, format_number, format_seconds
+from .calling import evaluating
 from .layers import converted, form_of, kept_weights, obstacle, stored
 from .sparsify import is_sparse_enough
-from .tree import check_model, named_layers, obstacles
+from .tree import named_layers, obstacles
 
 _SECONDS_IN_ALL = 1.0
 _SECONDS_A_LAYER = 0.05
@@ -69,11 +71,8 @@ def profile(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Profile:
 
     The model runs in evaluation mode without gradients, and is left as it was. Print the result.
     """
-    check_model(model)
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
+    check_module("model", model)
+    with evaluating(model), torch.no_grad():
         run = partial(model, *inputs, **named_inputs)
         fed = _inputs_of_layers(model, run)
         fixed = obstacles(model)

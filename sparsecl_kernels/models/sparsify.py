@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from ..nn.masked import MaskedLayer
 from ..nn.structured import mode_of
 from ..ops.selection import topk_mask
-from ..runtime.checks import check_fraction, check_real
+from ..runtime.checks import check_fraction, check_module, check_real
 from .layers import converted, effective_weight, form_of, kept_weights, obstacle, stored, weight_shape
 from .optimizers import hand_over
-from .tree import check_model, named_layers, obstacles, replace
+from .tree import named_layers, obstacles, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -104,7 +104,7 @@ def _warn(message: str) -> None:
 
 
 def _check_holds_layers(model: nn.Module, remedy: str) -> None:
-    check_model(model)
+    check_module("model", model)
     if form_of(model):
         raise ValueError(
             f"model must hold the layers to swap; got a bare {type(model).__name__}, and {remedy}"

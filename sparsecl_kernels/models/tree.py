@@ -9,11 +9,6 @@ from .layers import form_of, obstacle, stored
 from .parents import adapt_parents
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-
-
 def named_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each linear or convolutional layer, with every name that it has."""
     names: dict[nn.Module, list[str]] = {}

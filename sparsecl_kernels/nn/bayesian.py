@@ -1,6 +1,5 @@
 """A layer with a Gaussian over each weight, trained by Bayes by Backprop (Blundell et al., 2015)."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from ..ops.dense import quick_linear
 from ..ops.gaussian import PRIOR, Prior, checked_prior, log_mixture, sample
 from ..ops.products import check_linear_shapes, operands
-from ..runtime.checks import check_real
+from ..runtime.checks import check_finite, check_module
 from ..runtime.philox import draw_seed
 from .structured import checked_features, dense_linear, new_parameter, parameter_from
 
@@ -37,9 +36,7 @@ class BayesianLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = checked_features(in_features, out_features)
-        self.prior, self.rho_init = checked_prior(prior), check_real("rho_init", rho_init)
-        if not math.isfinite(self.rho_init):
-            raise ValueError(f"rho_init must be finite; got {rho_init}")
+        self.prior, self.rho_init = checked_prior(prior), check_finite("rho_init", rho_init)
         self.weight_mu = new_parameter((self.out_features, self.in_features), device, dtype)
         self.weight_rho = new_parameter(self.weight_mu.shape, device, dtype)
         for name in "bias_mu", "bias_rho":
@@ -111,8 +108,7 @@ def with_divergence(model: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, T
 
     A layer that is called several times counts once, by its mean. One that draws nothing counts 0.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    check_module("model", model)
     layers = [layer for layer in model.modules() if isinstance(layer, BayesianLinear)]
     try:
         for layer in layers:

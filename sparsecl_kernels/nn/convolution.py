@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..formats.bit_mask import BitMask
 from ..ops.convolution import Size, masked_conv2d, sparse_conv2d
 from ..ops.convolution.geometry import padded, padding_sides, pair
-from ..runtime.checks import check_floating, check_integer
+from ..runtime.checks import check_choice, check_floating, check_integer
 from .masked import MaskedLayer
 from .sparse import SparseLayer
 from .structured import copy_of
@@ -56,8 +56,7 @@ class Convolution:
             raise ValueError(
                 f"groups must divide both channel counts, {in_channels} and {out_channels}; got {groups}"
             )
-        if padding_mode not in _PADDING_MODES:
-            raise ValueError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}; got {padding_mode!r}")
+        check_choice("padding_mode", padding_mode, _PADDING_MODES)
         self.padding_mode = padding_mode
         # Reflection leaves out the edge, and wrapping goes round once.
         self._least_pixels = tuple(

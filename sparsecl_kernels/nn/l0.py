@@ -10,8 +10,15 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 
 from ..ops.convolution import Size
-from ..ops.gates import TEMPERATURE, checked_temperature, expected_l0, hard_concrete
-from ..runtime.checks import check_device, check_floating, check_integer, check_real
+from ..ops.gates import TEMPERATURE, expected_l0, hard_concrete
+from ..runtime.checks import (
+    check_device,
+    check_floating,
+    check_integer,
+    check_module,
+    check_real,
+    checked_positive,
+)
 from .convolution import Convolution
 from .structured import new_parameter
 
@@ -46,7 +53,7 @@ class GatedLayer(nn.Module):
         self.gates, self.droprate_init, self.temperature = (
             gates,
             droprate_init,
-            checked_temperature(temperature),
+            checked_positive("temperature", temperature),
         )
         self.weight = new_parameter(shape, device, dtype)
         self.register_parameter("bias", new_parameter(shape[:1], device, dtype) if bias else None)
@@ -189,7 +196,6 @@ class L0Conv2d(Convolution, GatedLayer):
 
 def l0_penalty(model: nn.Module) -> Tensor:
     """The expected number of weights behind open gates in all of the model's L0 layers, as a scalar."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    check_module("model", model)
     counts = [layer.expected_l0() for layer in model.modules() if isinstance(layer, GatedLayer)]
     return sum(counts[1:], counts[0]) if counts else torch.zeros(())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..formats.bit_mask import BitMask
 from ..ops.masked import apply_mask, check_mask, masked_linear
-from ..runtime.bits import WORD_BITS, word_count
+from ..runtime.bits import WORD_BITS, full_words
 from ..runtime.checks import check_floating
 from .sparse import SparseLinear
 from .structured import (
@@ -51,11 +51,7 @@ class MaskedLayer(StructuredLayer):
     def reset_parameters(self) -> None:
         """Draws new weights, as torch does, and keeps them all."""
         self._draw_uniform(self.weight, self.matrix_shape[1])
-        count = math.prod(self.weight_shape)
-        words = torch.full((word_count(count),), -1, dtype=torch.int32, device=self.weight.device)
-        if count % WORD_BITS:
-            words[-1] = (1 << count % WORD_BITS) - 1
-        self.register_buffer("mask_words", words)
+        self.register_buffer("mask_words", full_words(math.prod(self.weight_shape), self.weight.device))
 
     @property
     def mask(self) -> BitMask:

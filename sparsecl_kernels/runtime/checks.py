@@ -91,6 +91,11 @@ def checked_numbers(name: str, values: Any) -> list[float]:
     return [check_finite(f"each of {name}", each) for each in checked_list(name, values)]
 
 
+def check_module(name: str, value: object) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module; got {type(value).__name__}")
+
+
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function; got {value!r:.80}")

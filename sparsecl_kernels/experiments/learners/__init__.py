@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from ...runtime.checks import check_choice
 from ..learner import Learner
 
 METHODS = (
@@ -33,7 +34,6 @@ METHODS = (
 
 def learner_class(method: str, plain: bool = False) -> type[Learner]:
     """The method on the kernels or, with `plain`, its twin in plain PyTorch."""
-    if method not in METHODS:
-        raise ValueError(f"the method must be one of {', '.join(METHODS)}; got {method!r}")
+    check_choice("the method", method, METHODS)
     module: Any = import_module(f".{method.replace('-', '_')}", __name__)
     return module.PLAIN if plain else module.ON_KERNELS

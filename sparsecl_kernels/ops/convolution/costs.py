@@ -11,6 +11,7 @@ from types import ModuleType
 
 import torch
 
+from ..machine import Machine, machine_of
 from ..sparse import costs as linear
 from .layout import Layout
 
@@ -36,7 +37,7 @@ def choose(
 ) -> Route:
     if layout.taps > _MOST_TAPS or entries >= 2**31:
         return DENSE
-    machine = linear.machine_of(extension, dtype)
+    machine = machine_of(extension, dtype)
     gathering = masked * linear.gathering_cost(machine, layout.rows, layout.columns)
     planning = masked * _PLANNING * entries  # since a mask may be new at every step
     costs: dict[Route, float] = {
@@ -52,7 +53,7 @@ def choose(
     return min(costs, key=costs.__getitem__)
 
 
-def _panels_cost(machine: linear.Machine, layout: Layout, entries: int, backward: bool) -> float:
+def _panels_cost(machine: Machine, layout: Layout, entries: int, backward: bool) -> float:
     (height, width), (stride, _), _, _, groups = layout.geometry
     vectors = ceil(layout.pixels / machine.lanes)
     interleaved = layout.channels_last and layout.interleaves(layout.channels)
@@ -73,7 +74,7 @@ def _panels_cost(machine: linear.Machine, layout: Layout, entries: int, backward
     return idle * 3 * cycles + 10 * inputs - 15 * layout.rows * vectors + 70_000
 
 
-def _depthwise_cost(machine: linear.Machine, layout: Layout, entries: int, backward: bool) -> float:
+def _depthwise_cost(machine: Machine, layout: Layout, entries: int, backward: bool) -> float:
     density = entries / (layout.rows * layout.taps)
     taps = layout.taps * (1 - (1 - min(density, 1)) ** machine.lanes)  # that some lane of a vector has
     vectors, padding = ceil(layout.rows / machine.lanes), layout.geometry.padding
@@ -91,7 +92,7 @@ def _depthwise_cost(machine: linear.Machine, layout: Layout, entries: int, backw
     return cycles + 30_000
 
 
-def _dense_cost(machine: linear.Machine, layout: Layout, dtype: torch.dtype, backward: bool) -> float:
+def _dense_cost(machine: Machine, layout: Layout, dtype: torch.dtype, backward: bool) -> float:
     """oneDNN reorders the weight on every call, and images too unless they are channels-last."""
     lanes, last, (kernel, stride, _, _, groups) = machine.lanes, layout.channels_last, layout.geometry
     read = layout.batch * layout.height * layout.width * ceil(layout.channels / lanes)

@@ -8,14 +8,13 @@ from torch.nn.functional import linear
 
 from ...runtime.op import Op
 from ..products import as_matrix, bias_gradient, new_output
-
-_SMALLEST_PRODUCT = 1 << 24  # below it, recording the op costs more than a library gains
+from .libraries import SMALLEST_ONEDNN_PRODUCT
 
 
 def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear`, for operands that have been checked."""
     eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
-    if eager_cpu and x.dtype is torch.float32 and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT:
+    if eager_cpu and x.dtype is torch.float32 and x.numel() * weight.shape[0] >= SMALLEST_ONEDNN_PRODUCT:
         return _dense_linear(as_matrix(x), weight, bias).view(*x.shape[:-1], -1)
     return linear(x, weight, bias)
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ..winners.encoder import scores_of
+from .libraries import library_linear
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN reads a transposed weight in place, but is very slow on other strides."""
-    return scores_of(x, weight if weight.T.is_contiguous() else weight.contiguous(), bias)
+    return library_linear(x, weight if weight.T.is_contiguous() else weight.contiguous(), bias)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.checks import FLOAT_DTYPES, check_device, check_floating, check_integer, check_real
+from ...runtime.checks import FLOAT_DTYPES, check_device, check_floating, check_real, checked_positive
 from ...runtime.op import Op, new_like
-from ...runtime.philox import seed_for
+from ...runtime.philox import checked_seed, seed_for
 from ...runtime.precision import widened
 from . import reference
 
@@ -32,11 +32,11 @@ def hard_concrete(
     explicit `seed` gives the same noise on every device.
     """
     check_floating("log_alpha", log_alpha)
-    temperature, limits = checked_temperature(temperature), _checked_limits(limits)
+    temperature, limits = checked_positive("temperature", temperature), _checked_limits(limits)
     if weight is not None:
         _check_weight(weight, log_alpha)
 
-    seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
+    seed = None if seed is None else checked_seed(seed)
     key = seed_for(log_alpha, seed) if training else None
     settings = key, temperature if training else 1.0, *limits
     if weight is None or (weight.shape == log_alpha.shape and weight.dtype is log_alpha.dtype):
@@ -56,18 +56,11 @@ def expected_l0(
     As with `torch.sum`, it is summed in float32 at least and returned in `dtype`, by default the input's.
     """
     check_floating("log_alpha", log_alpha)
-    temperature, limits = checked_temperature(temperature), _checked_limits(limits)
+    temperature, limits = checked_positive("temperature", temperature), _checked_limits(limits)
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be a floating-point dtype or None; got {dtype}")
     total = _expected_l0(log_alpha, temperature * math.log(limits[1] / -limits[0]))
     return total.to(dtype or log_alpha.dtype)
-
-
-def checked_temperature(temperature: float) -> float:
-    temperature = check_real("temperature", temperature)
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be positive and finite; got {temperature}")
-    return temperature
 
 
 def _checked_limits(limits: tuple[float, float]) -> tuple[float, float]:

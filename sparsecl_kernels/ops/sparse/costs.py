@@ -6,12 +6,13 @@ an estimate that is a little off on some CPU loses little.
 """
 
 from enum import Enum, IntEnum, auto
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import ceil
 from types import ModuleType
-from typing import NamedTuple
 
 import torch
+
+from ..machine import Machine, machine_of
 
 _PANEL_VECTORS = 4
 _FEW_SAMPLES = 48  # beyond which the bitmap kernels' samples leave the cache
@@ -38,32 +39,6 @@ class Product(IntEnum):  # which is hashed sooner than a plain Enum
 # Looking a member up on its class takes longer than some kernels do.
 INDEXED, BITMAP, TILED, DENSE = Kernel
 FORWARD, TRANSPOSED, SAMPLED, BOTH_GRADIENTS = Product
-
-
-class Machine(NamedTuple):
-    """A kind of CPU, for one dtype."""
-
-    lanes: int
-    dense: float  # what a well-served dense product spends on a vector of multiply-adds
-    expansion: float  # rebuilding a vector of weights in a register
-    pairs: bool  # whether a multiply-add takes two entries
-    slow_mkl: bool
-
-
-@cache
-def machine_of(extension: ModuleType, dtype: torch.dtype) -> Machine:
-    features, name = extension.matrix_features(), "bf16" if dtype is torch.bfloat16 else "fp16"
-    amd, full = "avx512_amd" in features, dtype is torch.float32
-    pairs = amd and dtype is torch.bfloat16 and "avx512_bf16" in features
-    if full:
-        dense = 0.6
-    elif f"amx_{name}" in features:
-        dense = 0.08
-    elif f"avx512_{name}" in features:
-        dense = 0.3 if pairs else 0.6
-    else:
-        dense = 3
-    return Machine(extension.lanes, dense, 1.4 if amd else 2, pairs, amd and full)
 
 
 @lru_cache(maxsize=4096)

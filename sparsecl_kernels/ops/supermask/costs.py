@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 from ...runtime.bits import WORD_BITS, word_count
-from ..sparse.costs import machine_of
+from ..machine import machine_of
 
 _CYCLE = 0.25
 _DENSE_CALL = 20_000  # during which the other threads wait

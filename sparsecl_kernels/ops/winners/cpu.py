@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
+from ..dense.libraries import library_linear
+from ..machine import machine_of
 from ..products import as_matrix, dense_outer, dense_product, new_output
 from ..selection.cpu import select_winners
-from ..sparse.costs import machine_of
 from . import encoder, screening
 
 # Rough cycles: for a winner in each kernel, whatever the features, and for a call of torch's product.
@@ -31,7 +32,7 @@ def topk_product(
         values, indices = screening.screened_topk(as_matrix(x), weight, bias, k, relu, count)
         return encoder.joined([values], x), encoder.joined([indices], x)
     if dead is None and encoder.fits_one_chunk(x, weight):
-        return select_winners(encoder.scores_of(x, weight, bias), None, k, relu)
+        return select_winners(library_linear(x, weight, bias), None, k, relu)
     return encoder.topk_product(x, weight, bias, k, relu, dead, dead_k)
 
 

@@ -4,22 +4,18 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...formats.winners import Winners
-from ...runtime.backend import chosen_backend
-from ...runtime.extension import kernels
 from .. import selection
-from ..products import as_matrix, check_linear_shapes, dense_product
+from ..dense.libraries import library_linear
+from ..products import as_matrix
 from ..selection import select_winners
-from ..sparse.costs import machine_of
 
 # The most that one chunk's dense rows take. A GPU needs thousands of rows to fill it.
 _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 16 << 20, 256 << 20
 # With fewer rows than this, a product would wait on the weights, so wider layers are cut into columns too.
 _CPU_FEWEST_ROWS, _GPU_FEWEST_ROWS = 256, 1024
 _COLUMNS_PER_WINNER = 8
-_SMALLEST_ONEDNN_PRODUCT = 1 << 24
 
 
 def chunk_rows(like: Tensor, width: int) -> int:
@@ -43,7 +39,7 @@ def topk_product(
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` winners and, after them, its `dead_k` winners with all but the `dead` units at -inf."""
     if dead is None and fits_one_chunk(x, weight):
-        return selection._select_winners(scores_of(x, weight, bias), None, k, relu)
+        return selection._select_winners(library_linear(x, weight, bias), None, k, relu)
     matrix, width = as_matrix(x), weight.shape[0]
     fewest = min(matrix.shape[0], _CPU_FEWEST_ROWS if x.is_cpu else _GPU_FEWEST_ROWS)
     columns = min(max(chunk_rows(x, fewest), _COLUMNS_PER_WINNER * max(k, dead_k)), width)
@@ -51,31 +47,6 @@ def topk_product(
     chunks = (matrix,) if matrix.shape[0] <= rows else matrix.split(rows)
     parts = [_encode(chunk, weight, bias, columns, relu, dead, k, dead_k) for chunk in chunks]
     return joined([values for values, _ in parts], x), joined([indices for _, indices in parts], x)
-
-
-def scores_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear`. In float32, torch takes MKL, which has half of oneDNN's speed on AMD's CPUs."""
-    if x.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT and _suits_onednn(x, weight):
-        check_linear_shapes(x, bias, *weight.shape)  # oneDNN's op checks nothing, and crashes
-        bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-    if x.is_cpu and not torch._C._is_any_autocast_enabled():
-        return linear(x, weight, bias)
-    return dense_product(x, weight, bias, False)
-
-
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not (x.is_cpu and x.dtype is torch.float32 and x.numel() >= 16 * weight.shape[1] and has_onednn()):
-        return False
-    return chosen_backend() != "reference" and machine_of(kernels(), x.dtype).slow_mkl
-
-
-def has_onednn() -> bool:
-    return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
-    )
 
 
 def _encode(
@@ -90,7 +61,7 @@ def _encode(
 ) -> tuple[Tensor, Tensor]:
     counts = (k,) if dead is None else (k, dead_k)
     if columns == weight.shape[0]:
-        chosen = _select(scores_of(x, weight, bias), dead, counts, relu)
+        chosen = _select(library_linear(x, weight, bias), dead, counts, relu)
     else:
         blocks = []
         for first in range(0, weight.shape[0], columns):
@@ -98,7 +69,7 @@ def _encode(
                 each if each is None else each[first : first + columns] for each in (bias, dead)
             )
             blocks.append(
-                _select(scores_of(x, weight[first : first + columns], own_bias), own_dead, counts, False)
+                _select(library_linear(x, weight[first : first + columns], own_bias), own_dead, counts, False)
             )
         chosen = [merged(list(parts), count, relu) for *parts, count in zip(*blocks, counts, strict=True)]
     return _cat([each.values for each in chosen], 1), _cat([each.indices for each in chosen], 1)

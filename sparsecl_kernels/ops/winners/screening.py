@@ -13,6 +13,7 @@ from ...formats.winners import Winners
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
 from .. import winners as ops
+from ..dense.libraries import has_onednn
 from ..selection import select_winners
 from . import encoder
 
@@ -53,7 +54,7 @@ def screened_topk(
 
 def _bfloat16_is_fast() -> bool:
     features = kernels().matrix_features()
-    return encoder.has_onednn() and ("amx_bf16" in features or {"avx512_bf16", "avx512_amd"} <= features)
+    return has_onednn() and ("amx_bf16" in features or {"avx512_bf16", "avx512_amd"} <= features)
 
 
 def _with_bounds(matrix: Tensor, bias: Tensor | None, is_weight: bool, out: Tensor | None = None) -> Tensor:
