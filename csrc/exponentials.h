@@ -1,4 +1,4 @@
-// Base-2 exponential and logarithm on vectors, to within a few units in the last place.
+// Base-2 exponential, logarithm and square root on vectors, to within a few units in the last place.
 #pragma once
 
 #include "simd.h"
@@ -25,6 +25,18 @@ SPARSECL_INLINE Floats log2_ratio(Floats a, Floats b) {
   const Floats series =
       (((.320598898f * q + .412198583f) * q + .577078016f) * q + .961796694f) * q + 2.88539008f;
   return to_floats(exponent) + s * series;
+}
+
+SPARSECL_INLINE Floats square_root(Floats v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(kAllLanes, v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(v);
+#elif defined(__aarch64__)
+  return (Floats)vsqrtq_f32((float32x4_t)v);
+#else
+  return _mm_sqrt_ps(v);
+#endif
 }
 
 }  // namespace sparsecl

@@ -15,18 +15,6 @@ constexpr float kLowestExponent = -120;  // sigma stops at 2^-120, a normal floa
 
 SPARSECL_INLINE Floats magnitude(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 
-SPARSECL_INLINE Floats square_root(Floats v) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_sqrt_ps(kAllLanes, v);
-#elif defined(__AVX2__)
-  return _mm256_sqrt_ps(v);
-#elif defined(__aarch64__)
-  return (Floats)vsqrtq_f32((float32x4_t)v);
-#else
-  return _mm_sqrt_ps(v);
-#endif
-}
-
 // Box-Muller, as sparsecl_kernels/runtime/philox.py defines it. Half the angle needs no range reduction.
 SPARSECL_INLINE void normal_group(uint64_t seed, i64 group, float (&noise)[kNoiseGroup]) {
   alignas(64) uint32_t words[kNoiseGroup];

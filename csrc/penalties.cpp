@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "binding.h"
+#include "exponentials.h"
 #include "parallel.h"
 #include "simd.h"
 
@@ -9,11 +10,6 @@ namespace sparsecl {
 namespace {
 
 constexpr i64 kVectorsPerThread = 16384 / kLanes;
-
-SPARSECL_INLINE Floats square_root(Floats v) {
-  for (int lane = 0; lane < kLanes; lane++) v[lane] = __builtin_sqrtf(v[lane]);
-  return v;
-}
 
 // The moments of a weight that gets no more gradient decay into subnormals, which many CPUs are slow on.
 SPARSECL_INLINE Floats flushed(Floats v) { return ((Words)v & 0x7f800000) == 0 ? Floats{} : v; }

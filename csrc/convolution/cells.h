@@ -7,14 +7,6 @@
 
 namespace sparsecl::convolution {
 
-// One base register: on Intel, an indexed address would split each FMA in two.
-template <class V>
-SPARSECL_INLINE V* tap(V* panels, uint16_t offset) {
-  V* address = panels + offset;
-  asm("" : "+r"(address));
-  return address;
-}
-
 SPARSECL_INLINE void prefetch_values(const float* values, const Segment* segment) {
   const Segment ahead = segment[Plan::kLookAhead - 1];
   __builtin_prefetch(values + ahead.start);
@@ -37,7 +29,7 @@ void multiply(Cell cell, const float* values, const Floats* panels, const float*
     else
       for (int v = 0; v < kVectors; v++) sum[v] = out[v];
     for (i64 j = 0; j < segment->length; j++) {
-      const Floats* in = tap(panels, offsets[j]);
+      const Floats* in = sparse::as_base(panels + offsets[j]);
       for (int v = 0; v < kVectors; v++) sum[v] += weights[j] * in[v];
     }
 #pragma GCC unroll 16
@@ -57,7 +49,7 @@ void spread(Cell cell, const float* values, const Floats* grads, Floats* panels)
     for (int v = 0; v < kVectors; v++) grad[v] = grads[segment->row * kVectors + v];
     for (i64 j = 0, length = segment->length; j < length; j++) {
       const float weight = weights[j];
-      Floats* out = tap(panels, offsets[j]);
+      Floats* out = sparse::as_base(panels + offsets[j]);
       for (int v = 0; v < kVectors; v++) out[v] += weight * grad[v];
     }
   }
@@ -74,7 +66,7 @@ void correlate(Cell cell, const Floats* grads, const Floats* panels, float* tota
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; v++) grad[v] = grads[segment->row * kVectors + v];
     for (i64 j = 0, length = segment->length; j < length; j++) {
-      const Floats* in = tap(panels, offsets[j]);
+      const Floats* in = sparse::as_base(panels + offsets[j]);
       Floats dot = grad[0] * in[0];
       for (int v = 1; v < kVectors; v++) dot += grad[v] * in[v];
       dots[pending] = dot;

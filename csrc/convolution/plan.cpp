@@ -1,23 +1,16 @@
 #include "plan.h"
 
-#include <unistd.h>
-
 #include <limits>
 #include <numeric>
+
+#include "sparse/machine.h"
 
 namespace sparsecl::convolution {
 namespace {
 
 constexpr i64 kMostOffsets = 1 << 16;
+constexpr i64 kMostCached = 64 << 10;  // bytes; larger slices would overflow the offsets
 constexpr size_t kPlansKept = 4;
-
-i64 first_level_cache() {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  static const i64 bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE);
-  if (bytes > 0) return std::min<i64>(bytes, 64 << 10);  // larger slices would overflow the offsets
-#endif
-  return 32 << 10;
-}
 
 template <class Column>
 void list_segments(const Weight& weight, const i64* crow, const Column* col, Plan& plan) {
@@ -74,7 +67,8 @@ i64 slice_size(const Weight& weight, const Stencil& stencil) {
   // A very sparse weight does better from the second-level cache than in segments shorter than this.
   constexpr i64 kShortest = 6;
   const i64 vectors = stencil.channel_vectors();
-  const i64 fitting = first_level_cache() * 3 / 4 / (vectors * sizeof(Floats));
+  const i64 fitting =
+      std::min(sparse::level1_cache_bytes(), kMostCached) * 3 / 4 / (vectors * sizeof(Floats));
   const double per_channel = double(weight.entries + 1) / (weight.groups * weight.rows * weight.channels);
   const i64 wanted = std::max(fitting, std::min<i64>(kShortest / per_channel, 8 * fitting));
   // Channels-last pixels are read a vector of channels at a time.

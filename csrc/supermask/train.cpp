@@ -8,6 +8,7 @@
 #include "exponentials.h"
 #include "exported.h"
 #include "parallel.h"
+#include "sparse/panel.h"
 
 namespace sparsecl {
 namespace {
@@ -19,20 +20,13 @@ constexpr i64 kProductsPerThread = 1 << 18;
 // Floors that keep denormals, which are slow, out of the arithmetic. Both are far below RMSprop's epsilon.
 constexpr float kLeastLogChance = -60, kLeastSquare = 1e-30f;
 
-template <int kWidth = kWidest, class Body>
-SPARSECL_INLINE void with_width(int width, Body&& body) {
-  if constexpr (kWidth > 1)
-    if (width < kWidth) return with_width<kWidth - 1>(width, body);
-  body(std::integral_constant<int, kWidth>());
-}
-
 // Calls `body(first column, width in vectors)` on nearly equal strips.
 template <class Body>
 SPARSECL_INLINE void for_each_strip(i64 columns, Body&& body) {
   const i64 vectors = ceil_div(columns, kLanes), strips = ceil_div(vectors, kWidest);
   for (i64 strip = 0, first = 0; strip < strips; strip++) {
     const i64 end = vectors * (strip + 1) / strips;
-    with_width(end - first, [&](auto width) { body(first * kLanes, width); });
+    sparse::with_constant<kWidest>(end - first, [&](auto width) { body(first * kLanes, width); });
     first = end;
   }
 }
@@ -99,9 +93,7 @@ struct RmsProp {
     const Floats root = square * (Floats)_mm512_maskz_rsqrt14_ps(kAllLanes, square);
     return rate * gradient * (Floats)_mm512_maskz_rcp14_ps(kAllLanes, root + epsilon);
 #else
-    Floats root;
-    for (int lane = 0; lane < kLanes; lane++) root[lane] = __builtin_sqrtf(square[lane]);
-    return rate * gradient / (root + epsilon);
+    return rate * gradient / (square_root(square) + epsilon);
 #endif
   }
 };
@@ -211,23 +203,12 @@ struct Layer {
     for (i64 first = 0, count = columns.count(list); first < count; first += kLanes) {
       Floats block[kLanes];
       for (int n = 0; n < kLanes; n++) block[n] = first + n < count ? dots[first + n] : Floats{};
-      const Floats sums = sum_each(block);
+      const Floats sums = sparse::sum_each(block);
       const Floats offsets = to_floats(load(columns.offsets(list) + first));
       const Ints samples = __builtin_convertvector(offsets / float(stride) + .5f, Ints);
       for (i64 n = 0; n < std::min<i64>(kLanes, count - first); n++)
         below.grad[samples[n] * below.stride + input] = sums[n];
     }
-  }
-
-  // Lane n is the sum of `rows[n]`.
-  template <int kSize = kLanes / 2>
-  static SPARSECL_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
-    for (int i = 0; i < kSize; i++) {
-      swap_blocks<kSize>(rows[i], rows[i + kSize], std::make_index_sequence<kLanes>());
-      rows[i] += rows[i + kSize];
-    }
-    if constexpr (kSize > 1) return sum_each<kSize / 2>(rows);
-    return rows[0];
   }
 
   template <bool kDots>
