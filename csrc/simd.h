@@ -185,6 +185,14 @@ SPARSECL_INLINE LaneBits lane_bits(const void* words, i64 bit) {
   return *byte >> (kLanes == 8 ? 0 : bit % 8) & kAllLanes;
 }
 
+#ifdef __AVX512F__
+// GCC 12 can spill a comparison's mask as 16 bits and read it back as 32, unless the two are kept apart.
+SPARSECL_INLINE LaneBits widened(__mmask16 comparison) {
+  asm("" : "+k"(comparison));
+  return comparison;
+}
+#endif
+
 SPARSECL_INLINE LaneBits to_bits(Ints comparison) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask((__m512i)comparison);
@@ -200,7 +208,7 @@ SPARSECL_INLINE LaneBits to_bits(Ints comparison) {
 // `to_bits(a > b)`, without AVX-512's round trip from a mask register through a vector.
 SPARSECL_INLINE LaneBits greater_bits(Ints a, Ints b) {
 #ifdef __AVX512F__
-  return _mm512_cmpgt_epi32_mask((__m512i)a, (__m512i)b);
+  return widened(_mm512_cmpgt_epi32_mask((__m512i)a, (__m512i)b));
 #else
   return to_bits(a > b);
 #endif

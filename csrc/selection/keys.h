@@ -30,7 +30,9 @@ SPARSECL_INLINE Ints value_keys(Floats v) {
   return (Ints)v <= Key(0xff800000) ? -magnitude : magnitude;
 }
 
-SPARSECL_INLINE Floats key_values(Ints keys) { return (Floats)(keys < 0 ? -keys | kBelowAll : keys); }
+SPARSECL_INLINE Floats key_values(Ints keys) {
+  return (Floats)(keys < 0 ? (Ints)(-(Words)keys) | kBelowAll : keys);
+}
 
 // Fills the rest of the last word's worth of keys with losers.
 SPARSECL_INLINE void pad_keys(Key* keys, i64 count) {

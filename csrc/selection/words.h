@@ -8,7 +8,7 @@ namespace sparsecl::selection {
 // These two hold for NaN, which ranks highest. The bound is a number.
 SPARSECL_INLINE LaneBits reaching(Floats v, Floats bound) {
 #ifdef __AVX512F__
-  return _mm512_cmp_ps_mask(bound, v, _CMP_NGT_UQ);
+  return widened(_mm512_cmp_ps_mask(bound, v, _CMP_NGT_UQ));
 #else
   return to_bits(v < bound) ^ kAllLanes;
 #endif
@@ -16,7 +16,7 @@ SPARSECL_INLINE LaneBits reaching(Floats v, Floats bound) {
 
 SPARSECL_INLINE LaneBits exceeding(Floats v, Floats bound) {
 #ifdef __AVX512F__
-  return _mm512_cmp_ps_mask(bound, v, _CMP_NGE_UQ);
+  return widened(_mm512_cmp_ps_mask(bound, v, _CMP_NGE_UQ));
 #else
   return to_bits(v <= bound) ^ kAllLanes;
 #endif
