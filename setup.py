@@ -18,11 +18,16 @@ INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
 
-# On macOS a second OpenMP runtime beside torch's aborts the process, so the kernels run on one thread there.
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-HIDE_SYMBOLS = ["-Wl,--version-script=csrc/exports.map"] if sys.platform == "linux" else []
+LINK = ["-lgomp", "-pthread", "-Wl,--version-script=csrc/exports.map"] if sys.platform == "linux" else []
 # CPython's own -fwrapv keeps the compiler from widening 32-bit loop counters.
 OPTIMISE = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno"]
+
+if os.environ.get("SPARSECL_SANITIZE"):
+    # AddressSanitizer catches what the checks that are left out would, and they double the time to compile.
+    SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize=null,pointer-overflow,object-size,vptr"]
+    OPTIMISE += [*SANITIZE, "-fno-sanitize-recover=all", "-Og", "-g1"]
+    OPTIMISE += ["--param=asan-instrumentation-with-call-threshold=0"]
+    LINK += SANITIZE
 
 
 def extension(name, flags):
@@ -32,8 +37,8 @@ def extension(name, flags):
         depends=sorted(map(str, Path("csrc").rglob("*.h"))),
         include_dirs=["csrc"],
         define_macros=[("SPARSECL_MODULE", f"_cpu_{name}")],
-        extra_compile_args=[*OPTIMISE, "-Wall", *OPENMP, *flags],
-        extra_link_args=[*OPENMP, *HIDE_SYMBOLS],
+        extra_compile_args=[*OPTIMISE, "-Wall", *flags],
+        extra_link_args=LINK,
         cxx_std=17,
     )
 

@@ -1,13 +1,8 @@
 // Work sharing on torch's OpenMP pool, and scratch memory.
 #pragma once
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include <algorithm>
 #include <cstdlib>
-#include <exception>
 #include <memory>
 #include <new>
 #include <vector>
@@ -16,12 +11,10 @@
 
 namespace sparsecl {
 
-inline int thread_count() {
-#ifdef _OPENMP
-  if (!omp_in_parallel()) return omp_get_max_threads();
-#endif
-  return 1;
-}
+// One inside a part, since parts do not nest.
+int thread_count();
+
+void share_parts(i64 parts, void (*run)(void* body, i64 part), void* body);
 
 // Calls `body(part)` for each of `parts` parts. An exception reaches the caller.
 template <class Body>
@@ -30,17 +23,9 @@ void parallel_parts(i64 parts, Body&& body) {
     for (i64 part = 0; part < parts; part++) body(part);
     return;
   }
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(static)
-  for (i64 part = 0; part < parts; part++) {
-    try {
-      body(part);
-    } catch (...) {
-#pragma omp critical(sparsecl_failure)
-      failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
+  auto* shared = &body;
+  share_parts(
+      parts, [](void* erased, i64 part) { (**static_cast<decltype(shared)*>(erased))(part); }, &shared);
 }
 
 // How many threads `count` items keep busy, when fewer than `grain` are not worth one.

@@ -195,7 +195,8 @@ __attribute__((noinline)) void sweep_tile(const Tile& tile, const Floats* slice,
       run_set<V, kTwinRows, true, kWork, Weight>(sweep, segment, slice, column, waiting);
       advance(kTwinRows);
     }
-  for (const Segment* end = segment + tile.singles; segment < end;) {
+  const Segment* const end = segment + tile.singles;
+  while (segment < end) {
     if (kAbreast > 1 && end - segment >= kAbreast && segment[kAbreast - 1].length == segment->length) {
       run_set<V, kAbreast, false, kWork, Weight>(sweep, segment, slice, column, waiting);
       advance(kAbreast);
