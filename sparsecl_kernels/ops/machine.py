@@ -1,10 +1,11 @@
 """The kind of CPU, as every cost model sees it. Costs are rough cycles of one core."""
 
 from functools import cache
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
+
+from ..runtime.extension import Kernels
 
 
 class Machine(NamedTuple):
@@ -18,7 +19,7 @@ class Machine(NamedTuple):
 
 
 @cache
-def machine_of(extension: ModuleType, dtype: torch.dtype) -> Machine:
+def machine_of(extension: Kernels, dtype: torch.dtype) -> Machine:
     features, name = extension.matrix_features(), "bf16" if dtype is torch.bfloat16 else "fp16"
     amd, full = "avx512_amd" in features, dtype is torch.float32
     pairs = amd and dtype is torch.bfloat16 and "avx512_bf16" in features

@@ -44,7 +44,8 @@ def penalised_step(optimizer: Optimizer, penalties: Mapping[Any, Penalty]) -> No
         state, operands = optimizer.state[weight], (weight, weight.grad, penalties.get(weight, _NONE))
         if type(optimizer) is torch.optim.Adam:
             moments = state["exp_avg"], state["exp_avg_sq"], state["step"].add_(1)
-            kernels().penalised_adam(*operands, *moments, group["lr"], *group["betas"], group["eps"])
+            beta1, beta2 = group["betas"]
+            kernels().penalised_adam(*operands, *moments, group["lr"], beta1, beta2, group["eps"])
         else:
             kernels().penalised_sgd(*operands, state["momentum_buffer"], group["lr"], group["momentum"])
         torch.autograd.graph.increment_version(weight)

@@ -6,17 +6,23 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 import torch  # noqa: F401  Loaded first, so that the kernels share its OpenMP pool.
+
+if TYPE_CHECKING:
+    from .._cpu import Kernels
+else:
+    Kernels = ModuleType
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 _cap = os.environ.get("SPARSECL_ISA") or INSTRUCTION_SETS[-1]
 
 
-def _load(name: str) -> ModuleType:
+def _load(name: str) -> Kernels:
     try:
-        return import_module(f"sparsecl_kernels._cpu_{name}")
+        return cast(Kernels, import_module(f"sparsecl_kernels._cpu_{name}"))
     except ImportError as error:
         raise RuntimeError(
             f"the C++ kernels of sparsecl_kernels did not load ({error}). Reinstall the package with a C++ "
@@ -37,7 +43,7 @@ def instruction_set() -> str:
 
 
 @cache
-def kernels() -> ModuleType:
+def kernels() -> Kernels:
     """The extension. Its functions take contiguous CPU tensors and fill the outputs that they are given."""
     return _load(instruction_set())
 

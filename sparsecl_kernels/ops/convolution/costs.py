@@ -7,10 +7,10 @@ for bit.
 from enum import Enum, auto
 from functools import lru_cache
 from math import ceil
-from types import ModuleType
 
 import torch
 
+from ...runtime.extension import Kernels
 from ..machine import Machine, machine_of
 from ..sparse import costs as linear
 from .layout import Layout
@@ -33,7 +33,7 @@ Route = Kernel | linear.Kernel  # a pointwise convolution of channels-last image
 
 @lru_cache(maxsize=4096)
 def choose(
-    extension: ModuleType, layout: Layout, dtype: torch.dtype, entries: int, backward: bool, masked: bool
+    extension: Kernels, layout: Layout, dtype: torch.dtype, entries: int, backward: bool, masked: bool
 ) -> Route:
     if layout.taps > _MOST_TAPS or entries >= 2**31:
         return DENSE

@@ -1,18 +1,18 @@
 """Convolutions on the C++ kernels, or on torch's own where those are faster."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.extension import kernels
+from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous
 from ...runtime.plans import plan_for
 from ..masked import cpu as masked
 from ..sparse import cpu as sparse
-from .costs import DENSE, DEPTHWISE, PANELS, Kernel, Route, choose
+from ..sparse.costs import Kernel as LinearKernel
+from .costs import DENSE, DEPTHWISE, PANELS, Route, choose
 from .geometry import Geometry, in_format, strides_of
 from .layout import Layout, contiguous_weight, flat, layout_of
 from .reference import dense_convolution, dense_gradients, present
@@ -118,19 +118,19 @@ def _convolve(
     route: Route, layout: Layout, x: Tensor, values: Tensor, bias: Tensor | None, crow: Tensor, col: Tensor
 ) -> Tensor:
     out, last = x.new_empty_strided(layout.out_shape, layout.out_strides), layout.channels_last
-    if not isinstance(route, Kernel):
+    if isinstance(route, LinearKernel):
         operands = flat(x, last), values, contiguous(bias), flat(out, last)
         sparse.multiply(route, crow, col, layout.columns, layout.pixels, *operands)
         return out
     reads_last = last and (route is DEPTHWISE or layout.interleaves(layout.channels))
-    planner, *indices = _planned(layout, crow, col)
+    planner, crow, col = _planned(layout, crow, col)
     inputs = flat(x, reads_last), layout.sizes, reads_last or layout.is_one_pixel, values.float()
     bias = None if bias is None else bias.float().contiguous()
     outputs = flat(out, last), last or layout.pixels == layout.batch
     if route is DEPTHWISE:
-        kernels().depthwise_convolution(planner, *indices, *inputs, bias, *outputs)
+        kernels().depthwise_convolution(planner, crow, col, *inputs, bias, *outputs)
     else:
-        planner.forward(*indices, *inputs, bias, *outputs)
+        planner.forward(crow, col, *inputs, bias, *outputs)
     return out
 
 
@@ -152,17 +152,17 @@ def _differentiate(
     grad_values = torch.empty_like(values, dtype=dtype) if for_values else None
     grad, x = flat(grad, grad_last), flat(x, reads_last)
     sums = None if grad_x is None else flat(grad_x, reads_last)
-    if not isinstance(route, Kernel):
+    if isinstance(route, LinearKernel):
         if for_x or for_values:
             sizes = layout.columns, layout.pixels
             sparse.multiply_back(route, crow, col, *sizes, grad, values, None, sums, x, grad_values)
     elif route is PANELS:
-        planner, *indices = _planned(layout, crow, col)
+        planner, crow, col = _planned(layout, crow, col)
         inputs = x, layout.sizes, reads_last or layout.is_one_pixel, values.float()
-        planner.backward(*indices, *inputs, grad, grad_last, sums, grad_values)
+        planner.backward(crow, col, *inputs, grad, grad_last, sums, grad_values)
     else:
-        operands = x, layout.sizes, values.float(), grad, sums, grad_values
-        kernels().depthwise_gradients(*_planned(layout, crow, col), *operands)
+        operands = *_planned(layout, crow, col), x, layout.sizes, values.float(), grad, sums, grad_values
+        kernels().depthwise_gradients(*operands)
 
     grad_bias = x.new_empty(layout.rows) if for_bias else None
     if for_bias:
@@ -179,7 +179,7 @@ def _planned(layout: Layout, crow: Tensor, col: Tensor) -> tuple[Any, Tensor, Te
 
 
 def _new_planner(
-    crow: Tensor, col: Tensor, extension: ModuleType, weight_shape: Sequence[int], geometry: Geometry
+    crow: Tensor, col: Tensor, extension: Kernels, weight_shape: Sequence[int], geometry: Geometry
 ) -> Any:
     rows, channels, _, _ = weight_shape
     return extension.SparseConvolution(rows // geometry.groups, channels, col.numel(), *geometry)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.extension import kernels
+from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
 from ..products import as_matrix, new_output, without_terms
@@ -16,7 +16,7 @@ from ..sparse.cpu import compressed, multiply, multiply_back
 _THIN = 0.1  # the density below which indices are quicker to follow than bits
 
 
-def _build_bitmap(words: Tensor, extension: Any, rows: int, columns: int) -> Any:
+def _build_bitmap(words: Tensor, extension: Kernels, rows: int, columns: int) -> Any:
     return extension.bitmap_of_mask(words.contiguous(), rows, columns)
 
 

@@ -8,10 +8,10 @@ an estimate that is a little off on some CPU loses little.
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from math import ceil
-from types import ModuleType
 
 import torch
 
+from ...runtime.extension import Kernels
 from ..machine import Machine, machine_of
 
 _PANEL_VECTORS = 4
@@ -43,7 +43,7 @@ FORWARD, TRANSPOSED, SAMPLED, BOTH_GRADIENTS = Product
 
 @lru_cache(maxsize=4096)
 def choose(
-    extension: ModuleType,
+    extension: Kernels,
     product: Product,
     dtype: torch.dtype,
     batch: int,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.extension import kernels
+from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
 from ..products import new_output, without_terms
@@ -13,11 +13,13 @@ from . import strips
 from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANSPOSED, Kernel, choose
 
 
-def _build_tiles(crow: Tensor, col: Tensor, extension: Any, columns: int, transposed: bool, _: int) -> Any:
+def _build_tiles(
+    crow: Tensor, col: Tensor, extension: Kernels, columns: int, transposed: bool, _: int
+) -> Any:
     return extension.Tiles(crow.contiguous(), col.contiguous(), columns, transposed)
 
 
-def _build_bitmap(crow: Tensor, col: Tensor, extension: Any, columns: int) -> Any:
+def _build_bitmap(crow: Tensor, col: Tensor, extension: Kernels, columns: int) -> Any:
     return extension.bitmap_of_pattern(crow.contiguous(), col.contiguous(), columns)
 
 
@@ -37,9 +39,18 @@ def compressed(bitmap: Any, dense: Tensor) -> Tensor:
 
 
 def multiply(
-    kernel: Kernel, crow: Tensor, col: Tensor, columns: int, batch: int, *operands: Tensor | None
+    kernel: Kernel,
+    crow: Tensor,
+    col: Tensor,
+    columns: int,
+    batch: int,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
 ) -> None:
-    """`out = x @ W.T + bias` on the tiled or the indexed kernel, for the operands `x, values, bias, out`."""
+    """`out = x @ W.T + bias` on the tiled or the indexed kernel."""
+    operands = x, values, bias, out
     if kernel is TILED:
         kernels().tiled_product(_tiles_of(crow, col, columns, False), batch, *operands, None, None)
     else:

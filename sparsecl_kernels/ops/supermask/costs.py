@@ -2,11 +2,11 @@
 
 from enum import Enum, auto
 from functools import lru_cache
-from types import ModuleType
 
 import torch
 
 from ...runtime.bits import WORD_BITS, word_count
+from ...runtime.extension import Kernels
 from ..machine import machine_of
 
 _CYCLE = 0.25
@@ -21,7 +21,7 @@ class Kernel(Enum):
 
 @lru_cache(maxsize=4096)
 def choose(
-    extension: ModuleType,
+    extension: Kernels,
     threads: int,
     dtype: torch.dtype,
     batch: int,

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...formats.segments import Rules, Segments
-from ...runtime.extension import kernels
+from ...runtime.extension import Kernels, kernels
 from ...runtime.plans import plan_for
 
 
-def _new_index(presynaptic: Tensor, owner: Tensor, extension: Any, shape: torch.Size) -> Any:
+def _new_index(presynaptic: Tensor, owner: Tensor, extension: Kernels, shape: torch.Size) -> Any:
     return extension.SegmentIndex(*presynaptic.shape, *shape)
 
 

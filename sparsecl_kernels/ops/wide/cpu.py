@@ -1,7 +1,6 @@
 """The wide ops on the C++ kernels, which take and give float32 but for weights and whole rows of outputs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,8 @@ from ..selection import new_selection
 from ..winners.cpu import batch_and_k
 from . import chunked, new_outer, new_product
 from .wiring import Wiring
+
+Layer = tuple[Tensor | None, Tensor | None, Tensor, Sequence[int]]  # weight, mask, seed and wiring
 
 
 def _floats(x: Tensor) -> Tensor:
@@ -39,10 +40,10 @@ def _fusion_pays(batch: int, synapses: int, width: int, k: int) -> bool:
     return fits and 0 < 16 * k <= min(width, 4 * synapses)
 
 
-def _sampled(given: Tensor, indices: Tensor, at: Tensor, layer: Sequence[object], backward: bool) -> Tensor:
+def _sampled(given: Tensor, indices: Tensor, at: Tensor, layer: Layer, backward: bool) -> Tensor:
     out = given.new_empty((indices if backward else at).shape, dtype=torch.float32)
-    ends = indices.contiguous(), at.contiguous()
-    kernels().wide_sampled(_floats(given), *ends, *layer, *batch_and_k(indices), at.shape[-1], backward, out)
+    inputs = _floats(given), indices.contiguous(), at.contiguous(), *layer
+    kernels().wide_sampled(*inputs, *batch_and_k(indices), at.shape[-1], backward, out)
     return in_dtype(out, given.dtype)
 
 
@@ -122,8 +123,8 @@ def wide_outer(
     floats, layer = _floats(values), (contiguous(words), seed, wiring)
     outer = new_outer(floats, wiring, rows)
     if at is not None and _testing_pays(indices, at, wiring):
-        ends, sizes = (indices.contiguous(), at.contiguous()), (*batch_and_k(indices), at.shape[-1])
-        kernels().wide_sampled_outer(floats, *ends, _floats(a), *layer, contiguous(rows), *sizes, outer)
+        inputs = floats, indices.contiguous(), at.contiguous(), _floats(a), *layer, contiguous(rows)
+        kernels().wide_sampled_outer(*inputs, *batch_and_k(indices), at.shape[-1], outer)
     else:
         _follow(floats, indices, at, a, (None, *layer), rows, None, outer)
     return in_dtype(outer, values.dtype)
@@ -157,11 +158,11 @@ def _follow(
     slots: Tensor,
     at: Tensor | None,
     a: Tensor,
-    layer: Sequence[Any],
+    layer: Layer,
     rows: Tensor | None,
     dots: Tensor | None,
     outer: Tensor | None,
 ) -> None:
     """Fills either gradient, or both, along every synapse of the inputs."""
-    ends, sizes = (slots.contiguous(), contiguous(at)), (*batch_and_k(slots), a.shape[-1])
-    kernels().wide_gradients(values, *ends, a.contiguous(), *layer, contiguous(rows), *sizes, dots, outer)
+    inputs = values, slots.contiguous(), contiguous(at), a.contiguous(), *layer, contiguous(rows)
+    kernels().wide_gradients(*inputs, *batch_and_k(slots), a.shape[-1], dots, outer)

@@ -2,12 +2,11 @@
 
 import math
 from functools import lru_cache
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ...runtime.extension import kernels
+from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous
 from ..dense.libraries import library_linear
 from ..machine import machine_of
@@ -52,7 +51,8 @@ def winners_product(
 
 
 def winners_dots(a: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-    sizes = *batch_and_k(indices), *weight.shape
+    units, features = weight.shape
+    sizes = *batch_and_k(indices), units, features
     out = a.new_empty(indices.shape)
     if _dense_pays(kernels(), _DOTS, a.dtype, *sizes):
         kernels().winners_of_dense(
@@ -76,7 +76,7 @@ def winners_outer(values: Tensor, indices: Tensor, a: Tensor, units: int) -> Ten
 
 @lru_cache(maxsize=4096)
 def _dense_pays(
-    extension: ModuleType, per_winner: int, dtype: torch.dtype, batch: int, k: int, units: int, features: int
+    extension: Kernels, per_winner: int, dtype: torch.dtype, batch: int, k: int, units: int, features: int
 ) -> bool:
     """Whether so many units win that torch's product on whole rows takes fewer cycles."""
     machine = machine_of(extension, dtype)

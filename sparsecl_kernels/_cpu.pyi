@@ -1,0 +1,512 @@
+# What each build of the extension holds. Written by tests/runtime/stub.py.
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from torch import Tensor
+
+Buffer: TypeAlias = Tensor | None
+
+class Kernels:
+    class Bitmap:
+        @property
+        def nbytes(self) -> int: ...
+        @property
+        def nnz(self) -> int: ...
+
+    class SegmentIndex:
+        def __init__(self, arg1: int, arg2: int, arg3: int, arg4: int, /) -> None: ...
+
+    class SparseConvolution:
+        def __init__(
+            self,
+            arg1: int,
+            arg2: int,
+            arg3: int,
+            arg4: Sequence[int],
+            arg5: Sequence[int],
+            arg6: Sequence[int],
+            arg7: Sequence[int],
+            arg8: int,
+            /,
+        ) -> None: ...
+        def backward(
+            self,
+            crow: Buffer,
+            col: Buffer,
+            x: Buffer,
+            shape: Sequence[int],
+            x_channels_last: bool,
+            values: Buffer,
+            grad: Buffer,
+            grad_channels_last: bool,
+            grad_x: Buffer,
+            grad_values: Buffer,
+            /,
+        ) -> None: ...
+        def forward(
+            self,
+            crow: Buffer,
+            col: Buffer,
+            x: Buffer,
+            shape: Sequence[int],
+            x_channels_last: bool,
+            values: Buffer,
+            bias: Buffer,
+            out: Buffer,
+            out_channels_last: bool,
+            /,
+        ) -> None: ...
+        @property
+        def nbytes(self) -> int: ...
+
+    class Tiles:
+        def __init__(self, arg1: Buffer, arg2: Buffer, arg3: int, arg4: bool, /) -> None: ...
+        @property
+        def nbytes(self) -> int: ...
+
+    def advance_memory(
+        self,
+        index: SegmentIndex,
+        tensors: Sequence[Buffer],
+        rules: tuple[int, int, int, float, float, float, float, float, float],
+        columns: Buffer,
+        learn: bool,
+        bursts: Buffer,
+        /,
+    ) -> None: ...
+    def apply_mask(self, dense: Buffer, mask: Buffer, out: Buffer, /) -> None: ...
+    def bitmap_indices(self, bitmap: Bitmap, crow: Buffer, col: Buffer, /) -> None: ...
+    def bitmap_of_mask(self, mask: Buffer, rows: int, columns: int, /) -> Bitmap: ...
+    def bitmap_of_pattern(self, crow: Buffer, col: Buffer, columns: int, /) -> Bitmap: ...
+    def bitmap_outer(
+        self, bitmap: Bitmap, batch: int, a: Buffer, b: Buffer, packed: bool, out: Buffer, /
+    ) -> None: ...
+    def bitmap_product(
+        self,
+        bitmap: Bitmap,
+        batch: int,
+        x: Buffer,
+        weight: Buffer,
+        col: Buffer,
+        bias: Buffer,
+        transposed: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def compress_strip(
+        self, bitmap: Bitmap, strip: Buffer, first_row: int, rows: int, values: Buffer, /
+    ) -> None: ...
+    def depthwise_convolution(
+        self,
+        planner: SparseConvolution,
+        crow: Buffer,
+        col: Buffer,
+        in_: Buffer,
+        shape: Sequence[int],
+        in_channels_last: bool,
+        values: Buffer,
+        bias: Buffer,
+        out: Buffer,
+        out_channels_last: bool,
+        /,
+    ) -> None: ...
+    def depthwise_gradients(
+        self,
+        planner: SparseConvolution,
+        crow: Buffer,
+        col: Buffer,
+        x: Buffer,
+        shape: Sequence[int],
+        values: Buffer,
+        grad: Buffer,
+        grad_x: Buffer,
+        grad_values: Buffer,
+        /,
+    ) -> None: ...
+    def distinct_rows(self, indices: Buffer, units: int, rows: Buffer, slots: Buffer, /) -> int: ...
+    def expand_strip(
+        self,
+        bitmap: Bitmap,
+        weight: Buffer,
+        packed: bool,
+        first_row: int,
+        rows: int,
+        first_column: int,
+        columns: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def expected_l0(self, log_alpha: Buffer, shift: float, /) -> float: ...
+    def expected_l0_backward(self, grad: float, log_alpha: Buffer, shift: float, out: Buffer, /) -> None: ...
+    def fanout_product(
+        self,
+        bitmap: Bitmap,
+        batch: int,
+        k: int,
+        active: Buffer,
+        indices: Buffer,
+        values: Buffer,
+        bias: Buffer,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def fanout_product_backward(
+        self,
+        bitmap: Bitmap,
+        batch: int,
+        k: int,
+        grad: Buffer,
+        active: Buffer,
+        indices: Buffer,
+        values: Buffer,
+        grad_active: Buffer,
+        grad_values: Buffer,
+        /,
+    ) -> None: ...
+    def gather_values(
+        self, crow: Buffer, col: Buffer, columns: int, dense: Buffer, values: Buffer, /
+    ) -> None: ...
+    def gaussian_sample(
+        self, mu: Buffer, rho: Buffer, seed: Buffer, mixture: Sequence[float], out: Buffer, /
+    ) -> float: ...
+    def gaussian_sample_backward(
+        self,
+        grad: Buffer,
+        grad_divergence: Buffer,
+        mu: Buffer,
+        rho: Buffer,
+        seed: Buffer,
+        mixture: Sequence[float],
+        grad_mu: Buffer,
+        grad_rho: Buffer,
+        /,
+    ) -> None: ...
+    def hard_concrete(
+        self,
+        log_alpha: Buffer,
+        weight: Buffer,
+        seed: Buffer,
+        temperature: float,
+        low: float,
+        high: float,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def hard_concrete_backward(
+        self,
+        grad: Buffer,
+        log_alpha: Buffer,
+        weight: Buffer,
+        seed: Buffer,
+        temperature: float,
+        low: float,
+        high: float,
+        grad_log_alpha: Buffer,
+        grad_weight: Buffer,
+        /,
+    ) -> None: ...
+    def indexed_gradients(
+        self,
+        crow: Buffer,
+        col: Buffer,
+        columns: int,
+        batch: int,
+        grad: Buffer,
+        values: Buffer,
+        bias: Buffer,
+        sums: Buffer,
+        x: Buffer,
+        dots: Buffer,
+        /,
+    ) -> None: ...
+    def indexed_product(
+        self,
+        crow: Buffer,
+        col: Buffer,
+        columns: int,
+        batch: int,
+        x: Buffer,
+        values: Buffer,
+        bias: Buffer,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def instruction_sets(self) -> list[str]: ...
+    def k_winners(
+        self,
+        x: Buffer,
+        boost: Buffer,
+        k: int,
+        outer: int,
+        n: int,
+        inner: int,
+        relu: bool,
+        out: Buffer,
+        bits: Buffer,
+        counts: Buffer,
+        /,
+    ) -> None: ...
+    def keep_winners(
+        self, x: Buffer, bits: Buffer, outer: int, n: int, inner: int, out: Buffer, /
+    ) -> None: ...
+    lanes: int
+    def masked_sums(self, weight: Buffer, grad: Buffer, stack: Buffer, out: Buffer, /) -> None: ...
+    def matrix_features(self) -> set[str]: ...
+    def pack_signed(
+        self, weight: Buffer, scores: Buffer, threshold: float, kept: Buffer, negative: Buffer, /
+    ) -> float: ...
+    def penalised_adam(
+        self,
+        weight: Buffer,
+        grad: Buffer,
+        penalty: tuple[Buffer, Buffer, float, float, Buffer],
+        mean: Buffer,
+        square: Buffer,
+        step: float,
+        rate: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        /,
+    ) -> None: ...
+    def penalised_sgd(
+        self,
+        weight: Buffer,
+        grad: Buffer,
+        penalty: tuple[Buffer, Buffer, float, float, Buffer],
+        velocity: Buffer,
+        rate: float,
+        momentum: float,
+        /,
+    ) -> None: ...
+    def predictive_cells(
+        self,
+        index: SegmentIndex,
+        tensors: Sequence[Buffer],
+        rules: tuple[int, int, int, float, float, float, float, float, float],
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def prefer_huge_pages(self, fresh: Buffer, /) -> None: ...
+    def round_with_bounds(
+        self,
+        matrix: Buffer,
+        bias: Buffer,
+        rows: int,
+        features: int,
+        padded: int,
+        is_weight: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def scatter_values(
+        self, crow: Buffer, col: Buffer, columns: int, values: Buffer, dense: Buffer, /
+    ) -> None: ...
+    def select_winners(
+        self, x: Buffer, boost: Buffer, k: int, n: int, relu: bool, values: Buffer, indices: Buffer, /
+    ) -> None: ...
+    def signed_batch(
+        self,
+        x: Buffer,
+        words: Buffer,
+        negative: Buffer,
+        batch: int,
+        inputs: int,
+        outputs: int,
+        scale: float,
+        transposed: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def signed_linear(
+        self,
+        x: Buffer,
+        words: Buffer,
+        negative: Buffer,
+        batch: int,
+        inputs: int,
+        outputs: int,
+        scale: float,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def signed_transposed(
+        self,
+        x: Buffer,
+        words: Buffer,
+        negative: Buffer,
+        batch: int,
+        rows: int,
+        columns: int,
+        scale: float,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def signed_weight(self, words: Buffer, negative: Buffer, scale: float, out: Buffer, /) -> None: ...
+    def stacked_linear(
+        self,
+        x: Buffer,
+        weight: Buffer,
+        stack: Buffer,
+        shared: bool,
+        batch: int,
+        inputs: int,
+        outputs: int,
+        tasks: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def sum_channels(self, images: Buffer, inner: int, out: Buffer, /) -> None: ...
+    def supermask(self, weight: Buffer, scores: Buffer, threshold: float, out: Buffer, /) -> None: ...
+    def superpose(self, weight: Buffer, stack: Buffer, alpha: Buffer, out: Buffer, /) -> None: ...
+    def tiled_product(
+        self,
+        tiles: Tiles,
+        batch: int,
+        inputs: Buffer,
+        values: Buffer,
+        bias: Buffer,
+        sums: Buffer,
+        own: Buffer,
+        dots: Buffer,
+        /,
+    ) -> None: ...
+    def topk_mask(
+        self, scores: Sequence[Buffer], k: int, magnitude: bool, masks: Sequence[Buffer], /
+    ) -> None: ...
+    def train_scores(
+        self,
+        x: Buffer,
+        labels: Buffer,
+        widths: Sequence[int],
+        thresholds: Sequence[float],
+        states: Sequence[Buffer],
+        masked: Sequence[Buffer],
+        rate: float,
+        smoothing: float,
+        epsilon: float,
+        limit: float,
+        /,
+    ) -> float: ...
+    def transpose_each(self, stack: Buffer, height: int, width: int, out: Buffer, /) -> None: ...
+    def wide_gradients(
+        self,
+        values: Buffer,
+        indices: Buffer,
+        at: Buffer,
+        a: Buffer,
+        weight: Buffer,
+        mask: Buffer,
+        seed: Buffer,
+        sizes: Sequence[int],
+        listed: Buffer,
+        batch: int,
+        k: int,
+        sampled: int,
+        dots: Buffer,
+        outer: Buffer,
+        /,
+    ) -> None: ...
+    def wide_product(
+        self,
+        values: Buffer,
+        indices: Buffer,
+        weight: Buffer,
+        mask: Buffer,
+        seed: Buffer,
+        sizes: Sequence[int],
+        batch: int,
+        k: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def wide_sampled(
+        self,
+        given: Buffer,
+        indices: Buffer,
+        at: Buffer,
+        weight: Buffer,
+        mask: Buffer,
+        seed: Buffer,
+        sizes: Sequence[int],
+        batch: int,
+        k: int,
+        sampled: int,
+        backward: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def wide_sampled_outer(
+        self,
+        values: Buffer,
+        indices: Buffer,
+        at: Buffer,
+        a: Buffer,
+        mask: Buffer,
+        seed: Buffer,
+        sizes: Sequence[int],
+        listed: Buffer,
+        batch: int,
+        k: int,
+        sampled: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def wide_select(
+        self,
+        values: Buffer,
+        indices: Buffer,
+        weight: Buffer,
+        mask: Buffer,
+        seed: Buffer,
+        sizes: Sequence[int],
+        batch: int,
+        active: int,
+        k: int,
+        chosen: Buffer,
+        positions: Buffer,
+        /,
+    ) -> Sequence[int]: ...
+    def winners_dots(
+        self,
+        a: Buffer,
+        indices: Buffer,
+        weight: Buffer,
+        batch: int,
+        k: int,
+        units: int,
+        features: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def winners_of_dense(
+        self, dense: Buffer, indices: Buffer, batch: int, k: int, units: int, out: Buffer, /
+    ) -> None: ...
+    def winners_outer(
+        self,
+        values: Buffer,
+        indices: Buffer,
+        a: Buffer,
+        batch: int,
+        k: int,
+        units: int,
+        features: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def winners_product(
+        self,
+        values: Buffer,
+        indices: Buffer,
+        weight: Buffer,
+        bias: Buffer,
+        batch: int,
+        k: int,
+        units: int,
+        features: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def winners_to_dense(
+        self, values: Buffer, indices: Buffer, batch: int, k: int, units: int, out: Buffer, /
+    ) -> None: ...
