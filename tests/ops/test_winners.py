@@ -333,5 +333,7 @@ def test_a_sparse_gradient_draws_no_warning(request):
     torch.set_warn_always(True)
     request.addfinalizer(lambda: torch.set_warn_always(False))
     weight = torch.randn(8, 4, requires_grad=True)
-    winners_linear(sk.functional.select_winners(torch.randn(3, 8), 2), weight, sparse_grad=True).sum().backward()
+    winners_linear(
+        sk.functional.select_winners(torch.randn(3, 8), 2), weight, sparse_grad=True
+    ).sum().backward()
     assert weight.grad.is_sparse
