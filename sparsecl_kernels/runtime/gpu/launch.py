@@ -21,7 +21,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
         self.jitted = triton.jit(function, do_not_specialize=varying)
-        self._binaries: dict[Hashable, tuple[Any, list[Any]]] = {}
+        self._binaries: dict[Hashable, tuple[Any, ...]] = {}
 
     def __call__(self, programs: int, *args: Any, **settings: Any) -> None:
         device = args[0].get_device()
@@ -36,24 +36,30 @@ class Kernel:
                 self._launch(programs, device, args, settings)
 
     def _launch(self, programs: int, device: int, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
-        traits = [device, *settings.values()]
+        traits = [device, *settings, *settings.values()]
         addresses = _addresses(args, traits)
         key = tuple(traits)
         if known := self._binaries.get(key):
-            binary, constants = known
-            binary[programs, 1, 1](*addresses, *constants, stream=torch._C._cuda_getCurrentRawStream(device))
+            run, handles, constants, _ = known
+            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *handles, *addresses, *constants)
             return
         if len(self._binaries) >= _MOST_REMEMBERED:
             self._binaries.clear()
         binary = self.jitted[(programs,)](*args, **settings, **OPTIONS)
-        self._binaries[key] = binary, [settings[name] for name in self.jitted.arg_names[len(args) :]]
+        # The launcher as Inductor calls it, without Triton's hooks. Holding the binary keeps it loaded.
+        handles = binary.function, binary.packed_metadata, None, None, None
+        constants = [settings[name] for name in self.jitted.arg_names[len(args) :]]
+        self._binaries[key] = binary.run, handles, constants, binary
 
 
 def _addresses(args: tuple[Any, ...], traits: list[Any]) -> tuple[Any, ...]:
     """`args` with an address for each tensor. What a binary may depend on is added to `traits`."""
     plain: list[Any] = []
     for arg in args:
-        if isinstance(arg, Tensor):
+        if type(arg) is int or arg is None:  # first, since asking whether it is a tensor takes longer
+            traits.append(arg)
+            plain.append(arg)
+        elif isinstance(arg, Tensor):
             address = arg.data_ptr()
             traits += arg.dtype, address % 16
             plain.append(address)
