@@ -12,7 +12,7 @@ from ...runtime.gpu.launch import ceil_div, kernel
 from ...runtime.gpu.primitives import Pointer, Scalar, Tile, load_float, program, span
 from ...runtime.op import contiguous
 from ..products import as_matrix
-from ..winners.gpu import buckets, load_bucketed, load_units
+from ..winners.gpu.indices import buckets, load_bucketed, load_units
 from . import chunked, new_outer
 from .chunked import wide_gradients as wide_gradients
 from .chunked import wide_select as wide_select
