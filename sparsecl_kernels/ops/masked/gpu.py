@@ -127,7 +127,7 @@ def masked_product(
         (64, 64 if aligned else 32) if samples > 1 else (128, 16) if transposed else (4, 512)
     )
     tiles = ceil_div(outputs, tile_outputs)
-    splits, steps = splits_for(tiles, ceil_div(inputs, tile_inputs))
+    splits, steps = splits_for(tiles, ceil_div(inputs, tile_inputs), most=64)
     out = new_output(x, outputs)
     sums = partial_sums(out, splits)
     _masked_product(

@@ -1,18 +1,38 @@
 """The frozen layer, from two bits a weight."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....runtime.gpu.costs import precision_of
 from ....runtime.gpu.launch import ceil_div, kernel, rounded, splits_for
-from ....runtime.gpu.primitives import Pointer, Scalar, Tile, dot, load_float, load_windows, program, span
+from ....runtime.gpu.primitives import (
+    Pointer,
+    Scalar,
+    Tile,
+    dot,
+    left_in,
+    load_float,
+    load_windows,
+    program,
+    span,
+)
 from ....runtime.gpu.sums import finish_sums, partial_sums
 from ...products import as_matrix, dense_product, new_output
 from .elementwise import signed_weight
 from .stacks import add_under, load_terms, terms_by_bit
 
-_LARGEST_BATCH = 128  # past it, decoding the weight once for cuBLAS is faster
+# Past these, decoding the weight once for cuBLAS is faster. In strict float32 cuBLAS has no tensor cores.
+_LARGEST_BATCH = {"half": 128, "tf32": 42, "ieee": math.inf}
+# Each with the programs that fill a GPU.
+_TILES = (
+    ({"SAMPLES": 16, "OUTPUTS": 64, "INPUTS": 128, "num_stages": 1}, 1024),
+    ({"SAMPLES": 64, "OUTPUTS": 64, "INPUTS": 128, "num_stages": 1}, 1024),
+    ({"SAMPLES": 128, "OUTPUTS": 64, "INPUTS": 64, "num_stages": 3}, 264),
+)
 
 
 @triton.jit
@@ -67,8 +87,10 @@ def _signed_product(
     OUTPUTS: tl.constexpr,
 ) -> None:
     """Fills one split of `sums` `(splits, batch, outputs)` from `steps` tiles of the inputs."""
-    tile, split = program() % tl.cdiv(outputs, OUTPUTS), program() // tl.cdiv(outputs, OUTPUTS)
+    tile, rest = program() % tl.cdiv(outputs, OUTPUTS), program() // tl.cdiv(outputs, OUTPUTS)
+    strip, split = rest % tl.cdiv(batch, SAMPLES), rest // tl.cdiv(batch, SAMPLES)
     output, sample = span(tile, OUTPUTS)[:, None], tl.arange(0, SAMPLES)[None, :]
+    x, real = x + strip * SAMPLES * padded, sample < left_in(batch, strip, SAMPLES)
     end = tl.cast(outputs, tl.int64) * inputs
     total = tl.zeros((OUTPUTS, SAMPLES), tl.float32)
     for step in range(split * steps, tl.minimum(split * steps + steps, padded // INPUTS)):
@@ -77,10 +99,12 @@ def _signed_product(
         signs = _signs(
             load_windows(words, first, end), load_windows(negative, first, end), x.dtype.element_ty
         )
-        samples = tl.load(x + sample.to(tl.int64) * padded + span(step, INPUTS)[:, None], sample < batch, 0.0)
+        samples = tl.load(
+            x + step * INPUTS + sample.to(tl.int64) * padded + tl.arange(0, INPUTS)[:, None], real, 0.0
+        )
         total = dot(signs, samples, total, "ieee")
-    target = sums + (split * batch + sample) * outputs + output
-    tl.store(target, total * (0.5 * scale), (output < outputs) & (sample < batch))
+    target = sums + (split * batch + strip * SAMPLES + sample) * outputs + output
+    tl.store(target, total * (0.5 * scale), (output < outputs) & real)
 
 
 @kernel("outputs")
@@ -116,7 +140,7 @@ def _signed_vector(
 def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scale: float) -> Tensor:
     flat = as_matrix(x)
     (batch, inputs), parts = flat.shape, 3 if x.dtype is torch.float32 else 1
-    if not flat.numel() or not outputs or batch * parts > _LARGEST_BATCH:
+    if not flat.numel() or not outputs or batch > _LARGEST_BATCH[precision_of(x.dtype)]:
         weight = signed_weight(x, words, negative, outputs * inputs, scale)
         return dense_product(x, weight.view(outputs, inputs), None, False)
 
@@ -132,17 +156,16 @@ def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scal
         )
         return out
 
-    samples = 16 if batch * parts <= 16 else 64 if batch * parts <= 64 else _LARGEST_BATCH
-    tile_outputs, tile_inputs = 64, 128 if samples <= 64 else 64
-    tiles, padded = ceil_div(outputs, tile_outputs), ceil_div(inputs, tile_inputs) * tile_inputs
+    tile, programs = next((each for each in _TILES if batch * parts <= each[0]["SAMPLES"]), _TILES[-1])
+    tiles = ceil_div(outputs, tile["OUTPUTS"]) * ceil_div(batch * parts, tile["SAMPLES"])
+    padded = ceil_div(inputs, tile["INPUTS"]) * tile["INPUTS"]
     pieces = x.new_empty(parts * batch, padded, dtype=torch.bfloat16 if parts > 1 else x.dtype)
     _interleave(
         batch * ceil_div(padded, 512), pieces, flat.contiguous(), batch, inputs, padded, PARTS=parts, TILE=512
     )
-    splits, steps = splits_for(tiles, padded // tile_inputs)
+    splits, steps = splits_for(tiles, padded // tile["INPUTS"], programs)
     sums = partial_sums(out, splits * parts)
-    settings = {"SAMPLES": samples, "INPUTS": tile_inputs, "OUTPUTS": tile_outputs, "num_stages": 1}
     _signed_product(
-        tiles * splits, sums, pieces, *bits, len(pieces), inputs, outputs, padded, steps, scale, **settings
+        tiles * splits, sums, pieces, *bits, len(pieces), inputs, outputs, padded, steps, scale, **tile
     )
     return finish_sums(out, sums)

@@ -20,11 +20,13 @@ from ....runtime.gpu.primitives import (
     low_bits,
     program,
     span,
+    unpack_words,
 )
 from ....runtime.gpu.sums import finish_sums, partial_sums
 from ....runtime.op import contiguous, new_like
 
 _WARP = 32
+_FILLS_A_GPU = 1 << 17  # elements
 
 
 @triton.jit
@@ -37,6 +39,11 @@ def add_under(total: Tile, word: Tile, terms: Source) -> Tile:
     for bit in tl.static_range(32):
         total = _add_if(total, word, bit, terms[bit])
     return total
+
+
+@triton.jit
+def _store_scaled(out: Pointer, weight: Pointer, mix: Tile, at: Tile, count: Scalar) -> None:
+    tl.store(out + at, tl.where(mix == 0, 0.0, load_float(weight + at, at < count) * mix), at < count)
 
 
 @kernel("tasks")
@@ -67,9 +74,28 @@ def _superpose(
                 added += (_add_if(mixed[bit], masks[task], bit, shares[task]),)
             mixed = added
     for bit in tl.static_range(BITS):
-        at = first + bit
-        scaled = load_float(weight + at, at < count) * mixed[bit]
-        tl.store(out + at, tl.where(mixed[bit] == 0, 0.0, scaled), at < count)
+        _store_scaled(out, weight, mixed[bit], first + bit, count)
+
+
+@kernel("tasks")
+def _superpose_across(
+    out: Pointer,
+    weight: Pointer,
+    stack: Pointer,
+    alpha: Pointer,
+    count: Scalar,
+    tasks: Scalar,
+    TASKS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """For too few elements to fill a GPU: threads share out the tasks as well."""
+    word, words = span(program(), WORDS)[None, :], tl.cdiv(count, 32)
+    mixes = tl.zeros((TASKS, 32 * WORDS), tl.float32)
+    for done in range(0, tasks, TASKS):
+        task = done + tl.arange(0, TASKS)[:, None]
+        masks = tl.load(stack + task.to(tl.int64) * words + word, (task < tasks) & (word < words), 0)
+        mixes += tl.where(unpack_words(masks) != 0, tl.load(alpha + task, task < tasks, 0.0), 0.0)
+    _store_scaled(out, weight, tl.sum(mixes, 0), span(program(), 32 * WORDS), count)
 
 
 @kernel()
@@ -161,8 +187,11 @@ def terms_by_bit(weight: Tensor, grad: Tensor | None) -> Tensor:
 
 def superpose(weight: Tensor, stack: Tensor, alpha: Tensor) -> Tensor:
     out, count = new_like(weight), weight.numel()
-    bits, lanes = 16 if len(stack) > 16 else 4, 4 * _WARP  # with few tasks, the output's traffic is the work
     tensors = out, weight.contiguous(), stack.contiguous(), alpha.contiguous()
+    if len(stack) > 64 and count < _FILLS_A_GPU:
+        _superpose_across(ceil_div(count, 64), *tensors, count, len(stack), TASKS=128, WORDS=2, num_warps=8)
+        return out
+    bits, lanes = 16 if len(stack) > 16 else 4, 4 * _WARP  # with few tasks, the output's traffic is the work
     _superpose(ceil_div(count, bits * lanes), *tensors, count, len(stack), BITS=bits, TASKS=bits, LANES=lanes)
     return out
 
