@@ -28,7 +28,8 @@ ROUTES = {
     "row_groups": (lambda: sparse_layer(density=0.05), 29),
     "row_tiles": (lambda: sparse_layer(density=0.02), 1000),
     "blocks": (lambda: sparse_layer(torch.bfloat16, density=0.1, block=(64, 32)), 1000),
-    "dense": (lambda: sparse_layer(torch.float16, density=0.5), 300),
+    "squares": (lambda: sparse_layer(torch.bfloat16, density=0.1), 100),
+    "dense": (lambda: sparse_layer(torch.float16, density=0.5), 3000),
 }
 
 

@@ -12,6 +12,7 @@ from sparsecl_kernels.functional import (
     masked_sums,
     sparse_linear,
     supermask_linear,
+    superpose,
     wide_linear,
     winners_linear,
 )
@@ -19,6 +20,7 @@ from sparsecl_kernels.functional import (
 from ..support import DTYPES, assert_rounded, exact, on_reference, relaid
 
 gpu = pytest.importorskip("sparsecl_kernels.ops.sparse.gpu")
+winners_gpu = pytest.importorskip("sparsecl_kernels.ops.winners.gpu")
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
 
@@ -49,13 +51,17 @@ def check_against_dense(ours, weight, mask, batch, to_dense):
         assert_rounded(*pair)
 
 
+def forced(route):
+    for_gradient = route if route in ("blocks", "dense") else "sampled"
+    return mock.patch.multiple(
+        gpu.routes, product_route=lambda *_: route, sampled_route=lambda _: for_gradient
+    )
+
+
 def check_route(route, mask, batch, dtype, device, block=None, layout="contiguous"):
     pattern = Pattern.from_mask(mask, block).to(device)
     values = relaid(torch.randn(pattern.nnz).to(device, dtype), layout)
-    for_gradient = "sampled" if route.startswith("row") else route
-    with mock.patch.multiple(
-        gpu.routes, product_route=lambda *_: route, sampled_route=lambda _: for_gradient
-    ):
+    with forced(route):
         check_against_dense(
             lambda x, values, bias: sparse_linear(x, values, pattern, bias),
             *(values, mask, batch),
@@ -70,8 +76,8 @@ def test_unstructured_routes(device, route, batch, dtype):
     check_route(route, skewed_mask(21, 35), batch, dtype, device, layout="offset")
 
 
-def test_row_groups_take_several_steps(device):
-    check_route("row_groups", skewed_mask(3, 300), 33, torch.float32, device)
+def test_row_groups_take_several_steps_and_strips(device):
+    check_route("row_groups", skewed_mask(3, 300), 70, torch.float32, device)
 
 
 def test_row_tiles_span_several_programs(device):
@@ -119,10 +125,7 @@ def test_overwritten_indices_stay_in_bounds(device, route):
         torch.randint(-(2**31), 2**31, (pattern.nnz,)).to(pattern.crow),
     )
     x, values = torch.randn(2, 32, device=device), torch.randn(pattern.nnz, device=device)
-    for_gradient = "sampled" if route.startswith("row") else route
-    with mock.patch.multiple(
-        gpu.routes, product_route=lambda *_: route, sampled_route=lambda _: for_gradient
-    ):
+    with forced(route):
         assert gpu.sparse_product(x, values, None, crow, col, 32, 16, 16, False).isfinite().all()
         assert gpu.sparse_product_backward(x, x, values, crow, col, 16, 16)[0].isfinite().all()
 
@@ -156,6 +159,12 @@ def test_the_frozen_product_splits_long_sums(device, batch, dtype):
     assert_rounded(got, exact(x) @ (mask * torch.where(negative, -0.25, 0.25)).double().T)
 
 
+def test_superposing_many_small_masks_shares_out_the_tasks(device):
+    masks, weight, alpha = torch.rand(150, 7, 11) < 0.5, torch.randn(7, 11), torch.randn(150)
+    got = superpose(weight.to(device), MaskStack.from_bool(masks).to(device), alpha.to(device))
+    assert_rounded(got, weight * torch.einsum("t,tij->ij", alpha.double(), masks.double()))
+
+
 def test_masked_sums_split_long_masks(device):
     masks, (weight, grad) = torch.rand(3, 8200) < 0.5, torch.randn(2, 8200, device=device)
     got = masked_sums(weight, grad, MaskStack.from_bool(masks).to(device))
@@ -185,18 +194,32 @@ def test_wide_products_span_several_programs(device, trained):
         assert_rounded(got, want)
 
 
-def test_gathered_products_span_several_programs(device):
-    values, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 9), (4, 300)))
-    winners = Winners(values, torch.randint(4, (3, 9), device=device), 4)
-    got, want = winners_linear(winners, weight), winners.to_dense() @ weight
+@pytest.fixture(params=["gathered", "dense"])
+def winners_route(request):
+    with mock.patch.object(winners_gpu, "_route", return_value=getattr(winners_gpu, request.param)):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("batch", "k", "units", "features", "dtype"),
+    [(3, 9, 4, 300, torch.float32), (2, 600, 3, 70, torch.float16), (1, 3, 5, 2100, torch.bfloat16)],
+)
+def test_winners_routes_add_up_repeated_units(device, winners_route, batch, k, units, features, dtype):
+    indices, grad = torch.randint(units, (batch, k)), torch.randn(batch, features).to(device, dtype)
+    # Small whole values, whose sums half precision holds exactly.
+    values, weight = torch.randint(-2, 3, (batch, k)), torch.randn(units, features)
+    inputs = [each.to(device, dtype).requires_grad_() for each in (values, weight)]
+    wide = [exact(each) for each in inputs]
+    got = winners_linear(Winners(inputs[0], indices.to(device), units), inputs[1])
+    want = (wide[0][..., None] * wide[1][indices]).sum(1)
     assert_rounded(got, want)
     for pair in zip(
-        *(torch.autograd.grad(out.square().sum(), (values, weight)) for out in (got, want)), strict=True
+        torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, wide, exact(grad)), strict=True
     ):
         assert_rounded(*pair)
 
 
-def test_a_stray_index_spoils_only_its_own_row(device):
+def test_a_stray_index_spoils_only_its_own_row(device, winners_route):
     indices = torch.tensor([[0, 2], [1, 1 << 40], [-1, 0]], device=device)
     winners = Winners(torch.ones(3, 2, device=device), indices, 3)
     for out in (

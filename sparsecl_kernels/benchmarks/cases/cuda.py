@@ -78,7 +78,7 @@ def _on_host(case: Case) -> Case:
 _CASES = [
     sparse.layer_case(_WIDE, 1, 0.5, {"dense": 1.2}, dtype=_HALF),
     sparse.layer_case(_WIDE, 1, 0.1, {"dense": 3}, dtype=_HALF),
-    *(sparse.layer_case(_WIDE, batch, 0.1, {}, dtype=_HALF) for batch in (4, 16, 64, 256)),
+    *(sparse.layer_case(_WIDE, batch, 0.1, {}, dtype=_HALF) for batch in (4, 16, 64, 128, 256)),
     sparse.layer_case(_WIDE, 2048, 0.05, {"dense": 2.5, "CSR": 2}),
     sparse.layer_case(_WIDE, 2048, 0.05, {}, backward=True),
     sparse.layer_case(_WIDE, 4096, 0.1, {"dense": 5}, backward=True, block=(64, 64), dtype=_HALF),

@@ -2,18 +2,17 @@
 
 from torch import Tensor
 
-from ....runtime.gpu.launch import dot_precision
+from ....runtime.gpu.costs import precision_of
 from ....runtime.op import contiguous
-from ...products import as_matrix, dense_outer, dense_product, new_output
-from . import blocks, dense, routes, row_dots, row_groups, row_tiles, sampled
+from ...products import as_matrix, dense_outer, dense_product, new_output, without_terms
+from . import blocks, dense, routes, row_dots, row_groups, row_tiles, sampled, squares
 from .matrix import Matrix
 
 _BY_ROWS = {"row_dots": row_dots.product, "row_groups": row_groups.product, "row_tiles": row_tiles.product}
 
 
 def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
-    precision = "half" if x.element_size() == 2 else dot_precision(x.dtype)
-    return routes.Problem(x.shape[0], x.shape[1], outputs, nnz, tile, precision)
+    return routes.Problem(x.shape[0], x.shape[1], outputs, nnz, tile, precision_of(x.dtype))
 
 
 def sparse_product(
@@ -30,11 +29,12 @@ def sparse_product(
     matrix, values, bias = Matrix(crow, col, columns), values.contiguous(), contiguous(bias)
     outputs = columns if transposed else matrix.rows
     if not (matrix.nnz and x.numel() and outputs):
-        out = new_output(x, outputs)
-        return out.zero_() if bias is None else out.copy_(bias)
+        return without_terms(new_output(x, outputs), bias)
 
     flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns, x.element_size())
-    route = routes.product_route(_problem(flat, outputs, matrix.nnz, tile), transposed)
+    route = routes.product_route(
+        _problem(flat, outputs, matrix.nnz, tile), transposed, squares.can_multiply(x)
+    )
     if route == "dense":
         full = matrix.nnz == matrix.rows * columns
         return dense_product(
@@ -43,6 +43,8 @@ def sparse_product(
     out = new_output(x, outputs)
     if route == "blocks":
         blocks.product(as_matrix(out), flat, values, bias, matrix, tile, transposed)
+    elif route == "squares":
+        squares.product(out, flat, values, bias, matrix, transposed)
     else:
         _BY_ROWS[route](as_matrix(out), flat, values, bias, matrix.transposed() if transposed else matrix)
     return out

@@ -1,4 +1,4 @@
-"""The product for a batch of 9 to 64: neighbouring rows advance in step, and share activations in cache."""
+"""The product for a middling batch: neighbouring rows advance in step, and share activations in cache."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from ....runtime.gpu.primitives import Pointer, Scalar, Source, Tile, load_float
 from .matrix import Matrix, row_bounds, within
 from .strips import to_strips
 
-LARGEST_BATCH = 64
+MOST_SAMPLES = 64  # that a program takes
 _SUMS = 8192  # that a program keeps
 _LOADS = tl.constexpr(4)  # that a thread has in flight
 
@@ -42,8 +42,10 @@ def _row_groups(
     SAMPLES: tl.constexpr,
 ) -> None:
     """Each row's entries are dealt out among `LANES` running sums."""
+    strip, group = program() // tl.cdiv(rows, ROWS), program() % tl.cdiv(rows, ROWS)
     slot, sample = tl.arange(0, ROWS * LANES), tl.arange(0, SAMPLES)[None, :]
-    start, end = row_bounds(crow, tl.minimum(program() * ROWS + slot // LANES, rows - 1), nnz)
+    x += strip * (columns.to(tl.int64) + 1) * SAMPLES
+    start, end = row_bounds(crow, tl.minimum(group * ROWS + slot // LANES, rows - 1), nnz)
     at, left = start + slot % LANES, (end - start).to(tl.int32) - slot % LANES
     sums = tl.zeros((ROWS * LANES, SAMPLES), tl.float32)
     ahead = _entries(values, col, at, left, LANES)
@@ -56,17 +58,23 @@ def _row_groups(
             )
         for load in tl.static_range(_LOADS):
             sums += entries[load][0].to(tl.float32)[:, None] * inputs[load].to(tl.float32)
-    row, total = span(program(), ROWS)[:, None], tl.sum(tl.reshape(sums, (ROWS, LANES, SAMPLES)), 1)
+    row, total = span(group, ROWS)[:, None], tl.sum(tl.reshape(sums, (ROWS, LANES, SAMPLES)), 1)
     if bias is not None:
         total += load_float(bias + row, row < rows)
-    tl.store(out + sample.to(tl.int64) * rows + row, total, (row < rows) & (sample < batch))
+    in_batch = span(strip, SAMPLES)[None, :]
+    tl.store(out + in_batch * rows + row, total, (row < rows) & (in_batch < batch))
+
+
+def _tile_shape(rows: int, batch: int) -> tuple[int, int]:
+    """A program's rows and samples: as many rows as leave every multiprocessor a program."""
+    samples = tile_for(batch, 16, MOST_SAMPLES)
+    return tile_for(rows * ceil_div(batch, samples) // 192, 8, 64), samples
 
 
 def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
-    samples = tile_for(len(x), 16, LARGEST_BATCH)
-    together = tile_for(matrix.rows // 192, 8, 64)  # as many as leave every multiprocessor a program
+    together, samples = _tile_shape(matrix.rows, len(x))
     _row_groups(
-        ceil_div(matrix.rows, together),
+        ceil_div(len(x), samples) * ceil_div(matrix.rows, together),
         *(out, to_strips(x, samples), matrix.in_order(values), bias, matrix.crow, matrix.col),
         *(matrix.rows, matrix.columns, matrix.nnz, len(x)),
         ROWS=together,
