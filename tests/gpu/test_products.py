@@ -206,8 +206,7 @@ def winners_route(request):
 )
 def test_winners_routes_add_up_repeated_units(device, winners_route, batch, k, units, features, dtype):
     indices, grad = torch.randint(units, (batch, k)), torch.randn(batch, features).to(device, dtype)
-    # Small whole values, whose sums half precision holds exactly.
-    values, weight = torch.randint(-2, 3, (batch, k)), torch.randn(units, features)
+    values, weight = torch.randn(batch, k), torch.randn(units, features)
     inputs = [each.to(device, dtype).requires_grad_() for each in (values, weight)]
     wide = [exact(each) for each in inputs]
     got = winners_linear(Winners(inputs[0], indices.to(device), units), inputs[1])
@@ -217,6 +216,13 @@ def test_winners_routes_add_up_repeated_units(device, winners_route, batch, k, u
         torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, wide, exact(grad)), strict=True
     ):
         assert_rounded(*pair)
+
+
+def test_a_losers_row_never_reaches_the_result(device, winners_route):
+    weight = torch.ones(3, 300, device=device)
+    weight[0, 290], weight[2, 1] = torch.nan, torch.inf
+    winners = Winners(torch.ones(2, 1, device=device), torch.tensor([[1], [2]], device=device), 3)
+    assert winners_linear(winners, weight).equal(weight[1:])
 
 
 def test_a_stray_index_spoils_only_its_own_row(device, winners_route):

@@ -7,6 +7,7 @@ from torch import Tensor
 from ....runtime.gpu.launch import ceil_div, kernel
 from ....runtime.gpu.primitives import Pointer, Scalar, load_float, program, span
 from ...products import as_matrix, dense_product
+from . import gathered
 from .indices import load_units
 
 _TILE = 512
@@ -24,6 +25,18 @@ def _place(
         tl.atomic_add(rows + program() * units + unit, value, place < k, sem="relaxed")
 
 
+@kernel()
+def _narrow(out: Pointer, rows: Pointer, count: Scalar, SPLITS: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Half precision may not hold a repeated position's sum. `SPLITS` adds a second part; else it is NaN."""
+    at = span(program(), TILE)
+    exact = tl.load(rows + at, at < count, 0.0)
+    rounded = exact.to(out.dtype.element_ty).to(tl.float32)
+    rest = tl.where(rounded == exact, 0.0, exact - rounded)
+    if SPLITS:
+        tl.store(out + count + at, rest, at < count)
+    tl.store(out + at, rounded if SPLITS else tl.where(rest == 0, rounded, float("nan")), at < count)
+
+
 @kernel("count", "k", "units")
 def _pick(
     out: Pointer, rows: Pointer, indices: Pointer, count: Scalar, k: Scalar, units: Scalar, TILE: tl.constexpr
@@ -33,15 +46,21 @@ def _pick(
     tl.store(out + at, load_float(rows + at // k * units + unit, at < count) + spoilt, at < count)
 
 
-def _rows(values: Tensor, indices: Tensor, units: int) -> Tensor:
+def _rows(values: Tensor, indices: Tensor, units: int, splits: bool) -> Tensor:
     batch, k = values.shape
     rows = values.new_zeros(batch, units, dtype=torch.float32)
     _place(batch, rows, values, indices, k, units, TILE=_TILE, num_warps=1)
-    return rows.to(values.dtype)
+    if values.dtype is torch.float32:
+        return rows
+    out = values.new_empty(batch * (1 + splits), units)
+    _narrow(ceil_div(rows.numel(), 2048), out, rows, rows.numel(), SPLITS=splits, TILE=2048)
+    return out
 
 
 def product(out: Tensor, values: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    dense_product(_rows(values, indices, weight.shape[0]), weight, bias, True, as_matrix(out))
+    dense_product(_rows(values, indices, weight.shape[0], False), weight, bias, True, as_matrix(out))
+    # A loser's row may hold NaN, which must not reach the result.
+    gathered.product(out, values, indices, weight, bias, mends=True)
 
 
 def dots(out: Tensor, a: Tensor, indices: Tensor, weight: Tensor) -> None:
@@ -50,4 +69,5 @@ def dots(out: Tensor, a: Tensor, indices: Tensor, weight: Tensor) -> None:
 
 
 def outer(out: Tensor, values: Tensor, indices: Tensor, a: Tensor) -> None:
-    torch.mm(_rows(values, indices, out.shape[0]).T, a, out=out)
+    rows = _rows(values, indices, out.shape[0], True)
+    torch.mm(rows.T, a if len(rows) == len(a) else a.repeat(2, 1), out=out)

@@ -20,6 +20,7 @@ def _gather_rows(
     k: Scalar,
     units: Scalar,
     features: Scalar,
+    MENDS: tl.constexpr,
     WINNERS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
@@ -27,6 +28,10 @@ def _gather_rows(
         program() // tl.cdiv(features, FEATURES),
         span(program() % tl.cdiv(features, FEATURES), FEATURES),
     )
+    if MENDS:
+        finite = tl.abs(load_float(out + row * features + feature, feature < features)) < float("inf")
+        if tl.min(finite.to(tl.int32)) != 0:
+            return
     sums = tl.zeros((WINNERS, FEATURES), tl.float32)
     for done in range(0, k, WINNERS):
         place = done + tl.arange(0, WINNERS)[:, None]
@@ -100,11 +105,16 @@ def _tile(sums: int, terms: int, features: int) -> dict[str, int]:
     return {"WINNERS": min(1024 // across, 32) * warps, "FEATURES": across, "num_warps": warps}
 
 
-def product(out: Tensor, values: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def product(
+    out: Tensor, values: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, mends: bool = False
+) -> None:
+    """With `mends`, only the stretches of `out` that hold a NaN or an infinity."""
     (batch, k), (units, features) = values.shape, weight.shape
     tile = _tile(batch, k, features)
     programs = batch * ceil_div(features, tile["FEATURES"])
-    _gather_rows(programs, out, values, indices, weight.contiguous(), bias, k, units, features, **tile)
+    _gather_rows(
+        programs, out, values, indices, weight.contiguous(), bias, k, units, features, MENDS=mends, **tile
+    )
 
 
 def dots(out: Tensor, a: Tensor, indices: Tensor, weight: Tensor) -> None:
