@@ -87,7 +87,7 @@ def _squares(p: Problem) -> float:
     samples, splits = squares.variant_for(p.batch, p.inputs, p.outputs, p.nnz, False)[:2]
     blocks = splits * ceil_div(p.outputs, squares.SIDE) * ceil_div(p.batch, samples)
     in_turn = ceil_div(blocks, MULTIPROCESSORS) * ceil_div(p.inputs, squares.SIDE * splits)
-    overlap = 0.8 if blocks > MULTIPROCESSORS else 1
+    overlap = 0.8 if blocks > MULTIPROCESSORS and samples > 64 else 1  # one multiplies as another scatters
     return 2 * LAUNCH + in_turn * overlap * (0.5 + samples / 155 + 5 * p.nnz / p.elements)
 
 
