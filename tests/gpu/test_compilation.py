@@ -7,8 +7,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-# Only the binaries are read.
-SETTINGS = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
+# Only the binaries are read. Line info stays on, as for users, since it changes what the assembler spills.
+SETTINGS = {"TRITON_INTERPRET": "0", "TRITON_STORE_BINARY_ONLY": "1"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -69,7 +69,12 @@ def struck(work, number, count, events=("os.rename", "os.remove", "os.rmdir")):
         if event in events and next(seen) == count:
             signal.raise_signal(number)
 
-    return in_a_process(lambda: (sys.addaudithook(watch), work()))
+    def watched():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+        sys.addaudithook(watch)
+        work()
+
+    return in_a_process(watched)
 
 
 def test_a_kill_during_save_leaves_the_old_file_or_the_new(tmp_path):
