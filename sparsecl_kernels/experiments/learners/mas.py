@@ -2,27 +2,20 @@
 
 from dataclasses import dataclass
 
-from torch import nn
-
-from ...methods import MAS, Continual
-from ...methods.importance import ANCHORS, STRENGTHS
-from ..learner import one_of
-from ..sequential import InPlainTorch, Recipe, SequentialLearner
+from ...methods import MAS
+from ...methods.importance import STRENGTHS
+from ..importance import ImportanceLearner, Penalty
+from ..sequential import InPlainTorch
 
 
 @dataclass(frozen=True)
-class Settings(Recipe):
+class Settings(Penalty):
     strength: float = STRENGTHS["mas"]
-    decay: float = 1.0
-    anchors: str = one_of(*ANCHORS)
 
 
-class OnKernels(SequentialLearner):
+class OnKernels(ImportanceLearner):
     Settings = Settings
-
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
-        chosen = self.settings
-        return MAS(model, head, strength=chosen.strength, decay=chosen.decay, anchors=chosen.anchors)
+    method_class = MAS
 
 
 class Plain(InPlainTorch, OnKernels):

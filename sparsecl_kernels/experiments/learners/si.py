@@ -2,35 +2,21 @@
 
 from dataclasses import dataclass
 
-from torch import nn
-
-from ...methods import SI, Continual
-from ...methods.importance import ANCHORS, STRENGTHS
-from ..learner import one_of
-from ..sequential import InPlainTorch, Recipe, SequentialLearner
+from ...methods import SI
+from ...methods.importance import STRENGTHS
+from ..importance import ImportanceLearner, Penalty
+from ..sequential import InPlainTorch
 
 
 @dataclass(frozen=True)
-class Settings(Recipe):
+class Settings(Penalty):
     strength: float = STRENGTHS["si"]
-    decay: float = 1.0
-    anchors: str = one_of(*ANCHORS)
     damping: float = 0.1
 
 
-class OnKernels(SequentialLearner):
+class OnKernels(ImportanceLearner):
     Settings = Settings
-
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
-        chosen = self.settings
-        return SI(
-            model,
-            head,
-            strength=chosen.strength,
-            decay=chosen.decay,
-            anchors=chosen.anchors,
-            damping=chosen.damping,
-        )
+    method_class = SI
 
 
 class Plain(InPlainTorch, OnKernels):

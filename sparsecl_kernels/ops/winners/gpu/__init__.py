@@ -21,20 +21,14 @@ def _route(batch: int, k: int, units: int, features: int, precision: str, sorts:
     winners, size = batch * k, size_of(precision)
     if batch * units > max(_LARGEST_SCRATCH, 32 * winners):
         return gathered
-    rows = (
-        4 * LAUNCH
-        + (12 * batch * units + 16 * winners + 2 * batch * features * size) / MEMORY_BYTES
-        + k / 512
-    )
+    moved = 12 * batch * units + 16 * winners + 2 * batch * features * size
+    placing = 4 * LAUNCH + moved / MEMORY_BYTES + k / 512
+    parts = 2 if sorts and size == 2 else 1  # a half-precision outer product splits each row
+    multiplying = dense_microseconds(parts * batch, units, features, precision)
     # Rows that are not aligned load an element at a time.
     gathering = LAUNCH + winners * max(features * size, 64) / CACHE_BYTES * (2 if features % 16 else 1)
     sorting = 16 * LAUNCH + 200 * winners / MEMORY_BYTES if sorts else 0
-    return (
-        dense
-        if rows + dense_microseconds(batch * (2 if sorts and size == 2 else 1), units, features, precision)
-        < gathering + sorting
-        else gathered
-    )
+    return dense if placing + multiplying < gathering + sorting else gathered
 
 
 def _matrix(tensor: Tensor) -> Tensor:
