@@ -1,10 +1,12 @@
 """Fast CPU and GPU kernels for sparse and continual learning in PyTorch."""
 
 from . import functional, methods, nn
+from .compress import densify_, sparsify_
 from .formats import BitMask, MaskStack, Pattern, Winners
-from .models import densify_, load, profile, save, sparsify_
+from .io import load, save
 from .nn.bayesian import with_divergence
 from .nn.l0 import l0_penalty
+from .profiling.profile import profile
 from .runtime.backend import use_backend
 
 __all__ = [

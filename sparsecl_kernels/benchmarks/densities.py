@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ..baselines.models import PackedLinear
-from ..models.profiling import held_bytes
 from ..nn.sparse import SparseLinear
+from ..profiling.profile import held_bytes
 from ..runtime.memory import machine_bytes
 from ..runtime.units import format_bytes
 from .case import Case, Race, Result, assert_matches

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..experiments.unpacking import DAMAGE, first_bytes
+from ..experiments.data.unpacking import DAMAGE, first_bytes
 from ..formats.pattern import Pattern, from_positions
 from .case import Case
 from .cases.sparse import pattern_case

@@ -12,9 +12,9 @@ from rich import box
 from rich.table import Table
 
 from ..experiments.learners import METHODS, learner_class
-from ..experiments.meta_learner import PretrainedLearner
-from ..experiments.metrics import by_setting
-from ..experiments.runner import Request, Run
+from ..experiments.learners.bases.meta_learner import PretrainedLearner
+from ..experiments.run.metrics import by_setting
+from ..experiments.run.runner import Request, Run
 from ..runtime.units import format_bytes, format_number, format_seconds
 
 SIDES = "kernels", "plain"

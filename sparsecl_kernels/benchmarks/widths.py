@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..baselines.winners import encoder_matmul, stored_wide_in_chunks
-from ..models.profiling import held_bytes
 from ..nn.wide import WideLinear
+from ..profiling.profile import held_bytes
 from ..runtime.memory import machine_bytes
 from ..runtime.timer import Contender
 from ..runtime.units import format_bytes, format_seconds

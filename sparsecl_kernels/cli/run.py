@@ -12,7 +12,7 @@ from typer import Argument, Option
 from .options import usable_device
 
 if TYPE_CHECKING:
-    from ..experiments.runner import Run
+    from ..experiments.run.runner import Run
 
 Scenario = Annotated[
     str | None,
@@ -52,10 +52,10 @@ def run(
     plain: Annotated[bool, Option("--plain", help="Run the method's twin in plain PyTorch.")] = False,
 ) -> None:
     """Run one method on real data."""
-    from ..experiments.metrics import setting_of
-    from ..experiments.plots import plot_run
-    from ..experiments.ranks import joined
-    from ..experiments.runner import Request, Run
+    from ..experiments.run.metrics import setting_of
+    from ..experiments.run.plots import plot_run
+    from ..experiments.run.ranks import joined
+    from ..experiments.run.runner import Request, Run
     from ..runtime.units import format_bytes, format_seconds
 
     usable_device(device)

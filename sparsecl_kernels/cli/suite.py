@@ -28,11 +28,11 @@ def suite(
     """Run each method on the kernels and on plain PyTorch: accuracy, time and memory side by side."""
     from ..benchmarks.environment import summarise_hardware
     from ..benchmarks.suite import against_dense, comparison, details, run_side, sides_of, usual_methods
-    from ..experiments.folder import RunFolder
-    from ..experiments.learner import parse_settings
     from ..experiments.learners import learner_class
-    from ..experiments.plots import plot_suite
-    from ..experiments.runner import Request
+    from ..experiments.learners.bases.learner import parse_settings
+    from ..experiments.run.folder import RunFolder
+    from ..experiments.run.plots import plot_suite
+    from ..experiments.run.runner import Request
     from .terminal import console, with_progress
 
     hardware, settings = summarise_hardware(usable_device(device)), assigned(assignments)

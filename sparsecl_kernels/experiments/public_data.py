@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from .dataset import Dataset
-from .omniglot import find_parts
-from .unpacking import DAMAGE, MOST_BYTES, first_bytes
+from .data.dataset import Dataset
+from .data.omniglot import find_parts
+from .data.unpacking import DAMAGE, MOST_BYTES, first_bytes
 
 Found = TypeVar("Found")
 

@@ -1,29 +1,29 @@
 """Methods over the layers, for your own model and training loop."""
 
-from .anml import ANML
-from .clnp import CLNP, CapacityError
-from .continual import Continual
-from .conversion import edge_popup_, piggyback_
-from .corruptions import pgd, with_pixel_noise
-from .dendrites import Dendrites
-from .dpf import DPF, cubic_density
-from .early_bird import EarlyBird, mask_distance
-from .episodes import Episode, Episodes
-from .importance import EWC, MAS, SI
-from .joint import Joint
-from .k_winners import KWTA, k_wta_, sparse_cnn
-from .l0 import clamp_gates_, expected_flops, export_l0, layerwise_l0_penalty
-from .oml import OML
-from .online import OnlineClassifier
-from .rewind import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
-from .score_training import ScoreTrainer, warm_then_fall
-from .selfless import Selfless
-from .snip import orthogonal_init_, repair_isometry_, snip_
-from .supsup import SupSup
-from .task_stream import TaskStream
-from .temporal_memory import TemporalMemory
-from .ucb import UCB
-from .ucb_prune import UCBPrune
+from .continual.base import Continual
+from .continual.clnp import CLNP, CapacityError
+from .continual.dendrites import Dendrites
+from .continual.importance import EWC, MAS, SI
+from .continual.joint import Joint
+from .continual.selfless import Selfless
+from .continual.temporal_memory import TemporalMemory
+from .continual.ucb import UCB
+from .continual.ucb_prune import UCBPrune
+from .meta.anml import ANML
+from .meta.episodes import Episode, Episodes
+from .meta.oml import OML
+from .meta.online import OnlineClassifier
+from .pruning.corruptions import pgd, with_pixel_noise
+from .pruning.dpf import DPF, cubic_density
+from .pruning.early_bird import EarlyBird, mask_distance
+from .pruning.k_winners import KWTA, k_wta_, sparse_cnn
+from .pruning.l0 import clamp_gates_, expected_flops, export_l0, layerwise_l0_penalty
+from .pruning.rewind import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
+from .pruning.snip import orthogonal_init_, repair_isometry_, snip_
+from .supermasks.conversion import edge_popup_, piggyback_
+from .supermasks.score_training import ScoreTrainer, warm_then_fall
+from .supermasks.supsup import SupSup
+from .supermasks.task_stream import TaskStream
 
 __all__ = [
     "ANML",

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from .patterned import PatternedLayer
 from .sparse import SparseLayer
-from .structured import StructuredLayer
 
 
 def _join_average(parent: nn.Module, name: str, module: nn.Module | None) -> None:
@@ -16,8 +16,8 @@ def _join_average(parent: nn.Module, name: str, module: nn.Module | None) -> Non
         vars(parent)["update_parameters"] = partial(_update, parent)
 
 
-def _structured(model: nn.Module) -> list[StructuredLayer]:
-    return [module for module in model.modules() if isinstance(module, StructuredLayer)]
+def _structured(model: nn.Module) -> list[PatternedLayer]:
+    return [module for module in model.modules() if isinstance(module, PatternedLayer)]
 
 
 def _update(average: AveragedModel, model: nn.Module) -> None:
@@ -40,7 +40,7 @@ def _rewire_alike(mine: SparseLayer, theirs: SparseLayer) -> None:
         mine.rewire_(torch.isin(old, new), pattern.indices()[:, ~torch.isin(new, old)])
 
 
-def _copy_structure(mine: StructuredLayer, theirs: StructuredLayer) -> None:
+def _copy_structure(mine: PatternedLayer, theirs: PatternedLayer) -> None:
     for name in mine._STRUCTURE:
         own, given = getattr(mine, name), getattr(theirs, name)
         if own is not None and given is not None:

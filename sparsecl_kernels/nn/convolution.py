@@ -10,8 +10,8 @@ from ..ops.convolution import Size, masked_conv2d, sparse_conv2d
 from ..ops.convolution.geometry import padded, padding_sides, pair
 from ..runtime.checks import check_choice, check_floating, check_integer
 from .masked import MaskedLayer
+from .patterned import copy_of
 from .sparse import SparseLayer
-from .structured import copy_of
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _SETTINGS = (

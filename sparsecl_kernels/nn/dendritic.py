@@ -13,8 +13,8 @@ from ..ops.products import autocast, check_linear_shapes, operands
 from ..ops.selection import select_winners
 from ..ops.sparse import sparse_product
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
+from .patterned import new_parameter
 from .sparse import SparseLayer
-from .structured import new_parameter
 
 _CONTEXT_DENSITY = 0.1  # the paper's convention for the segments' scale
 _GATHERED_COST = 2  # of a multiply-add in a gathered row, against one in the sparse product

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..interop.checkpointing import Replay
 from ..ops.selection import compete
 from ..runtime.checks import check_device, check_floating, check_fraction, check_integer, check_real
 from ..runtime.precision import sparing
-from .replay import Replay
 
 _STATISTICS = ("duty_cycle", "boost_strength", "rows_seen")
 

@@ -11,9 +11,8 @@ from ..formats.bit_mask import BitMask
 from ..ops.masked import apply_mask, check_mask, masked_linear
 from ..runtime.bits import WORD_BITS, full_words
 from ..runtime.checks import check_floating
-from .sparse import SparseLinear
-from .structured import (
-    StructuredLayer,
+from .patterned import (
+    PatternedLayer,
     check_entries,
     checked_features,
     copy_of,
@@ -24,11 +23,12 @@ from .structured import (
     new_parameter,
     parameter_from,
 )
+from .sparse import SparseLinear
 
 Layer = TypeVar("Layer", bound="MaskedLayer")
 
 
-class MaskedLayer(StructuredLayer):
+class MaskedLayer(PatternedLayer):
     """The state of a layer with a dense `weight` and a `mask`, whose words are the buffer `mask_words`."""
 
     _STRUCTURE = ("mask_words",)

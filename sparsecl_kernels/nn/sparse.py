@@ -11,8 +11,8 @@ from ..formats.pattern import UNSTRUCTURED, Pattern, check_csr, checked_block, f
 from ..formats.random_pattern import random_pattern
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
 from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor, moved
-from .structured import (
-    StructuredLayer,
+from .patterned import (
+    PatternedLayer,
     checked_features,
     copy_of,
     current,
@@ -26,7 +26,7 @@ from .structured import (
 Layer = TypeVar("Layer", bound="SparseLayer")
 
 
-class SparseLayer(StructuredLayer):
+class SparseLayer(PatternedLayer):
     """The state of a layer whose weight, seen as `(out, everything else)`, is `values` at a `pattern`.
 
     The buffers are the pattern's `crow` and `col`, and `geometry`: its shape, then that of a block.

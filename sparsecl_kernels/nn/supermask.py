@@ -29,7 +29,7 @@ from ..runtime.checks import check_device, check_finite, check_floating
 from ..runtime.op import is_transformed
 from ..runtime.philox import checked_seed, draw_seed, random_words
 from .convolution import Convolution, convolution_settings
-from .structured import StructuredLayer, check_entries, checked_features, current, dense_linear, linear_weight
+from .patterned import PatternedLayer, check_entries, checked_features, current, dense_linear, linear_weight
 
 Layer = TypeVar("Layer", bound="SupermaskLayer")
 
@@ -37,7 +37,7 @@ Layer = TypeVar("Layer", bound="SupermaskLayer")
 _HEAD_START = 0.01
 
 
-class SupermaskLayer(StructuredLayer):
+class SupermaskLayer(PatternedLayer):
     """A frozen `weight`, seeded or given, under a mask that comes from `scores` or, when set, `mask_words`.
 
     Seeded weight i is negative where bit i of the seed's Philox words is set, counted as in a `BitMask`.

@@ -12,12 +12,12 @@ from ..ops.wide.wiring import Wiring, synapses
 from ..runtime.bits import full_words
 from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
 from ..runtime.philox import checked_seed, draw_seed
-from .structured import StructuredLayer, check_entries, dense_linear
+from .patterned import PatternedLayer, check_entries, dense_linear
 
 _SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's temporaries stay in cache
 
 
-class WideLinear(StructuredLayer):
+class WideLinear(PatternedLayer):
     """Maps `Winners` of width `in_features` to `(..., out_features)` or, with `k`, to the `Winners` of that.
 
     Synapse j of each input unit lands in outputs `[j * out // fan_out, (j + 1) * out // fan_out)`, at a

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from sparsecl_kernels.benchmarks import suite
 from sparsecl_kernels.cli import suite as command
-from sparsecl_kernels.experiments.runner import Run
+from sparsecl_kernels.experiments.run.runner import Run
 
 from ..experiments.files import arrays, write_npz
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from sparsecl_kernels.models.file_format import read
+from sparsecl_kernels.io.file_format import read
 
 from ..experiments.files import arrays, write_idx, write_npz
 

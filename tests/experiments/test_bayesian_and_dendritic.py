@@ -3,7 +3,7 @@ import torch
 
 from sparsecl_kernels.benchmarks.cases.dendritic import dendrites_race
 from sparsecl_kernels.experiments.learners.dendrites import DendriticRecipe
-from sparsecl_kernels.experiments.runner import Request, Run
+from sparsecl_kernels.experiments.run.runner import Request, Run
 
 from .files import arrays, write_npz
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from sparsecl_kernels.experiments.dataset import Dataset
-from sparsecl_kernels.experiments.own_data import load_own
+from sparsecl_kernels.experiments.data.dataset import Dataset
+from sparsecl_kernels.experiments.data.own_data import load_own
+from sparsecl_kernels.experiments.data.scenarios import Scenario
 from sparsecl_kernels.experiments.public_data import load_public, read_idx
-from sparsecl_kernels.experiments.scenarios import Scenario
 
 from .files import IDX_NAMES, arrays, idx_bytes, write_idx, write_npz
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 from PIL import Image
 
-from sparsecl_kernels.experiments import folder, meta_learner
+from sparsecl_kernels.experiments.data.omniglot import PARTS
+from sparsecl_kernels.experiments.data.scenarios import Scenario
 from sparsecl_kernels.experiments.learners import learner_class
-from sparsecl_kernels.experiments.omniglot import PARTS
-from sparsecl_kernels.experiments.runner import Request, Run
-from sparsecl_kernels.experiments.scenarios import Scenario
+from sparsecl_kernels.experiments.learners.bases import meta_learner
+from sparsecl_kernels.experiments.run import folder
+from sparsecl_kernels.experiments.run.runner import Request, Run
 
 CPU = torch.device("cpu")
 SMALL = {

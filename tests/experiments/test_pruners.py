@@ -3,8 +3,8 @@ import torch
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.benchmarks.suite import against_dense
-from sparsecl_kernels.experiments import pruner
-from sparsecl_kernels.experiments.runner import Request, Run
+from sparsecl_kernels.experiments.learners.bases import pruner
+from sparsecl_kernels.experiments.run.runner import Request, Run
 
 from .files import arrays, write_npz
 

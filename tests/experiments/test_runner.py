@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from sparsecl_kernels.experiments import folder
-from sparsecl_kernels.experiments import metrics as measures
-from sparsecl_kernels.experiments.runner import Request, Run
+from sparsecl_kernels.experiments.run import folder
+from sparsecl_kernels.experiments.run import metrics as measures
+from sparsecl_kernels.experiments.run.runner import Request, Run
 
 from .files import arrays, write_npz
 

@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, linear, mse_loss
 from torch.nn.utils import prune
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.methods import EWC, MAS, SI, Selfless, per_example
+from sparsecl_kernels.methods import EWC, MAS, SI, Selfless
+from sparsecl_kernels.methods.continual import per_example
 
 
 def measured(method, *batches):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.methods import ANML, OML, Continual, Episode, Episodes
-from sparsecl_kernels.methods.unrolling import weight_of
+from sparsecl_kernels.methods.meta.unrolling import weight_of
 
 METHODS = ["oml", "anml"]
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy, linear
 
-from sparsecl_kernels.methods import ScoreTrainer, score_training
+from sparsecl_kernels.methods import ScoreTrainer
+from sparsecl_kernels.methods.supermasks import score_training
 from sparsecl_kernels.nn import SupermaskLinear
 
 from ..support import exact, seeds

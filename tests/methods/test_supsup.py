@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn.functional import linear
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.methods import ScoreTrainer, SupSup, TaskStream, task_inference
-from sparsecl_kernels.methods.task_inference import MODES, Search
+from sparsecl_kernels.methods import ScoreTrainer, SupSup, TaskStream
+from sparsecl_kernels.methods.supermasks import task_inference
+from sparsecl_kernels.methods.supermasks.task_inference import MODES, Search
 from sparsecl_kernels.nn import SupermaskConv2d, SupermaskLinear
 
 from ..support import assert_rounded, exact

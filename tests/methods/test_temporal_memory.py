@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.experiments.runner import Request, Run
+from sparsecl_kernels.experiments.run.runner import Request, Run
+from sparsecl_kernels.io.file_format import read
 from sparsecl_kernels.methods import TemporalMemory
-from sparsecl_kernels.models.file_format import read
 
 SMALL = {"activation_threshold": 3, "matching_threshold": 2, "new_synapses": 4, "synapses": 6}
 

@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.models import file_format
+from sparsecl_kernels.io import file_format
 from sparsecl_kernels.nn import MaskedLinear, SparseLinear
 
 from .support import convnet, mlp, swapped

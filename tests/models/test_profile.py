@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.models import profiling
+from sparsecl_kernels.profiling import profile as profiling
 
 from .support import convnet, pruned_copy
 

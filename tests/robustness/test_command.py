@@ -14,7 +14,7 @@ from torch import nn
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.experiments import public_data
-from sparsecl_kernels.models import profiling
+from sparsecl_kernels.profiling import profile as profiling
 
 from ..cli.conftest import sparsecl  # noqa: F401
 from ..experiments.files import IDX_NAMES, write_idx

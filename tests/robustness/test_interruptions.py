@@ -14,9 +14,9 @@ from torch import nn
 import sparsecl_kernels as sk
 from sparsecl_kernels.cli import main
 from sparsecl_kernels.experiments.learners import METHODS, learner_class
-from sparsecl_kernels.experiments.runner import Request, Run
-from sparsecl_kernels.experiments.sequential import SequentialLearner
-from sparsecl_kernels.models.file_format import read
+from sparsecl_kernels.experiments.learners.bases.sequential import SequentialLearner
+from sparsecl_kernels.experiments.run.runner import Request, Run
+from sparsecl_kernels.io.file_format import read
 
 from ..experiments.files import arrays, write_npz
 from ..experiments.test_runner import RUNS

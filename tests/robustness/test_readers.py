@@ -16,10 +16,10 @@ from torch import nn
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.benchmarks.smtx import read_smtx
-from sparsecl_kernels.experiments.omniglot import read_characters
-from sparsecl_kernels.experiments.own_data import load_own
+from sparsecl_kernels.experiments.data.omniglot import read_characters
+from sparsecl_kernels.experiments.data.own_data import load_own
 from sparsecl_kernels.experiments.public_data import load_public, read_idx
-from sparsecl_kernels.models import file_format
+from sparsecl_kernels.io import file_format
 
 from ..experiments.files import arrays, idx_bytes
 from .capped import measures_memory, memory_cap

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...baselines import bayesian as plain
 from ...experiments.learners.ucb import BayesianRecipe, PlainUCB, bayesian_perceptron
-from ...methods.ucb import UCB
+from ...methods.continual.ucb import UCB
 from ...ops.gaussian import PRIOR, gaussian_sample
 from ...runtime.backend import use_backend
 from ..case import Case, Race, assert_matches

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
-from ...experiments.learner import perceptron
+from ...experiments.learners.bases.learner import perceptron
 from ...experiments.learners.clnp import PlainCLNP, Settings
 from ...experiments.learners.selfless import PlainSelfless
 from ...methods import CLNP, MAS, SI, Continual, Selfless
-from ...methods.importance import Anchored
-from ...methods.per_example import mean_gradient_sizes
+from ...methods.continual.importance import Anchored
+from ...methods.continual.per_example import mean_gradient_sizes
 from ...runtime.backend import use_backend
 from ...runtime.bits import pack_bits
 from ..case import Case, Race, assert_matches

@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy
 
 from ...baselines import pruning as plain
 from ...methods import DPF, clamp_gates_, layerwise_l0_penalty, snip_
-from ...models.profiling import held_bytes
 from ...nn.l0 import L0Linear
+from ...profiling.profile import held_bytes
 from ..case import Case, Race, assert_matches
 
 _BATCH, _DENSITY = 100, 0.05

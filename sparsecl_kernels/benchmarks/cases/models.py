@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...baselines.models import to_csr_, to_onednn_
-from ...models import save, sparsify_
+from ...compress import sparsify_
+from ...io import save
 from ..case import Case, Race, assert_matches
 
 DISTILBERT = "distilbert/distilbert-base-uncased"

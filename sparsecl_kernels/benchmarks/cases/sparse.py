@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ...baselines import sparse as baseline
 from ...baselines.models import PackedLinear
 from ...formats.pattern import Pattern
-from ...models.profiling import held_bytes
 from ...nn.sparse import SparseLinear
+from ...profiling.profile import held_bytes
 from ...runtime.timer import Contender
 from ..case import Case, Race, assert_matches
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ...baselines.winners import stored_wide, stored_wide_in_chunks
 from ...formats.winners import Winners
-from ...models.profiling import held_bytes
 from ...nn.wide import WideLinear
 from ...ops.wide.wiring import synapses
+from ...profiling.profile import held_bytes
 from ...runtime.backend import use_backend
 from ...runtime.timer import Contender
 from ..case import Case, Race, assert_matches

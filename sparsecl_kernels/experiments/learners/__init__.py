@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from ...runtime.checks import check_choice
-from ..learner import Learner
+from .bases.learner import Learner
 
 METHODS = (
     "supsup",

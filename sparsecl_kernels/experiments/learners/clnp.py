@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from ...baselines.clnp import MaskedPerceptron
 from ...methods import CLNP
-from ...methods.stages import Stages, Units
-from ..sequential import Recipe, SequentialLearner
+from ...methods.continual.stages import Stages, Units
+from .bases.sequential import Recipe, SequentialLearner
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...baselines import dendritic as plain
-from ...methods.dendrites import Dendrites
+from ...methods.continual.dendrites import Dendrites
 from ...nn.winners import WinnersLinear
-from ..learner import one_of
-from ..sequential import Recipe, SequentialLearner
+from .bases.learner import one_of
+from .bases.sequential import Recipe, SequentialLearner
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from torch import nn
 
 from ...baselines import pruning as plain
 from ...methods import DPF, cubic_density
-from ..pruner import Pruner, Recipe
-from ..scenarios import Task
+from ..data.scenarios import Task
+from .bases.pruner import Pruner, Recipe
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ...baselines.selection import topk_mask
 from ...methods import EarlyBird
-from ..pruner import Pruner, Recipe
-from ..scenarios import Task
+from ..data.scenarios import Task
+from .bases.pruner import Pruner, Recipe
 
 
 @dataclass(frozen=True)

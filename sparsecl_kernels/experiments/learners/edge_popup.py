@@ -11,8 +11,8 @@ from ...baselines.supermask import SupermaskLinear as PlainLinear
 from ...methods import edge_popup_
 from ...nn.supermask import SupermaskLinear
 from ...runtime.checks import check_fraction
-from ..learner import Learner, Tensors, perceptron, train
-from ..scenarios import Scenario, Task
+from ..data.scenarios import Scenario, Task
+from .bases.learner import Learner, Tensors, perceptron, train
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ...methods import EWC
-from ...methods.importance import STRENGTHS
-from ..importance import ImportanceLearner, Penalty
-from ..sequential import InPlainTorch
+from ...methods.continual.importance import STRENGTHS
+from .bases.importance import ImportanceLearner, Penalty
+from .bases.sequential import InPlainTorch
 
 
 @dataclass(frozen=True)

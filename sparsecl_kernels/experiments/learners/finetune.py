@@ -3,7 +3,7 @@
 from torch import nn
 
 from ...methods import Continual
-from ..sequential import Recipe, SequentialLearner
+from .bases.sequential import Recipe, SequentialLearner
 
 
 class Finetune(SequentialLearner):

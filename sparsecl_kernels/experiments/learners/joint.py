@@ -3,8 +3,8 @@
 from torch import nn
 
 from ...methods import Joint
-from ..learner import Tensors
-from ..sequential import Passes, Recipe, SequentialLearner
+from .bases.learner import Tensors
+from .bases.sequential import Passes, Recipe, SequentialLearner
 
 
 class Together(SequentialLearner):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from ...baselines import pruning as plain
 from ...methods import k_wta_, pgd, sparse_cnn, with_pixel_noise
-from ...models.layers import kept_weights
 from ...nn.k_winners import KWinners, KWinners2d
 from ...nn.sparse import SparseLayer
-from ..learner import one_of
-from ..pruner import Pruner, Recipe, densified
-from ..scenarios import Task
+from ...surgery.layers import kept_weights
+from ..data.scenarios import Task
+from .bases.learner import one_of
+from .bases.pruner import Pruner, Recipe, densified
 
 _BOOST_STRENGTH, _BOOST_DECAY, _BOOST_DECAYS = 1.4, 0.9, 10
 _NOISE_SHARES = 0.05, 0.1, 0.15, 0.2, 0.25

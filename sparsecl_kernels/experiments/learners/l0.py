@@ -10,11 +10,11 @@ from torch import nn
 
 from ...baselines import pruning as plain
 from ...methods import clamp_gates_, export_l0, layerwise_l0_penalty
-from ...methods.narrowing import remove_dead_units_
+from ...methods.pruning.narrowing import remove_dead_units_
 from ...nn.l0 import L0Linear
-from ..learner import one_of
-from ..pruner import Pruner, Recipe, densified
-from ..scenarios import Scenario, Task
+from ..data.scenarios import Scenario, Task
+from .bases.learner import one_of
+from .bases.pruner import Pruner, Recipe, densified
 
 
 @dataclass(frozen=True)

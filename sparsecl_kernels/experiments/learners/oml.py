@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ...baselines.meta_learning import unrolled_head
 from ...methods import OML, Episode
-from ...methods.meta_learning import MetaLearner
-from ..meta_learner import MetaRecipe, PretrainedLearner
+from ...methods.meta.base import MetaLearner
+from .bases.meta_learner import MetaRecipe, PretrainedLearner
 
 
 @dataclass(frozen=True)

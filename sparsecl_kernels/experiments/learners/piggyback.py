@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ...baselines.supermask import Piggyback
 from ...methods import SupSup, piggyback_
-from ..learner import Learner, Tensors, perceptron, train
-from ..scenarios import Scenario, Task
+from ..data.scenarios import Scenario, Task
+from .bases.learner import Learner, Tensors, perceptron, train
 
 
 @dataclass(frozen=True)

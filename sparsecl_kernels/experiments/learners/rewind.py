@@ -8,10 +8,10 @@ from torch import nn
 
 from ...baselines import pruning as plain
 from ...methods import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
-from ...methods.rewind import TECHNIQUES
-from ..learner import one_of
-from ..pruner import Pruner, Recipe
-from ..scenarios import Task
+from ...methods.pruning.rewind import TECHNIQUES
+from ..data.scenarios import Task
+from .bases.learner import one_of
+from .bases.pruner import Pruner, Recipe
 
 _FINAL_RATE = 0.01  # of the peak: fine-tuning goes on at it
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ...methods import Selfless
-from ...methods.continual import MakeOptimizer
-from ...methods.selfless import DISCOUNTS, REGULARISERS
-from ..learner import one_of
-from ..sequential import InPlainTorch, Recipe, SequentialLearner
+from ...methods.continual.base import MakeOptimizer
+from ...methods.continual.selfless import DISCOUNTS, REGULARISERS
+from .bases.learner import one_of
+from .bases.sequential import InPlainTorch, Recipe, SequentialLearner
 
 _STRENGTHS = {"mas": 0.02, "ewc": 30.0, "si": 20.0}  # under SGD, which diverges on a stiff penalty
 _COUNTED_IMAGES = 1000  # of each task, for the share of active units

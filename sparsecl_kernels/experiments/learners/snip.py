@@ -7,8 +7,8 @@ from torch.nn.functional import cross_entropy
 
 from ...baselines import pruning as plain
 from ...methods import orthogonal_init_, repair_isometry_, snip_
-from ..pruner import Pruner, Recipe
-from ..scenarios import Task
+from ..data.scenarios import Task
+from .bases.pruner import Pruner, Recipe
 
 _SCORED_IMAGES = 1000
 _REPAIR_STEPS = 100

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ...baselines import supermask as plain_layers
 from ...baselines import supsup as plain
 from ...methods import ScoreTrainer, SupSup, TaskStream, warm_then_fall
-from ...methods.score_training import STEPS, usual_rate
-from ...methods.task_inference import MODES
+from ...methods.supermasks.score_training import STEPS, usual_rate
+from ...methods.supermasks.task_inference import MODES
 from ...nn.supermask import SupermaskConv2d, SupermaskLinear
-from ..learner import WRONG_TASK, Learner, Tensors, one_of, perceptron
-from ..scenarios import Scenario, Task
+from ..data.scenarios import Scenario, Task
+from .bases.learner import WRONG_TASK, Learner, Tensors, one_of, perceptron
 
 _STREAM_SPREAD = 0.2  # how far a task's length in the NNs stream may be from `steps`
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ...methods import TemporalMemory
 from ...runtime.backend import use_backend
-from ..learner import Learner, Tensors
-from ..scenarios import Scenario, Task, View
+from ..data.scenarios import Scenario, Task, View
+from .bases.learner import Learner, Tensors
 
 
 @dataclass(frozen=True)

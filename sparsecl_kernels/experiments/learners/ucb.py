@@ -9,11 +9,11 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from ...baselines import bayesian as plain
-from ...methods.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
+from ...methods.continual.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
 from ...ops.gaussian import PRIOR
-from ..learner import one_of, perceptron
-from ..scenarios import Task
-from ..sequential import Recipe, SequentialLearner
+from ..data.scenarios import Task
+from .bases.learner import one_of, perceptron
+from .bases.sequential import Recipe, SequentialLearner
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...methods.ucb_prune import TOLERANCE, UCBPrune
+from ...methods.continual.ucb_prune import TOLERANCE, UCBPrune
 from .ucb import BayesianLearner, BayesianRecipe, PlainSampling
 
 

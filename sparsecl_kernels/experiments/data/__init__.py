@@ -1,0 +1,1 @@
+"""Readers of data sets, and the scenarios that cut them into tasks."""

@@ -1,0 +1,1 @@
+"""What the learners of a family of methods share."""

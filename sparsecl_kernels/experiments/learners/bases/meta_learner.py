@@ -1,0 +1,235 @@
+"""What the learners share that pre-train on a scenario's background, then learn its classes online."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import affine_grid, grid_sample
+from torch.utils.data import TensorDataset
+
+from ....baselines import meta_learning as plain
+from ....baselines.selection import k_winners
+from ....methods.meta.base import RULES, Encoder, MetaLearner
+from ....methods.meta.episodes import Episodes
+from ....methods.meta.online import HEADS, OnlineClassifier, OnlineHead
+from ....methods.meta.unrolling import Features
+from ....nn.winners import WinnersLinear
+from ...data.scenarios import OMNIGLOT_SIDES, Scenario, Task
+from .learner import Learner, Tensors, one_of
+
+_STEPS_A_STAGE = 200
+_BATCH = 120
+_JITTER = 0.15  # the most that an entry of the affine map strays from the identity's
+_ACTIVE_ABOVE = 0.01
+
+
+@dataclass(frozen=True)
+class MetaRecipe:
+    route: str = one_of(*RULES, "iid", "none")
+    channels: tuple[int, ...] = (32, 64, 256)
+    pool_first: bool = True  # before normalising, which halves the time of a pass
+    winners: bool = True
+    percent_on: float = 0.1
+    steps: int = 9000
+    epochs: int = 10  # of the iid route
+    lr: float = 3e-3
+    anneal: bool = True
+    augment: bool = True
+    reset: bool = True
+    inner_lr: float = 0.03
+    classes: int = 8
+    shots: int = 3
+    queries: int = 2
+    same: bool = False  # the outer batch has the trajectory's own images in place of queries
+    remember: int = 32
+    apart: bool = False
+    head: str = one_of(*HEADS)
+    adam_lr: float = 4e-4
+    sgd_lr: float = 1e-4
+
+
+class PretrainedLearner(Learner):
+    """A subclass has `Settings` that extend `MetaRecipe`, the `kind` of its method, and `build`."""
+
+    default_scenario = "omniglot"
+    only_scenarios = tuple(OMNIGLOT_SIDES)
+    kind: ClassVar[type]
+    on_kernels: ClassVar[bool] = True
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        if settings.percent_on > 1:
+            raise ValueError(f"percent_on must be at most 1; got {settings.percent_on}")
+        assert scenario.earlier is not None
+        self.background = TensorDataset(
+            *next(scenario.whole(scenario.earlier).in_order(len(scenario.earlier)))
+        )
+        self.outputs = int(self.background.tensors[1].max()) + 1
+        self.method = self.build().to(scenario.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizer = torch.optim.Adam(self.method.parameters(), settings.lr, fused=True)
+        if settings.route in RULES:
+            self._episodes(self.background)  # refuses bad settings before the run's folder is made
+        self.stages = {"none": 0, "iid": settings.epochs}.get(
+            settings.route, -(-settings.steps // _STEPS_A_STAGE)
+        )
+        self.classifiers = {kind: self._classifier(kind) for kind in HEADS}
+        self.classifier, self.learned, self.kept = self.classifiers[settings.head], 0, 0
+
+    @abstractmethod
+    def build(self) -> MetaLearner:
+        """Makes the networks, and calls `around`."""
+
+    def convolutions(self, channels: Sequence[int], strides: Sequence[int] = ()) -> tuple[nn.Sequential, int]:
+        """Unpadded 3x3 convolutions, and how many features they give.
+
+        With `strides` they are OML's, with a ReLU each. Without, they are ANML's, which normalise each
+        image's channels, and pool after all but the last.
+        """
+        if strides and len(strides) != len(channels):
+            raise ValueError(f"strides must be as many as channels, {len(channels)}; got {len(strides)}")
+        model, (inputs, side, _) = nn.Sequential(), self.scenario.image_shape
+        for place, outputs in enumerate(channels):
+            stride, pooled = strides[place] if strides else 1, not strides and place < len(channels) - 1
+            side = ((side - 3) // stride + 1) // (1 + pooled)
+            if side < (1 if strides else 2):
+                raise ValueError(f"the images are too small for {len(channels)} convolutions")
+            model.append(layer := nn.Conv2d(inputs, outputs, 3, stride, bias=bool(strides)))
+            nn.init.kaiming_normal_(layer.weight)
+            between = [nn.GroupNorm(outputs, outputs)] * (not strides) + [nn.MaxPool2d(2)] * pooled
+            model.extend(between[::-1] if self.settings.pool_first else between).append(nn.ReLU())
+            inputs = outputs
+        return model.append(nn.Flatten()), inputs * side * side
+
+    def around(self, features: int, *networks: nn.Module) -> MetaLearner:
+        """The method on those networks, with a head for so many features."""
+        chosen = self.settings
+        k = max(round(chosen.percent_on * features), 1) if chosen.winners else None
+        rule = chosen.route if chosen.route in RULES else RULES[0]
+        options = {"inner_lr": chosen.inner_lr, "rule": rule, "reset": chosen.reset}
+        if k and self.on_kernels:
+            return self.kind(*networks, WinnersLinear(features, self.outputs), k=k, **options)
+        method: MetaLearner = self.kind(*networks, nn.Linear(features, self.outputs), **options)
+        if k:
+            method.encoder = PlainEncoder(method.encoder.representation, method.encoder.modulator, k)
+        return method
+
+    def pretrain(self, stage: int) -> Tensors:
+        chosen, (images, labels) = self.settings, self.background.tensors
+        fall = (1 + math.cos(math.pi * stage / self.stages)) / 2 if chosen.anneal else 1
+        self.optimizer.param_groups[0]["lr"] = chosen.lr * fall
+        data = TensorDataset(jittered(images) if chosen.augment else images, labels)
+        if chosen.route == "iid":
+            self.method.pretrain(data, self.optimizer, 1)
+        else:
+            steps = min(_STEPS_A_STAGE, chosen.steps - stage * _STEPS_A_STAGE)
+            self.method.meta_train(self._episodes(data), self.optimizer, steps)
+        states = self.optimizer.state_dict()["state"].items()
+        moments = {f"adam.{number}.{name}": each for number, state in states for name, each in state.items()}
+        return self.method.state_dict() | moments
+
+    def load_pretrained(self, state: Tensors) -> None:
+        saved, parameters = self.optimizer.state_dict(), list(self.method.parameters())
+        for key in [key for key in state if key.startswith("adam.")]:
+            _, number, name = key.split(".")
+            moment = state.pop(key)
+            if moment.dim():  # fused Adam takes it to be laid out as its parameter is
+                moment = torch.empty_like(parameters[int(number)]).copy_(moment)
+            saved["state"].setdefault(int(number), {})[name] = moment
+        self.optimizer.load_state_dict(saved)
+        self.method.load_state_dict(state)
+
+    def learn(self, task: Task) -> Tensors:
+        self.classifier.learn(list(task.train.in_order(_BATCH)))
+        self.learned += 1
+        return {}
+
+    def keep(self, added: Tensors) -> None:
+        """A resumed run learns the classes again, which is quicker than to save the head after each."""
+        self.kept += 1
+        if self.learned < self.kept:
+            self.learn(self.scenario.task(self.learned))
+
+    def predict(self, x: Tensor, task: int) -> Tensor:
+        return self.classifier(x).argmax(1)
+
+    def finished_model(self) -> nn.Module:
+        return self.classifier
+
+    @torch.no_grad()
+    def report(self) -> dict[str, Any]:
+        """The other heads learn the same stream here, outside the run's times."""
+        dataset = self.scenario.dataset
+        seen, unseen = (
+            list(self.scenario.whole(each).in_order(_BATCH)) for each in (dataset.train, dataset.test)
+        )
+        encoder, accuracies = self.method.encoder.eval(), {}
+        streams = [[(encoder(x), y) for x, y in batches] for batches in (seen, unseen)]
+        for kind, classifier in self.classifiers.items():
+            head = classifier.head if classifier is self.classifier else copy.deepcopy(classifier.head)
+            for features, labels in streams[0] if classifier is not self.classifier else ():
+                head.observe(features, labels)
+            hits = [torch.cat([head(features).argmax(1) == y for features, y in each]) for each in streams]
+            accuracies[kind] = {"seen": _share(hits[0]), "unseen": _share(hits[1])}
+        return {"accuracy_by_head": accuracies, **self.method.activity(unseen, _ACTIVE_ABOVE)._asdict()}
+
+    def remarks(self, result: Mapping[str, Any]) -> list[str]:
+        heads = ", ".join(
+            f"{kind} {each['unseen']:.1%} ({each['seen']:.1%})"
+            for kind, each in result["accuracy_by_head"].items()
+        )
+        return [
+            f"By head, on unseen (and seen) drawings: {heads}",
+            f"{result['active']:.1%} of the features are active for an image; {result['dead']:.1%} never",
+        ]
+
+    def _classifier(self, kind: str) -> OnlineClassifier:
+        lr = self.settings.adam_lr if kind == "adam" else self.settings.sgd_lr
+        classifier = self.method.online(self.scenario.num_classes, kind, lr)
+        if not self.on_kernels and kind == self.settings.head != "mean":
+            classifier.head = PlainHead(classifier.head, kind)
+        return classifier
+
+    def _episodes(self, data: TensorDataset) -> Episodes:
+        chosen = self.settings
+        sizes = {name: getattr(chosen, name) for name in ("classes", "shots", "remember", "apart")}
+        return Episodes(data, queries=0 if chosen.same else chosen.queries, **sizes)
+
+
+def _share(hits: Tensor) -> float:
+    return int(hits.sum()) / len(hits)
+
+
+def jittered(images: Tensor) -> Tensor:
+    """Each under a small random affine map."""
+    parts = []
+    for part in images.split(1024):
+        maps = part.new_empty(len(part), 2, 3).uniform_(-_JITTER, _JITTER) + torch.eye(
+            2, 3, device=part.device
+        )
+        grid = affine_grid(maps, list(part.shape), align_corners=False)
+        parts.append(grid_sample(part, grid, padding_mode="border", align_corners=False))
+    return torch.cat(parts)
+
+
+class PlainEncoder(Encoder):
+    def selected(self, features: Any, gates: Tensor | None) -> Tensor:
+        features = features if gates is None else features * gates
+        return features if self.k is None else k_winners(features, self.k)
+
+
+class PlainHead(OnlineHead):
+    """Autograd and one of torch's optimisers, from the weights that `head` starts with."""
+
+    def __init__(self, head: Any, kind: str) -> None:
+        super().__init__(head.layer)
+        make = torch.optim.Adam if kind == "adam" else torch.optim.SGD
+        self.optimizer = make(self.layer.requires_grad_().parameters(), head.lr, fused=True)
+
+    def observe(self, features: Features, labels: Tensor) -> None:
+        assert isinstance(features, Tensor)
+        plain.learn_online(self.layer, self.optimizer, features, labels)

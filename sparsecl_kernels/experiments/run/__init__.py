@@ -1,0 +1,1 @@
+"""The runner, and the folder, metrics and plots of a run."""

@@ -1,0 +1,1 @@
+"""What PyTorch's optimisers and wrappers need in order to work with the layers."""

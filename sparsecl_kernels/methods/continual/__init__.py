@@ -1,0 +1,1 @@
+"""Methods that learn tasks one after another in shared weights."""

@@ -1,0 +1,170 @@
+"""EWC (Kirkpatrick et al., 2017), SI (Zenke et al., 2017) and MAS (Aljundi et al., 2018)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.optim import Optimizer
+
+from ...ops.penalties import Penalty, penalised_step
+from ...runtime.checks import check_choice, check_fraction, checked_positive
+from ...runtime.precision import widened
+from ..batches import Batches
+from .base import Continual, Criterion
+from .per_example import mean_gradient_sizes
+
+STRENGTHS = {"mas": 0.03, "ewc": 3000.0, "si": 100.0}
+ANCHORS = "latest", "each"
+
+
+class Anchored(Continual):
+    """Holds the model's weights to where earlier tasks left them: `strength * sum(importance * distance^2)`.
+
+    `step` adds that penalty's gradient, so `loss` leaves it out. `measure` is "mas", "ewc" or "si". Earlier
+    importances are multiplied by `decay` as each task ends. With `anchors="each"`, every task pulls towards
+    its own weights, which takes no more memory: a sum of such penalties is one about their weighted mean.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        head: nn.Module | None = None,
+        *,
+        measure: str,
+        strength: float | None = None,
+        decay: float = 1.0,
+        anchors: str = "latest",
+        damping: float = 0.1,
+        criterion: Criterion = cross_entropy,
+    ) -> None:
+        super().__init__(model, head, criterion=criterion)
+        check_choice("measure", measure, STRENGTHS)
+        check_choice("anchors", anchors, ANCHORS)
+        check_fraction("decay", decay)
+        damping = checked_positive("damping", damping)
+        self.measure, self.decay, self.anchors, self.damping = measure, decay, anchors, damping
+        self.strength = checked_positive(
+            "strength", STRENGTHS[measure] if strength is None else strength, or_zero=True
+        )
+        self._l1 = 0.0
+        self._unguarded: dict[str, Tensor] = {}  # the weights as the task began, until the penalty is used
+
+    @property
+    def importance(self) -> dict[str, Tensor]:
+        """By the names of the model's parameters."""
+        return self.memory.group("importance")
+
+    def penalty(self) -> Tensor:
+        """A scalar. EWC and MAS can train on `loss + penalty()` and a plain `optimizer.step()` instead."""
+        if torch.is_grad_enabled() and self.measure != "si":
+            self._unguarded = {}
+        weights, anchors = dict(self.model.named_parameters()), self.memory.group("anchor")
+        terms = (
+            (each * (weights[name] - anchors[name]).square()).sum() for name, each in self.importance.items()
+        )
+        return self.strength * sum(terms, torch.zeros((), device=self.device))
+
+    def prepare(self, data: Batches | None) -> None:
+        self._check_still_held()
+        start = {name: widened(each.detach()).clone() for name, each in self._trained().items()}
+        if self.measure == "si":
+            self.memory.set_group("start", start)
+            self.memory.set_group("path", {name: torch.zeros_like(each) for name, each in start.items()})
+        self._unguarded = start if self.num_tasks or self.measure == "si" else {}
+
+    def step(self, optimizer: Optimizer) -> None:
+        self._unguarded, kept = {}, self.memory.tensors.get
+        penalties = {
+            weight: Penalty(
+                kept("importance." + name),
+                kept("anchor." + name),
+                self.strength,
+                self._l1,
+                kept("path." + name),
+            )
+            for name, weight in self.model.named_parameters()
+        }
+        penalised_step(optimizer, penalties)
+
+    def scores(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """`(batch,)`: for each example, the number whose gradient is measured."""
+        if self.measure == "mas":
+            return widened(outputs).square().reshape(len(outputs), -1).sum(1)
+        if self.criterion is cross_entropy and outputs.dim() == 2:
+            return cross_entropy(outputs, y, reduction="none")
+        return torch.vmap(self.criterion)(outputs[:, None], y[:, None])
+
+    def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
+        self._check_still_held()
+        weights = self._trained()
+        if any(not each.equal(widened(weights.get(name, each))) for name, each in self._unguarded.items()):
+            raise ValueError(
+                "the weights were trained without the method; call its step(optimizer), not optimizer.step()"
+            )
+        measured = self._measured(weights, data)
+        if diverged := [name for name, each in measured.items() if not each.isfinite().all()]:
+            raise ValueError(f"the importance of {diverged[0]} is not finite; lower the rate or the strength")
+        for name, new in measured.items():
+            anchor = widened(weights[name].detach()).clone()
+            if f"importance.{name}" in self.memory:
+                old = self.decay * self.memory[f"importance.{name}"]
+                if self.anchors == "each":
+                    share = torch.where(old > 0, old / (old + new), 0)
+                    anchor.lerp_(self.memory[f"anchor.{name}"].to(anchor.dtype), share.to(anchor.dtype))
+                new = new + old
+            self.memory[f"importance.{name}"], self.memory[f"anchor.{name}"] = new, anchor
+        for group in "start", "path":
+            self.memory.set_group(group, {})
+        self._unguarded = {}
+
+    def _check_still_held(self) -> None:
+        """Importances go by name, so a layer that was swapped would have none, and be forgotten."""
+        shapes = {name: each.shape for name, each in self.model.named_parameters()}
+        if lost := [name for name, each in self.importance.items() if shapes.get(name) != each.shape]:
+            raise ValueError(
+                f"earlier tasks rely on {lost[0]}, which the model no longer has in that shape; "
+                'swap layers before the first task, or prune with sparsify_(to="masked")'
+            )
+
+    def _measured(self, weights: dict[str, nn.Parameter], data: Batches | None) -> dict[str, Tensor]:
+        if self.measure == "si":
+            start = self.memory.group("start")
+            # A negative importance would push its weight away without bound.
+            return {
+                name: (path / ((weights[name].detach() - start[name]).square() + self.damping)).clamp_min(0)
+                for name, path in self.memory.group("path").items()
+                if name in weights
+            }
+        if data is None:
+            raise ValueError(f"{self.measure} measures importance on data; pass the task's to end_task")
+        size = torch.abs if self.measure == "mas" else torch.square
+        sizes = mean_gradient_sizes(self, weights.values(), data, self.scores, size)
+        return {name: sizes[weight] for name, weight in weights.items()}
+
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+
+    def extra_repr(self) -> str:
+        return f"measure={self.measure}, strength={self.strength}, {super().extra_repr()}"
+
+
+class EWC(Anchored):
+    """Importance is the mean square of each example's own gradient of the loss: the empirical Fisher."""
+
+    def __init__(self, model: nn.Module, head: nn.Module | None = None, **options: Any) -> None:
+        super().__init__(model, head, measure="ewc", **options)
+
+
+class SI(Anchored):
+    """Importance is a weight's share of the fall in the loss, over its squared move plus `damping`."""
+
+    def __init__(self, model: nn.Module, head: nn.Module | None = None, **options: Any) -> None:
+        super().__init__(model, head, measure="si", **options)
+
+
+class MAS(Anchored):
+    """Importance is the mean size of each example's own gradient of the outputs' squared norm."""
+
+    def __init__(self, model: nn.Module, head: nn.Module | None = None, **options: Any) -> None:
+        super().__init__(model, head, measure="mas", **options)

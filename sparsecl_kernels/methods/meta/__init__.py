@@ -1,0 +1,1 @@
+"""Methods that meta-learn features for continual learning."""

@@ -1,0 +1,63 @@
+"""Dynamic pruning with feedback (Lin et al., 2020)."""
+
+from typing import Any
+
+from torch import nn
+
+from ...compress.sparsify import sparsify_
+from ...runtime.checks import check_fraction, check_integer
+from .ranking import Filter, checked_density, largest_overall, make_sparse_, prunable_layers
+
+
+def cubic_density(step: int, steps: int, density: float) -> float:
+    """Falls from 1 at step 0 to `density` at `steps`, fastest at first, and stays there."""
+    check_fraction("density", density)
+    done = check_integer("step", step, 0) / check_integer("steps", steps, 1)
+    return density + (1 - density) * max(0, 1 - done) ** 3
+
+
+class DPF:
+    """Trains dense weights through a global magnitude mask, so that pruned weights can return.
+
+    It swaps the model's layers for masked ones, whose gradients are not masked. Call `update(step)` after
+    each step of the optimiser, and `finish()` at the end. The density is reached after `steps` steps.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        density: float,
+        steps: int,
+        *,
+        every: int = 16,
+        filter_fn: Filter | None = None,
+    ) -> None:
+        self.model, self.density = model, checked_density(density)
+        self.steps, self.every = check_integer("steps", steps, 1), check_integer("every", every, 1)
+        chosen = prunable_layers(model, filter_fn)
+        sparsify_(model, 1.0, to="masked", filter_fn=lambda layer, _: layer in chosen.values())
+        self.layers: dict[str, Any] = {name: model.get_submodule(name) for name in chosen}
+        for layer in self.layers.values():
+            layer.straight_through = True
+
+    def update(self, step: int) -> None:
+        """Renews the masks when `step`, the number of steps taken, is a multiple of `every` or is `steps`.
+
+        They then stay: weights at the threshold would trade places however small the learning rate became.
+        """
+        step = check_integer("step", step, 0)
+        if step == self.steps or (step < self.steps and step % self.every == 0):
+            self._mask_to(cubic_density(step, self.steps, self.density))
+
+    def finish(self) -> nn.Module:
+        """Swaps the layers for sparse ones at the final density, and returns the model."""
+        layers = list(self.layers.values())
+        wanted = max(round(self.density * sum(layer.weight.numel() for layer in layers)), len(layers))
+        if sum(layer.mask.count() for layer in layers) != wanted:  # else keep the masks that were trained
+            self._mask_to(self.density)
+        return make_sparse_(self.model, layers, [layer.mask for layer in layers])
+
+    def _mask_to(self, density: float) -> None:
+        masks = largest_overall({name: layer.weight for name, layer in self.layers.items()}, density)
+        for layer, mask in zip(self.layers.values(), masks, strict=True):
+            layer.set_mask(mask)

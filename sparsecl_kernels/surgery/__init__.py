@@ -1,0 +1,1 @@
+"""Finding the layers of a model, and swapping them for other forms."""
