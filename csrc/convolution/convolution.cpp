@@ -110,13 +110,13 @@ void convolve(const Problem& problem, const Plan& plan, const T* x, const float*
         if (!last || task + 1 < end) {
           if (last && (task + 1) % per_tile == 0) input.move_to(tiling, (task + 1) / per_tile);
           const auto [next, count] = last ? slice_of(task + 1, 0) : slice_of(task, slice + 1);
-          if (streams) input.foresee(x, next, count, ahead);
+          if (streams) input.prefetch(x, next, count, ahead);
         }
         for (i64 block = first_block; block < last_block; block++) {
           const i64 top = block * kBlockRows, row = group * weight.rows + top;
           const float* start = slice ? nullptr : bias ? bias + row : zeros;
           Floats* own = &sums[plan.slices > 1 ? (block - first_block) * block_vectors : 0];
-          if (last && streams) output.foresee(y, row, std::min(kBlockRows, weight.rows - top), ahead);
+          if (last && streams) output.prefetch(y, row, std::min(kBlockRows, weight.rows - top), ahead);
           with_constant<kMostVectors>(tile.vectors(), [&](auto vectors) {
             multiply<vectors()>(plan.cell(group, block, slice), values, panels.data(), start, own, ahead);
           });

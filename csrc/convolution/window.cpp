@@ -210,7 +210,7 @@ void Window::add(const Floats* panels, i64 first, i64 count, float* images) cons
 
 // The kernel's middle column stands for all of them.
 template <class T>
-void Window::foresee(const T* images, i64 first, i64 count, Lookahead& ahead) const {
+void Window::prefetch(const T* images, i64 first, i64 count, Lookahead& ahead) const {
   const i64 per_column = vectors_ / stencil_.x.kernel, middle = stencil_.x.kernel / 2 * per_column;
   const Run *begin = runs_.data() + spans_[middle].first,
             *end = runs_.data() + spans_[middle + per_column - 1].second;
@@ -231,9 +231,9 @@ void Window::foresee(const T* images, i64 first, i64 count, Lookahead& ahead) co
   }
 }
 
-template void Window::foresee(const float*, i64, i64, Lookahead&) const;
-template void Window::foresee(const BFloat16*, i64, i64, Lookahead&) const;
-template void Window::foresee(const Float16*, i64, i64, Lookahead&) const;
+template void Window::prefetch(const float*, i64, i64, Lookahead&) const;
+template void Window::prefetch(const BFloat16*, i64, i64, Lookahead&) const;
+template void Window::prefetch(const Float16*, i64, i64, Lookahead&) const;
 template void Window::read(const float*, i64, i64, Floats*) const;
 template void Window::read(const BFloat16*, i64, i64, Floats*) const;
 template void Window::read(const Float16*, i64, i64, Floats*) const;

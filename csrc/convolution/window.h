@@ -32,7 +32,7 @@ class Window {
   void write(const Floats* panels, i64 first, i64 count, T* images) const;
   void add(const Floats* panels, i64 first, i64 count, float* images) const;
   template <class T>
-  void foresee(const T* images, i64 first, i64 count, Lookahead& ahead) const;
+  void prefetch(const T* images, i64 first, i64 count, Lookahead& ahead) const;
 
  private:
   // Consecutive lanes whose pixels are `step_` elements apart. Channels first, one load reaches them all.

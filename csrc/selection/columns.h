@@ -1,4 +1,4 @@
-// Selection in kLanes short contests at once, one a lane, by a sorting network. It has no branch that
+// Selection in kLanes short segments at once, one a lane, by a sorting network. It has no branch that
 // depends on the data, and those are what a short row otherwise spends its time on.
 #pragma once
 

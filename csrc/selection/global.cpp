@@ -15,9 +15,9 @@ constexpr i64 kChunk = 2048, kChunksPerThread = 16;
 // A miss costs a copy of every key on one side of the bracket, so it is made very rare.
 constexpr float kDeviations = 4;
 
-class Contest {
+class GlobalSelection {
  public:
-  explicit Contest(const std::vector<Scores>& all) : all_(all) {
+  explicit GlobalSelection(const std::vector<Scores>& all) : all_(all) {
     for (const Scores& scores : all) {
       for (i64 begin = 0; begin < scores.size; begin += kChunk)
         chunks_.push_back({&scores, begin, std::min(kChunk, scores.size - begin)});
@@ -154,6 +154,6 @@ const Exported exported{"topk_mask", topk_mask};
 
 }  // namespace
 
-void mark_globally(const std::vector<Scores>& all, i64 k) { Contest(all).mark(k); }
+void mark_globally(const std::vector<Scores>& all, i64 k) { GlobalSelection(all).mark(k); }
 
 }  // namespace sparsecl::selection

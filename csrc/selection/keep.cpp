@@ -23,7 +23,7 @@ void keep_rows(Shape shape, const T* x, uint32_t* words, T* out, Tally::Totals& 
   });
 }
 
-// Calls `keep(its words, its first element, competitors, contests)` on blocks that share a run of words.
+// Calls `keep(its words, its first element, competitors, segments)` on blocks that share a run of words.
 template <class T, class Keep>
 void for_each_block(Shape shape, uint32_t* words, const T* out, Tally::Totals& totals, Keep keep) {
   const i64 n = shape.n, inner = shape.inner, row_words = word_count(n), pieces = ceil_div(inner, kPiece);
@@ -33,12 +33,12 @@ void for_each_block(Shape shape, uint32_t* words, const T* out, Tally::Totals& t
     i64 word = begin / pieces, first = begin % pieces * kPiece;
     i64 sample = word / row_words, top = word % row_words * kWordBits;
     for (i64 task = begin; task < end; task++) {
-      const i64 competitors = std::min<i64>(n - top, kWordBits), contests = std::min(kPiece, inner - first);
+      const i64 competitors = std::min<i64>(n - top, kWordBits), segments = std::min(kPiece, inner - first);
       const i64 place = top * inner + first, at = sample * n * inner + place;
-      keep(words + word * inner + first, at, competitors, contests);
+      keep(words + word * inner + first, at, competitors, segments);
       if (pieces == 1) tally.add(out + at, place, competitors * inner);
       for (i64 j = 0; pieces > 1 && j < competitors; j++)
-        tally.add(out + at + j * inner, place + j * inner, contests);
+        tally.add(out + at + j * inner, place + j * inner, segments);
       if ((first += kPiece) < inner) continue;
       first = 0, word++;
       if ((top += kWordBits) >= n) top = 0, sample++;
@@ -46,12 +46,12 @@ void for_each_block(Shape shape, uint32_t* words, const T* out, Tally::Totals& t
   });
 }
 
-// A vector holds one competitor of kLanes contests.
+// A vector holds one competitor of kLanes segments.
 template <bool kRelu, class T>
 void keep_across(Shape shape, const T* x, uint32_t* words, T* out, Tally::Totals& totals) {
-  for_each_block(shape, words, out, totals, [=](uint32_t* own, i64 at, i64 competitors, i64 contests) {
+  for_each_block(shape, words, out, totals, [=](uint32_t* own, i64 at, i64 competitors, i64 segments) {
     for (uint32_t j = 0, bit = 1; j < competitors; j++, bit += bit, at += shape.inner)
-      cover_with_vectors(contests, [=](i64 i, i64 left) {
+      cover_with_vectors(segments, [=](i64 i, i64 left) {
         const Floats v = load(x + at + i, left);
         Words word = load(own + i, left);
         if (kRelu) store(own + i, word = v <= 0 ? word & ~bit : word, left);
@@ -60,24 +60,24 @@ void keep_across(Shape shape, const T* x, uint32_t* words, T* out, Tally::Totals
   });
 }
 
-// With fewer contests than lanes, a vector holds several competitors of each.
+// With fewer segments than lanes, a vector holds several competitors of each.
 template <bool kRelu, class T>
 void keep_interleaved(Shape shape, const T* x, uint32_t* words, T* out, Tally::Totals& totals) {
-  int32_t contest[kWordBits * kLanes];
+  int32_t segment[kWordBits * kLanes];
   uint32_t bit[kWordBits * kLanes];
   for (int j = 0, i = 0; j < kWordBits; j++)
-    for (int c = 0; c < shape.inner; c++, i++) contest[i] = c, bit[i] = 1u << j;
+    for (int c = 0; c < shape.inner; c++, i++) segment[i] = c, bit[i] = 1u << j;
   const uint32_t* end = words + shape.words();
   for_each_block(
-      shape, words, out, totals, [&, x, out](uint32_t* own, i64 at, i64 competitors, i64 contests) {
-        const Words all = load(own, kRelu ? contests : end - own);
-        for_each_vector(competitors * contests, [&](i64 i, i64 left) {
+      shape, words, out, totals, [&, x, out](uint32_t* own, i64 at, i64 competitors, i64 segments) {
+        const Words all = load(own, kRelu ? segments : end - own);
+        for_each_vector(competitors * segments, [&](i64 i, i64 left) {
           const Floats v = load(x + at + i, left);
-          const Ints won = (permute(all, load(contest + i)) & load(bit + i)) != 0;
+          const Ints won = (permute(all, load(segment + i)) & load(bit + i)) != 0;
           const Ints rectified = kRelu ? won & (v <= 0) : Ints{};
           store(out + at + i, won & ~rectified ? v : Floats{}, left);
           for (LaneBits lanes = kRelu ? to_bits(rectified) & first_lanes(left) : 0; lanes; lanes &= lanes - 1)
-            own[contest[i + __builtin_ctz(lanes)]] ^= bit[i + __builtin_ctz(lanes)];
+            own[segment[i + __builtin_ctz(lanes)]] ^= bit[i + __builtin_ctz(lanes)];
         });
       });
 }

@@ -73,7 +73,7 @@ class Ranking {
     n < kLongRow ? multiply(0, units) : parallel_for(units, kElementsPerThread / run, multiply);
   }
 
-  // Competitor j of up to kLanes contests, from element `at` on, with `left` elements to the tensor's end.
+  // Competitor j of up to kLanes segments, from element `at` on, with `left` elements to the tensor's end.
   SPARSECL_INLINE Floats lane_ranks(i64 at, i64 left, i64 j) const {
     const Floats v = load(x + at, left);
     if (!boost_) return v;
@@ -94,7 +94,7 @@ class Ranking {
     }
   }
 
-  // A strip is up to kLanes neighbouring contests.
+  // A strip is up to kLanes neighbouring segments.
   void mark_strips(i64 begin, i64 end, uint32_t* words) const {
     const Ranking self = *this;  // a local copy stays in registers across the stores
     const i64 n = shape.n, inner = shape.inner, strips = ceil_div(inner, kLanes), stride = key_stride(n);
@@ -128,7 +128,7 @@ class Ranking {
     }
   }
 
-  // Turns a sample of a few contests into a row for each.
+  // Turns a sample of a few segments into a row for each.
   void deinterleave(i64 sample, float* ranks) const {
     const int inner = shape.inner;
     const i64 n = shape.n, stride = key_stride(shape.n), size = shape.size();
@@ -141,11 +141,11 @@ class Ranking {
       Floats factors = splat(1.f);
       if (boost_ && !boost_each_ && run_ == 1) factors = load(boost_ + j, n - j);
       for (int i = 0; run_ > 1 && i < std::min<i64>(kLanes, n - j); i++) factors[i] = boost_[(j + i) / run_];
-      for (int contest = 0; contest < inner; contest++) {
-        const Ints place = kLane * inner + contest, source = (Ints)((Words)place / kLanes);
+      for (int segment = 0; segment < inner; segment++) {
+        const Ints place = kLane * inner + segment, source = (Ints)((Words)place / kLanes);
         Floats row = {};
         for (int v = 0; v < inner; v++) row = source == v ? permute(block[v], place) : row;
-        store(ranks + contest * stride + j, boost_ ? row * factors : row);
+        store(ranks + segment * stride + j, boost_ ? row * factors : row);
       }
     }
   }

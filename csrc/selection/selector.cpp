@@ -11,11 +11,11 @@ namespace sparsecl::selection {
 namespace {
 
 // Rough cycles: the network's grow with the square of its depth, and each row pays for mispredictions.
-bool network_pays(i64 n, i64 k, i64 contests, bool side_by_side) {
+bool network_pays(i64 n, i64 k, i64 segments, bool side_by_side) {
   constexpr i64 kLongest = 1 << 14, kRowSetup = 400, kRowVector = 4, kTranspose = 3;
   const i64 size = network_size(n, k), depth = __builtin_ctzll(size), padded = (n + size - 1) & -size;
   const i64 network = padded * (3 + depth * depth / 3) + (side_by_side ? 0 : n * kTranspose);
-  const i64 rows = contests * (kRowSetup + n / kLanes * kRowVector) + (side_by_side ? n * kTranspose : 0);
+  const i64 rows = segments * (kRowSetup + n / kLanes * kRowVector) + (side_by_side ? n * kTranspose : 0);
   return n <= kLongest && network < rows;
 }
 
@@ -71,16 +71,16 @@ SPARSECL_INLINE bool Selector::mark_sorted(const T* x, i64 n, i64 row) {
   return mark_rising_with_ties(x, n, k_, own_words(row)), true;
 }
 
-Floats Selector::find_floors(Key* leaders, i64 count, i64 rows) {
+Floats Selector::find_floors(Key* maxima, i64 count, i64 rows) {
   Ints floors = {};
   if (network_pays(count, k_, rows, false) && rows > 1) {
     Ints* columns = columns_.of(column_room(count, k_));
-    transpose_rows(leaders, count, columns);
+    transpose_rows(maxima, count, columns);
     floors = find_thresholds(columns, count, k_);
   } else {
-    for (i64 row = 0; row < rows; row++, leaders += key_stride(count)) {
-      pad_keys(leaders, count);
-      floors[row] = kth_largest(leaders, count, k_, work_.of(work_room(count)));
+    for (i64 row = 0; row < rows; row++, maxima += key_stride(count)) {
+      pad_keys(maxima, count);
+      floors[row] = kth_largest(maxima, count, k_, work_.of(work_room(count)));
     }
   }
   return key_values(floors);
@@ -118,15 +118,15 @@ __attribute__((noinline)) bool Selector::settle(Slicing<kSkips> slicing, const T
 
 // Returns how many of the rows it failed in, and leaves those at the front.
 template <bool kSkips, class T>
-i64 Selector::mark_by_leaders(const T* x, i64 stride, int* rows, i64 count) {
+i64 Selector::mark_by_maxima(const T* x, i64 stride, int* rows, i64 count) {
   const Slicing<kSkips> slicing(n_, k_);
-  const i64 leader_stride = key_stride(slicing.groups * kLanes), slices = slicing.slices;
+  const i64 maxima_stride = key_stride(slicing.groups * kLanes), slices = slicing.slices;
   Floats* peaks = peaks_.of(count * slices);
-  Key* leaders = keys_.of((count > 1 ? kLanes : 1) * leader_stride);
+  Key* maxima = keys_.of((count > 1 ? kLanes : 1) * maxima_stride);
   for (i64 i = 0; i < count; i++) slicing.write_peaks(x + rows[i] * stride, peaks + i * slices);
-  for (i64 i = 0; i < count; i++) slicing.write_leaders(peaks + i * slices, leaders + i * leader_stride);
+  for (i64 i = 0; i < count; i++) slicing.write_maxima(peaks + i * slices, maxima + i * maxima_stride);
   float floors[kLanes];
-  store(floors, find_floors(leaders, slicing.groups * kLanes, count));
+  store(floors, find_floors(maxima, slicing.groups * kLanes, count));
   i64 reached[kLanes], failed = 0;
   LaneBits unsettled = 0;
   for (i64 i = 0; i < count; i++) {
@@ -175,8 +175,8 @@ void Selector::mark_rows(const T* x, i64 stride, i64 rows) {
   for (const i64 n = n_; row < rows && mark_sorted(x + row * stride, n, row);) row++;
   for (; row < rows; row++) ends_[row] = kNeither, open[count++] = row;
   if (count && has_few_winners(n_, k_))
-    count = skips_slices(n_, k_) ? mark_by_leaders<true>(x, stride, open, count)
-                                 : mark_by_leaders<false>(x, stride, open, count);
+    count = skips_slices(n_, k_) ? mark_by_maxima<true>(x, stride, open, count)
+                                 : mark_by_maxima<false>(x, stride, open, count);
   if (count) mark_by_keys(x, stride, open, count);
 }
 

@@ -1,9 +1,9 @@
-// The k largest of n, for many contests.
+// The k largest of n, for many segments.
 #pragma once
 
 #include <optional>
 
-#include "leaders.h"
+#include "block_maxima.h"
 
 namespace sparsecl::selection {
 
@@ -39,7 +39,7 @@ class Selector {
   // The ascending positions of their winners, k for each row.
   void list(i64 rows, i64* positions) const;
 
-  // Whether contests that lie side by side are best marked as they lie, one a lane.
+  // Whether segments that lie side by side are best marked as they lie, one a lane.
   bool suits_lanes(i64 lanes) const;
 
   // Where to put their keys, a vector for each competitor. Then `mark_lanes` gives a vector for each word.
@@ -53,8 +53,8 @@ class Selector {
   bool mark_sorted(const T* x, i64 n, i64 row);
   bool mark_end(i64 row, End end);
   template <bool kSkips, class T>
-  i64 mark_by_leaders(const T* x, i64 stride, int* rows, i64 count);
-  Floats find_floors(Key* leaders, i64 count, i64 rows);
+  i64 mark_by_maxima(const T* x, i64 stride, int* rows, i64 count);
+  Floats find_floors(Key* maxima, i64 count, i64 rows);
   template <bool kSkips, class T>
   bool settle(Slicing<kSkips> slicing, const T* x, const Floats* peaks, Floats floor, i64 count,
               uint32_t* words);

@@ -42,7 +42,7 @@ void pack_panel(const T* from, i64 stride, i64 samples, i64 features, Floats* pa
 // Samples go out one after another, through the stack. Under the usual strides they all fall in one set of
 // the cache, and writing them side by side takes twice as long.
 template <class T>
-void drain_panel(Floats* panel, const T* bias, i64 samples, i64 features, T* to, i64 stride) {
+void epilogue(Floats* panel, const T* bias, i64 samples, i64 features, T* to, i64 stride) {
   constexpr i64 kSquares = 8;
   const i64 vectors = ceil_div(samples, kLanes);
   for (i64 v = 0; v < vectors; v++, to += kLanes * stride, samples -= kLanes)

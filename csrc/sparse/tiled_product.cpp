@@ -1,6 +1,6 @@
-// Sparse products and sampled products over tiles: how the work is shared, and what happens around a sweep.
+// SpMM and SDDMM over tiles: how the work is shared, and what happens around the microkernel.
 #include "exported.h"
-#include "sweep.h"
+#include "microkernel.h"
 
 namespace sparsecl::sparse {
 namespace {
@@ -17,9 +17,10 @@ struct Grid {
 Grid choose_grid(const Tiles& tiles, i64 vectors, i64 panel_vectors, bool with_dots) {
   const auto cycles = [&](Grid grid) {
     const i64 mine = ceil_div(vectors, grid.sample_groups), panels = ceil_div(mine, panel_vectors);
-    const double sweep = tiles.nnz * (0.9 * panels + 0.6 * mine) * (1 + with_dots) + 5.0 * tiles.rows * mine;
+    const double multiplying =
+        tiles.nnz * (0.9 * panels + 0.6 * mine) * (1 + with_dots) + 5.0 * tiles.rows * mine;
     const i64 bands = std::max<i64>(tiles.bands.size(), 1);
-    return sweep * ceil_div(bands, grid.row_groups) / bands + 4.0 * tiles.columns * mine +
+    return multiplying * ceil_div(bands, grid.row_groups) / bands + 4.0 * tiles.columns * mine +
            1.5 * tiles.nnz * with_dots * (grid.sample_groups - 1);
   };
   const i64 threads = part_count(cycles({}), kCyclesPerThread);
@@ -99,7 +100,7 @@ void collect_dots(const Tiles& tiles, const float* dots, i64 groups, T* out) {
 }
 
 i64 widest_panel(const Tiles& tiles, int work) {
-  return work == kPairedSums && !tiles.has_twins ? kPairedPanelVectors : kPanelVectors;
+  return work == kPairedSums && !tiles.has_row_groups ? kPairedPanelVectors : kPanelVectors;
 }
 
 // Those that the work does not need are null.
@@ -133,7 +134,7 @@ class Slices {
     return slice;
   }
 
-  void foresee(const Tile& tile, Range samples, Ahead& ahead) const {
+  void prefetch(const Tile& tile, Range samples, Ahead& ahead) const {
     const i64 index = tile.first_column / width_,
               size = width(tile) * per_column(ceil_div(samples.size(), kLanes));
     if (size * sizeof(Floats) > kCachedBytes) return;
@@ -185,33 +186,34 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
     const Band& band = band_at(step);
     const Range panel = panel_at(step);
     const i64 entry = band.entries.begin, corner = panel.begin * rows + band.rows.begin;
-    Sweep sweep{band.segments.data(),
-                tiles.column.get() + entry,
-                dots ? dots + entry : nullptr,
-                with.sums ? weights + entry : nullptr,
-                sums,
-                own,
-                step < bands.size(),
-                dots ? own + band_size : own};
+    Cursor cursor{band.segments.data(),
+                  tiles.column.get() + entry,
+                  dots ? dots + entry : nullptr,
+                  with.sums ? weights + entry : nullptr,
+                  sums,
+                  own,
+                  step < bands.size(),
+                  dots ? own + band_size : own};
     if (dots) pack_panel(with.own + corner, rows, panel.size(), band.rows.size(), own);
-    const TileSweep sweep_tile = tile_sweep<kWork, Weight>(ceil_div(panel.size(), kLanes));
+    const Microkernel microkernel = microkernel_for<kWork, Weight>(ceil_div(panel.size(), kLanes));
     for (i64 index = 0, count = band.tiles.size(); index < count; index++) {
       const Floats* slice = slices.get(band.tiles[index], panel);
       if (streams && index + 1 < count)
-        slices.foresee(band.tiles[index + 1], panel, ahead);
+        slices.prefetch(band.tiles[index + 1], panel, ahead);
       else if (streams && step + 1 < steps && !band_at(step + 1).tiles.empty())
-        slices.foresee(band_at(step + 1).tiles[0], panel_at(step + 1), ahead);
-      sweep_tile(band.tiles[index], slice, sweep, ahead);
+        slices.prefetch(band_at(step + 1).tiles[0], panel_at(step + 1), ahead);
+      microkernel(band.tiles[index], slice, cursor, ahead);
     }
     if (with.sums)
-      drain_panel(sums, with.bias ? with.bias + band.rows.begin : nullptr, panel.size(), band.rows.size(),
-                  with.sums + corner, rows);
+      epilogue(sums, with.bias ? with.bias + band.rows.begin : nullptr, panel.size(), band.rows.size(),
+               with.sums + corner, rows);
   }
 }
 
 template <int kWork, class T>
 void run_product(const Tiles& tiles, const Operands<T>& with, i64 batch) {
-  using Weight = std::conditional_t<bool(kWork & kDots), float, T>;  // in which the sweeps read the values
+  using Weight =
+      std::conditional_t<bool(kWork & kDots), float, T>;  // in which the microkernel reads the values
   const i64 nnz = tiles.nnz, vectors = ceil_div(batch, kLanes);
   const Grid grid = choose_grid(tiles, vectors, widest_panel(tiles, kWork), with.dots);
   const i64 copied = with.sums && tiles.source ? nnz : 0, partial = with.dots ? grid.sample_groups * nnz : 0;

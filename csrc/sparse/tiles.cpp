@@ -101,17 +101,17 @@ std::vector<Band> cut_bands(const Matrix& matrix) {
   return bands;
 }
 
-bool leads_twins(const Matrix& matrix, i64 row) {
-  if (row % kTwinRows || row + kTwinRows > matrix.rows) return false;
+bool starts_row_group(const Matrix& matrix, i64 row) {
+  if (row % kGroupRows || row + kGroupRows > matrix.rows) return false;
   const int32_t* first = matrix.column.get() + matrix.offset[row];
   const i64 length = matrix.length(row);
-  for (i64 twin = 1; twin < kTwinRows; twin++)
-    if (matrix.length(row + twin) != length || !std::equal(first, first + length, first + twin * length))
+  for (i64 member = 1; member < kGroupRows; member++)
+    if (matrix.length(row + member) != length || !std::equal(first, first + length, first + member * length))
       return false;
   return true;
 }
 
-// A segment, or the first of a set of twins, before sorting.
+// A segment, or the first of a row group, before sorting.
 struct Piece {
   Segment segment;
   uint32_t tile : 31, single : 1;
@@ -127,13 +127,13 @@ std::vector<Piece> counting_sorted(const std::vector<Piece>& pieces, i64 keys, K
   return sorted;
 }
 
-// By tile, twins first, then by length.
-std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 width, bool with_twins) {
+// By tile, row groups first, then by length.
+std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 width, bool with_row_groups) {
   std::vector<Piece> pieces;
   const int32_t* column = matrix.column.get();
   i64 longest = 0;
   for (i64 row = band.rows.begin; row < band.rows.end;) {
-    const bool single = !(with_twins && leads_twins(matrix, row));
+    const bool single = !(with_row_groups && starts_row_group(matrix, row));
     for (i64 e = matrix.offset[row], end = matrix.offset[row + 1]; e < end;) {
       const uint32_t tile = uint32_t(column[e]) / uint32_t(width);
       const Ints last = splat(int32_t(std::min((tile + 1) * width, matrix.columns) - 1));
@@ -148,7 +148,7 @@ std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 wid
       longest = std::max(longest, stop - e);
       e = stop;
     }
-    row += single ? 1 : kTwinRows;
+    row += single ? 1 : kGroupRows;
   }
   pieces = counting_sorted(pieces, longest + 1,
                            [&](const Piece& piece) { return longest - piece.segment.length; });
@@ -158,20 +158,20 @@ std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 wid
 
 void fill_band(const Matrix& matrix, Band& band, Tiles& tiles) {
   const i64 width = tiles.width;
-  const std::vector<Piece> pieces = sorted_pieces(matrix, band, width, tiles.has_twins);
+  const std::vector<Piece> pieces = sorted_pieces(matrix, band, width, tiles.has_row_groups);
   i64 count = kLookAhead;
-  for (const Piece& piece : pieces) count += piece.single ? 1 : kTwinRows;
+  for (const Piece& piece : pieces) count += piece.single ? 1 : kGroupRows;
   band.segments.reserve(count);
   i64 next = band.entries.begin;
   for (const Piece& piece : pieces) {
     const int32_t first_column = piece.tile * width;
     if (band.tiles.empty() || band.tiles.back().first_column != first_column)
       band.tiles.push_back({first_column, 0, 0});
-    (piece.single ? band.tiles.back().singles : band.tiles.back().twins)++;
+    (piece.single ? band.tiles.back().singles : band.tiles.back().row_groups)++;
     Segment segment = piece.segment;
     const i64 length = segment.length, row_length = matrix.length(band.rows.begin + segment.row);
-    for (i64 twin = 0; twin < (piece.single ? 1 : kTwinRows); twin++, segment.row++, next += length) {
-      const i64 start = piece.segment.start + twin * row_length, from = band.entries.begin + start;
+    for (i64 member = 0; member < (piece.single ? 1 : kGroupRows); member++, segment.row++, next += length) {
+      const i64 start = piece.segment.start + member * row_length, from = band.entries.begin + start;
       for (i64 i = 0; i < length; i++) tiles.column[next + i] = matrix.column[from + i] - first_column;
       if (matrix.source) std::copy_n(&matrix.source[from], length, &tiles.source[next]);
       segment.start = matrix.source ? next - band.entries.begin : start;
@@ -190,11 +190,11 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
   column = new_array<uint16_t>(nnz);
   if (transposed) source = new_array<uint32_t>(nnz);
   bands = cut_bands(matrix);
-  // Twins have no registers for the widest panels, so a few chance ones are not worth having.
-  i64 twinned = 0;
-  for (i64 row = 0; row < rows; row += kTwinRows)
-    if (leads_twins(matrix, row)) twinned += kTwinRows * matrix.length(row);
-  has_twins = 4 * twinned > nnz;
+  // Row groups have no registers for the widest panels, so a few chance ones are not worth having.
+  i64 grouped = 0;
+  for (i64 row = 0; row < rows; row += kGroupRows)
+    if (starts_row_group(matrix, row)) grouped += kGroupRows * matrix.length(row);
+  has_row_groups = 4 * grouped > nnz;
   width = tile_width(columns, density_of(matrix));
   parallel_for(bands.size(), nnz < kEntriesPerThread ? bands.size() : 1, [&](i64 begin, i64 end) {
     for (i64 index = begin; index < end; index++) fill_band(matrix, bands[index], *this);

@@ -14,7 +14,7 @@ namespace sparsecl::sparse {
 constexpr int kPanelVectors = 4, kPairedPanelVectors = 8;
 // Neighbouring rows with the same columns, as in a block pattern, share their loads. Their sums fill half the
 // registers.
-constexpr int kTwinRows = kRegisters / 2 / kPanelVectors;
+constexpr int kGroupRows = kRegisters / 2 / kPanelVectors;
 // How many segments ahead a kernel fetches values, which lie apart in row-major order.
 constexpr int kLookAhead = 16;
 
@@ -25,9 +25,9 @@ struct Segment {
   uint16_t length;
 };
 
-// Its segments are `twins` in sets of kTwinRows, then `singles`.
+// Its segments are `row_groups` of kGroupRows, then `singles`.
 struct Tile {
-  int32_t first_column, twins, singles;
+  int32_t first_column, row_groups, singles;
 };
 
 // Rows whose sums stay in the second-level cache, with their non-empty tiles.
@@ -46,7 +46,7 @@ struct Tiles {
   i64 rows, columns, nnz;
   i64 width;  // of a tile: whole vectors of columns
   i64 tallest_band = 0, longest_segment = 0;
-  bool has_twins;
+  bool has_row_groups;
   std::vector<Band> bands;
   Array<uint16_t> column;  // of each entry within its tile, in the order of the segments
   // A transpose cannot read the values in place. Its segments index a copy in their own order, taken from

@@ -12,9 +12,9 @@ namespace {
 using namespace selection;
 
 // The k largest positive (or NaN) outputs so far, among others that have not been weeded out yet.
-class Leaders {
+class RunningTopK {
  public:
-  explicit Leaders(i64 k)
+  explicit RunningTopK(i64 k)
       : k_(k),
         most_(3 * k + 256),
         keys_(key_room(most_ + kLanes)),
@@ -138,18 +138,18 @@ std::vector<i64> wide_select(Buffer values, Buffer indices, Buffer weight, Buffe
       parallel_for(batch, kSynapsesPerThread / (4 * synapses + 1), [&](i64 begin, i64 end) {
         const Block block(layer.start(step) + 1, synapses * kOutputsPerSparseSynapse < layer.width());
         Firings firings(active);
-        Leaders leaders(k);
+        RunningTopK top(k);
         for (i64 row = begin; row < end; row++) {
           firings.take_active(layer, row * active, (row + 1) * active, unit, value);
-          leaders.clear();
+          top.clear();
           for (i64 first = 0; first < layer.stripes; first += step) {
             const i64 last = std::min(first + step, layer.stripes);
             block.sum(
                 layer.start(first), layer.start(last),
                 [&](auto add) { spread_block(layer, weights, firings, value, first, last, add); },
-                [&](Floats sums, i64 output) { leaders.offer(rounded<T>(sums), output); });
+                [&](Floats sums, i64 output) { top.offer(rounded<T>(sums), output); });
           }
-          if (leaders.finish(out + row * k, winners + row * k)) continue;
+          if (top.finish(out + row * k, winners + row * k)) continue;
           const std::lock_guard lock(short_rows_lock);
           short_rows.push_back(row);
         }

@@ -1,6 +1,6 @@
 // Rows with few winners. A row is cut into slices, and a peak is the largest element in one lane of one
-// slice. Peaks are folded into several leaders for each winner. The k-th largest leader is then a floor that
-// every winner reaches and few losers do, and only slices with such a peak are read again.
+// slice. Peaks are folded into several block maxima for each winner. The k-th largest of these is then a
+// floor that every winner reaches and few losers do, and only slices with such a peak are read again.
 #pragma once
 
 #include "passes.h"
@@ -19,12 +19,12 @@ inline bool has_few_winners(i64 n, i64 k) {
 template <bool kSkips>
 struct Slicing {
   i64 n, length, slices;  // the last slice takes the rest of the row
-  i64 groups;             // vectors of leaders
+  i64 groups;             // vectors of block maxima
 
-  // With g leaders, about k * k / 2g losers reach the floor.
+  // With g block maxima, about k * k / 2g losers reach the floor.
   Slicing(i64 n, i64 k) : n(n) {
-    constexpr i64 kLeadersPerWinner = 8;
-    const i64 wanted = k == 1 ? 1 : ceil_div(kLeadersPerWinner * k, kLanes);
+    constexpr i64 kMaximaPerWinner = 8;
+    const i64 wanted = k == 1 ? 1 : ceil_div(kMaximaPerWinner * k, kLanes);
     length = kSkips ? kSkippedSlice : std::max(n / wanted & -kWordBits, kShortestSlice);
     slices = n / length, groups = std::min(slices, wanted);
   }
@@ -54,12 +54,12 @@ struct Slicing {
     peaks[slices - 1] = select(kAllLanes << (i + kLanes - n), maximum(load(x + n - kLanes), peak), peak);
   }
 
-  SPARSECL_INLINE void write_leaders(const Floats* peaks, Key* keys) const {
+  SPARSECL_INLINE void write_maxima(const Floats* peaks, Key* keys) const {
     for (i64 group = 0; group < groups; group++) {
-      Floats leader = peaks[group];
+      Floats largest = peaks[group];
       for (i64 slice = group + groups; slice < slices; slice += groups)
-        leader = maximum(leader, peaks[slice]);
-      store(keys + group * kLanes, value_keys(leader));
+        largest = maximum(largest, peaks[slice]);
+      store(keys + group * kLanes, value_keys(largest));
     }
   }
 
