@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.torch_compat import foreach_mul_
+
 
 class MaskedPerceptron(nn.Module):
     """Runs a copy of `layers`, with ReLUs between, in which only `units` speak.
@@ -42,7 +44,7 @@ class MaskedPerceptron(nn.Module):
         for layer, strength in zip(self.layers, l1, strict=True):
             if strength:
                 layer.weight.grad.add_(layer.weight.sign(), alpha=strength)
-        torch._foreach_mul_([each.grad for each in self.layers.parameters()], self.trainable)
+        foreach_mul_([each.grad for each in self.layers.parameters()], self.trainable)
         optimizer.step()
 
     @torch.no_grad()

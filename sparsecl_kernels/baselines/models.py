@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
+from ..runtime.torch_compat import onednn_linear, onednn_packed
 from .sparse import csr_linear, to_csr
 
 
@@ -45,7 +46,7 @@ class PackedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear, rows: int) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
+        self.packed = onednn_packed(linear.weight.detach(), rows)
         self.bias = linear.bias
 
     @staticmethod
@@ -54,7 +55,7 @@ class PackedLinear(nn.Module):
         return x.is_cpu and x.dtype is torch.float32 and len(x) > 1 and torch.backends.mkldnn.is_available()
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+        return onednn_linear(x, self.packed, self.bias)
 
 
 def to_csr_(model: nn.Module) -> nn.Module:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ..runtime.torch_compat import foreach_mul
 from . import gates, selection
 
 
@@ -62,7 +63,7 @@ def keep_largest(layers: Sequence[Masked], scores: Sequence[Tensor], density: fl
 def snip(model: nn.Sequential, density: float, loss: Tensor) -> list[Masked]:
     layers = mask_layers(model)
     weights = [each.layer.weight for each in layers]
-    keep_largest(layers, torch._foreach_mul(torch.autograd.grad(loss, weights), weights), density)
+    keep_largest(layers, foreach_mul(torch.autograd.grad(loss, weights), weights), density)
     return layers
 
 

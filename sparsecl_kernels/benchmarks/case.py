@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..runtime.timer import Contender, time_contenders
+from ..runtime.torch_compat import tree_leaves
 
 # The relative error allowed against a rival, which has rounding errors of its own.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
+from ..runtime.torch_compat import GetAttrKey, are_transforms_active, register_pytree_node
 
 
 @dataclass(init=False, repr=False, eq=False)  # FSDP looks for tensors in dataclasses, and not in pytrees
@@ -63,7 +63,7 @@ class Winners:
 
 def bounded_indices(indices: Tensor, width: int) -> tuple[Tensor, Tensor | None]:
     """The indices, all in range. Where raising would synchronise, also which of them were not."""
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or are_transforms_active()
     if traced or not indices.is_cpu or type(indices) is not Tensor:
         bounded = indices.clamp(0, width - 1)
         return bounded, bounded != indices

@@ -9,6 +9,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..runtime.torch_compat import (
+    current_autograd_node,
+    current_backward_pass,
+    is_forward_grad_enabled,
+    next_sequence_number,
+    saved_tensors_hooks,
+)
+
 # A reentrant checkpoint leaves no trace by which to tell that it is over, so only so many calls are kept.
 _REENTRANT_CALLS = 1024
 
@@ -21,7 +29,7 @@ class _Call:
 
 def _region() -> Any:
     """What stands for the enclosing non-reentrant checkpoint, and lives as long as its graph; or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensors_hooks(True)
     return hooks[1] if hooks and hooks[1].__module__ == "torch.utils.checkpoint" else None
 
 
@@ -38,18 +46,18 @@ class Replay:
         return Replay, ()
 
     def record(self, value: Tensor) -> None:
-        call = _Call(torch.autograd._get_sequence_nr(), value)
-        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        call = _Call(next_sequence_number(), value)
+        if not is_forward_grad_enabled() and not torch.is_inference_mode_enabled():
             self._reentrant.append(call)  # inside the `forward` of an autograd function
         elif (region := _region()) is not None:
             self._regions.setdefault(region, []).append(call)
 
     def recall(self) -> Tensor | None:
         """The value of the call that is being recomputed, or None if this call is a new one."""
-        node = torch._C._current_autograd_node()
+        node = current_autograd_node()
         if node is None:
             return None
-        recomputation = torch._C._current_graph_task_id(), node._sequence_nr()
+        recomputation = current_backward_pass(), node._sequence_nr()
         if recomputation != self._recomputation:
             self._recomputation, self._pending = recomputation, deque(self._calls_behind(recomputation[1]))
         return self._pending.popleft().value if self._pending else None

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..nn.masked import MaskedLayer
 from ..nn.patterned import mode_of
 from ..runtime.checks import check_module, check_tensor
+from ..runtime.torch_compat import tree_leaves
 from ..surgery.layers import blank, form_of, obstacle, weight_shape
 from ..surgery.optimizers import hand_over
 from ..surgery.tree import named_layers, replace

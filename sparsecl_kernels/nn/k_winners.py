@@ -11,6 +11,7 @@ from ..interop.checkpointing import Replay
 from ..ops.selection import compete
 from ..runtime.checks import check_device, check_floating, check_fraction, check_integer, check_real
 from ..runtime.precision import sparing
+from ..runtime.torch_compat import are_transforms_active
 
 _STATISTICS = ("duty_cycle", "boost_strength", "rows_seen")
 
@@ -113,7 +114,7 @@ class _BoostedWinners(nn.Module):
         return x.copy_(out) if self.inplace else out
 
     def _update_duty_cycle(self, wins: Tensor, rows: int, chances: int) -> None:
-        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        if not torch.compiler.is_compiling() and are_transforms_active():
             return  # a transformed function must be pure
         window = self.rows_seen.add_(rows).clamp(max=self.duty_cycle_period).float()
         weight = window.reciprocal_().mul_(rows).clamp_(max=1)

@@ -28,6 +28,7 @@ from ..runtime.bits import word_count
 from ..runtime.checks import check_device, check_finite, check_floating
 from ..runtime.op import is_transformed
 from ..runtime.philox import checked_seed, draw_seed, random_words
+from ..runtime.torch_compat import may_autocast
 from .convolution import Convolution, convolution_settings
 from .patterned import PatternedLayer, check_entries, checked_features, current, dense_linear, linear_weight
 
@@ -297,7 +298,7 @@ class SupermaskLinear(SupermaskLayer):
 
     def _may_run_from_bits(self, x: Tensor, weight: Tensor) -> bool:
         """A CPU multiplies by the signs of seeded weights sooner than by their floats."""
-        plain = x.dtype is weight.dtype and not (weight.requires_grad or torch._C._is_any_autocast_enabled())
+        plain = x.dtype is weight.dtype and not (weight.requires_grad or may_autocast())
         return plain and x.is_cpu and weight.is_cpu and self.seed is not None and self.bias is None
 
     def extra_repr(self) -> str:

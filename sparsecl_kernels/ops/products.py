@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from ..runtime.checks import FLOAT_DTYPES, check_device, check_floating
+from ..runtime.torch_compat import may_autocast
 
 
 def operands(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "weight") -> tuple[Any, Any, Any]:
@@ -16,7 +16,7 @@ def operands(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "weight
     `name` is what the caller calls the weight.
     """
     check_floating("x", x)
-    if _is_any_autocast_enabled():
+    if may_autocast():
         check_floating(name, weight)
         if bias is not None:
             check_floating("bias", bias)

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..runtime.checks import check_module
 from ..runtime.plans import plans_of
 from ..runtime.timer import time_contenders
+from ..runtime.torch_compat import tree_leaves
 from ..runtime.units import format_bytes, format_number, format_seconds
 from ..surgery.calling import evaluating
 from ..surgery.layers import converted, form_of, is_sparse_enough, kept_weights, obstacle, stored

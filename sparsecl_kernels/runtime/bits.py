@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .torch_compat import are_transforms_active, is_tracing, may_intercept_ops
+
 WORD_BITS = 32
 
 
@@ -22,9 +24,9 @@ def full_words(count: int, device: torch.device) -> Tensor:
 
 def _numpy_can_read(tensor: Tensor) -> bool:
     """NumPy packs bits tens of times faster than torch's arithmetic, but no tracer can follow it."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or are_transforms_active():
         return False
-    traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    traced = may_intercept_ops() or is_tracing()
     return not traced and type(tensor) is Tensor and tensor.is_cpu and tensor.numel() > 0
 
 

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    DispatchKey,
-    DispatchKeySet,
-    _any_requires_grad,
-    _are_functorch_transforms_active,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import Function, _profiler_enabled, forward_ad
+from torch.autograd import Function
 from torch.compiler import is_compiling
 
 from .backend import backend_module
+from .torch_compat import (
+    HAS_DISPATCH_KEYS,
+    DispatchKey,
+    DispatchKeySet,
+    any_requires_grad,
+    are_transforms_active,
+    is_tracing,
+    may_carry_tangents,
+    may_intercept_ops,
+    may_profile,
+)
 
 NAMESPACE = "sparsecl"
 _LIBRARY = torch.library.Library(NAMESPACE, "DEF")
@@ -51,15 +54,17 @@ class Op:
         _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, _on_one_device(self.name, fake), lib=_LIBRARY)
 
-        kinds = [str(argument.type) for argument in self.overload._schema.arguments]
-        self._is_tensor = [kind in ("Tensor", "Optional[Tensor]") for kind in kinds]
-        self._takes_list = kinds[0] == "List[Tensor]"
+        kinds = [
+            argument.split()[0] for argument in schema[schema.index("(") + 1 : schema.index(")")].split(", ")
+        ]
+        self._is_tensor = [kind in ("Tensor", "Tensor?") for kind in kinds]
+        self._takes_list = kinds[0] == "Tensor[]"
 
         self._differentiable = save is not None and backward is not None
         if save is not None and backward is not None:
             torch.library.register_autograd(self.overload, backward, setup_context=save, lib=_LIBRARY)
             self._record, self._transform = self._autograd_functions(save, backward)
-            for device_key in "CPU", "CUDA":
+            for device_key in ("CPU", "CUDA") if HAS_DISPATCH_KEYS else ():
                 self._shorten_dispatch(device_key)
 
     def __call__(self, *args: Any) -> Any:
@@ -68,13 +73,13 @@ class Op:
         if is_transformed():
             # `register_autograd` refuses `torch.func`, and would drop a tangent where this raises.
             return self._transform(*args) if self._differentiable else self.overload(*args)
-        if _len_torch_dispatch_stack() or _is_tracing() or _profiler_enabled():
+        if may_intercept_ops() or is_tracing() or may_profile():
             return self.overload(*args)
 
         # The dispatcher costs more than a small kernel, so ordinary tensors go round it.
         if not _are_ordinary(args[0] if self._takes_list else compress(args, self._is_tensor)):
             return self.overload(*args)
-        if not (is_grad_enabled() and _any_requires_grad(*args)):
+        if not (is_grad_enabled() and any_requires_grad(*args)):
             return self._run(*args)
         if self._differentiable:
             return self._record(*args)
@@ -87,7 +92,7 @@ class Op:
         general = torch.library.get_kernel(self.overload, key)
         nothing_else = DispatchKeySet(getattr(DispatchKey, device_key)).add(getattr(DispatchKey, key))
 
-        def kernel(keys: DispatchKeySet, *args: Any) -> Any:
+        def kernel(keys: Any, *args: Any) -> Any:
             if keys == nothing_else and not is_grad_enabled():
                 return self._run(*args)
             return general.call_boxed(keys, *args)
@@ -130,7 +135,7 @@ class Op:
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. Not for compiled code."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_transforms_active() or may_carry_tangents()
 
 
 def _are_ordinary(tensors: Iterable[Tensor | None]) -> bool:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from .torch_compat import version_of
+
 Plan = TypeVar("Plan")
 
 # By address, since checkpointing and compiled code hand an op new tensors over the same memory.
@@ -23,7 +25,7 @@ def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings:
             index.data_ptr(),
             index.numel(),
             index.stride(),
-            0 if index.is_inference() else index._version,
+            version_of(index),
         )
     address = fingerprint[0]
     if not address:

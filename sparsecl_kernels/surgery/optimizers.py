@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from ..runtime.torch_compat import tree_leaves
 from .layers import relaid, stored
 
 Carry = Callable[[Tensor], Tensor]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..nn.sparse import SparseLinear
+from ..runtime.torch_compat import tree_map_only, without_subclasses
 from .layers import form_of
 
 
@@ -72,5 +72,5 @@ class _Deferred(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function != Tensor.dtype.__get__:  # type: ignore[attr-defined]
             args, kwargs = tree_map_only(cls, lambda deferred: deferred.build(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return function(*args, **kwargs or {})

@@ -14,6 +14,7 @@ from ...baselines import pruning as plain
 from ...methods import DPF, clamp_gates_, layerwise_l0_penalty, snip_
 from ...nn.l0 import L0Linear
 from ...profiling.profile import held_bytes
+from ...runtime.torch_compat import foreach_mul_
 from ..case import Case, Race, assert_matches
 
 _BATCH, _DENSITY = 100, 0.05
@@ -101,7 +102,7 @@ def _snip_step(widths: tuple[int, ...], device: torch.device) -> Race:
         optimizers[name].zero_grad()
         cross_entropy(out := models[name](x), labels).backward()
         if name == "masked gradients":
-            torch._foreach_mul_([weight.grad for weight in zeroed_weights], masks)
+            foreach_mul_([weight.grad for weight in zeroed_weights], masks)
         optimizers[name].step()
         return out
 

@@ -15,6 +15,7 @@ from ...formats.bit_mask import BitMask
 from ...ops.penalties import Penalty, penalised_step
 from ...runtime.bits import pack_bits, unpack_bits
 from ...runtime.checks import check_fraction, check_integer, checked_positive
+from ...runtime.torch_compat import foreach_add_
 from ..batches import Batches, accuracy
 from .base import Continual, Criterion
 from .stages import Draft, Stages, Units
@@ -169,7 +170,7 @@ class CLNP(Continual):
         """
         activities = [torch.zeros(width, device=self.device) for width in self.widths]
         for x, _ in data:
-            torch._foreach_add_(activities, self.draft.activity_sums(x, self.widths))
+            foreach_add_(activities, self.draft.activity_sums(x, self.widths))
         units, active = self._candidates(), self._active()
         best = accuracy(self._network(stages, units), validation)
         for done, depth in enumerate(reversed(range(len(units))), 1):

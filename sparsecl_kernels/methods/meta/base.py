@@ -12,6 +12,7 @@ from ...formats.winners import Winners
 from ...nn.winners import WinnersLinear
 from ...ops.selection import select_winners
 from ...runtime.checks import check_choice, check_integer, check_module, checked_positive
+from ...runtime.torch_compat import foreach_add_
 from ...surgery.calling import evaluating
 from ..batches import Batches, Data
 from .episodes import Episode, Episodes
@@ -159,7 +160,7 @@ class MetaLearner(nn.Module, ABC):
                 losses.append(cross_entropy(self(x), y))
                 grads = torch.autograd.grad(losses[-1], trained, materialize_grads=True)
                 with torch.no_grad():
-                    torch._foreach_add_(list[Tensor](trained), grads, alpha=-self.inner_lr)
+                    foreach_add_(list[Tensor](trained), grads, alpha=-self.inner_lr)
         finally:
             with torch.no_grad():
                 for parameter, start in zip(trained, starts, strict=True):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ...nn.sparse import SparseLayer
 from ...ops.sparse import sparse_linear
 from ...runtime.checks import check_finite, check_integer, check_module
+from ...runtime.torch_compat import foreach_add_
 from ...surgery.layers import form_of, stored
 from .ranking import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
@@ -41,7 +42,7 @@ def snip_(
     for each in loss if isinstance(loss, Iterable) and not hasattr(loss, "shape") else [loss]:
         if not (isinstance(each, Tensor) and each.requires_grad and each.numel() == 1):
             raise ValueError(f"loss must be a scalar with a graph, or a generator of them; got {each!r:.80}")
-        torch._foreach_add_(totals, torch.autograd.grad(each, weights, materialize_grads=True))
+        foreach_add_(totals, torch.autograd.grad(each, weights, materialize_grads=True))
     if not (any(total.any() for total in totals) and all(total.isfinite().all() for total in totals)):
         raise ValueError("loss must give the weights gradients that are finite and not all zero")
 

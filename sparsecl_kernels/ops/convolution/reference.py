@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.torch_compat import without_autocast
 from ..masked import apply_mask
 from ..sparse import gather_values, scatter_values
 from .geometry import Geometry, in_format, is_channels_last
@@ -20,7 +21,7 @@ def dense_weight(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, geometry:
 
 
 def dense_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    with torch._C._DisableAutocast():
+    with without_autocast():
         return in_format(torch.conv2d(x, weight, bias, *geometry[1:]), is_channels_last(x))
 
 

@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 
 from ...runtime.backend import chosen_backend
 from ...runtime.extension import kernels
+from ...runtime.torch_compat import has_onednn_linear, may_autocast, onednn_linear
 from ..machine import machine_of
 from ..products import check_linear_shapes, dense_product
 
@@ -17,8 +18,8 @@ def library_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.numel() * weight.shape[0] >= SMALLEST_ONEDNN_PRODUCT and _suits_onednn(x, weight):
         check_linear_shapes(x, bias, *weight.shape)  # oneDNN's op checks nothing, and crashes
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-    if x.is_cpu and not torch._C._is_any_autocast_enabled():
+        return onednn_linear(x.contiguous(), weight, bias)
+    if x.is_cpu and not may_autocast():
         return linear(x, weight, bias)
     return dense_product(x, weight, bias, False)
 
@@ -30,8 +31,4 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def has_onednn() -> bool:
-    return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
-    )
+    return torch.backends.mkl.is_available() and has_onednn_linear() and bool(torch.backends.mkldnn.enabled)

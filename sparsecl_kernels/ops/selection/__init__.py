@@ -12,7 +12,7 @@ from ...runtime.bits import word_count
 from ...runtime.checks import check_device, check_floating, check_integer, check_tensor
 from ...runtime.op import Op, new_like
 from ...runtime.precision import working_dtype
-from .reference import contest_shape
+from .reference import segment_shape
 
 
 def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -113,7 +113,7 @@ def _factors(boost: Tensor | None, x: Tensor, dim: int) -> Tensor | None:
 
 def new_k_winners(x: Tensor, start: int, stop: int, count: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The uninitialised outputs of the k-winners op."""
-    outer, n, inner = contest_shape(x, start, stop)
+    outer, n, inner = segment_shape(x, start, stop)
     bits = x.new_empty(outer, word_count(n), inner, dtype=torch.int32)
     return new_like(x), bits, x.new_empty(x.shape[start] if count else 0, dtype=torch.int64)
 

@@ -5,20 +5,20 @@ from torch import Tensor
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous, new_like
 from . import new_k_winners, new_masks, new_selection
-from .reference import contest_shape
+from .reference import segment_shape
 
 
 def k_winners(
     x: Tensor, boost: Tensor | None, k: int, start: int, stop: int, relu: bool, count: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     outputs = new_k_winners(x, start, stop, count)
-    kernels().k_winners(x.contiguous(), contiguous(boost), k, *contest_shape(x, start, stop), relu, *outputs)
+    kernels().k_winners(x.contiguous(), contiguous(boost), k, *segment_shape(x, start, stop), relu, *outputs)
     return outputs
 
 
 def keep_winners(x: Tensor, bits: Tensor, start: int, stop: int) -> Tensor:
     out = new_like(x)
-    kernels().keep_winners(x.contiguous(), bits.contiguous(), *contest_shape(x, start, stop), out)
+    kernels().keep_winners(x.contiguous(), bits.contiguous(), *segment_shape(x, start, stop), out)
     return out
 
 

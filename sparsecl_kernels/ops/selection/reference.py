@@ -14,7 +14,7 @@ from ...runtime.bits import pack_bits, unpack_bits
 from ...runtime.precision import working_dtype
 
 
-def contest_shape(x: Tensor, start: int, stop: int) -> tuple[int, int, int]:
+def segment_shape(x: Tensor, start: int, stop: int) -> tuple[int, int, int]:
     """`x` as `(outer, n, inner)`, where the n elements of dimensions `start` to `stop - 1` compete."""
     shape = tuple(x.shape)
     return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
@@ -46,20 +46,20 @@ def k_winners(
     `[o, j // 32, i]`, and spare bits are zero. With `relu`, a winner that is at most 0 is not kept.
     The counts are int64: the positive outputs at each index of dimension `start`, or empty without `count`.
     """
-    shape = contest_shape(x, start, stop)
+    shape = segment_shape(x, start, stop)
     kept = _winning(_ranks(x, boost, start).reshape(shape).mT, k)
     if relu:
         kept &= ~(x.reshape(shape).mT <= 0)
     out = torch.where(kept.mT.reshape(x.shape), x, 0).contiguous()
     counts = x.new_empty(0, dtype=torch.int64)
     if count:
-        counts = (out > 0).view(contest_shape(x, start, start + 1)).sum((0, 2))
+        counts = (out > 0).view(segment_shape(x, start, start + 1)).sum((0, 2))
     return out, pack_bits(kept.contiguous()).mT.contiguous(), counts
 
 
 def keep_winners(x: Tensor, bits: Tensor, start: int, stop: int) -> Tensor:
     """`x` where the bits of `k_winners` are set, and 0 elsewhere."""
-    kept = unpack_bits(bits.mT, contest_shape(x, start, stop)[1]).mT
+    kept = unpack_bits(bits.mT, segment_shape(x, start, stop)[1]).mT
     return torch.where(kept.reshape(x.shape), x, 0).contiguous()
 
 

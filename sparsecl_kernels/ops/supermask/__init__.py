@@ -11,6 +11,7 @@ from ...formats.mask_stack import MaskStack
 from ...runtime.checks import check_device, check_finite, check_floating, check_fraction, check_real
 from ...runtime.op import Op, new_like
 from ...runtime.precision import working_dtype
+from ...runtime.torch_compat import may_autocast
 from ..products import as_matrix, autocast, check_linear_shapes, new_output, operands
 from ..selection import topk_mask
 
@@ -80,7 +81,7 @@ def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) 
             f"got {tuple(mask.shape)} and {tuple(negative.shape)}"
         )
     check_linear_shapes(x, None, *mask.shape)
-    if torch._C._is_any_autocast_enabled():
+    if may_autocast():
         (x,) = autocast(x)
     return signed_linear(x, mask.words, negative.words, mask.shape[0], check_finite("scale", scale))
 

@@ -4,14 +4,14 @@ import math
 
 import torch
 from torch import Tensor
-from torch._C import _functorch as functorch
 
 from ...formats.mask_stack import MaskStack
+from ...runtime.torch_compat import add_batch_dim, batch_level, is_batched, unwrap_batched
 from . import stacked_linear
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and functorch.is_batchedtensor(tensor)
+    return not torch.compiler.is_compiling() and is_batched(tensor)
 
 
 def mapped_linear(x: Tensor, weight: Tensor, words: Tensor) -> Tensor:
@@ -19,9 +19,9 @@ def mapped_linear(x: Tensor, weight: Tensor, words: Tensor) -> Tensor:
 
     A registered vmap rule would do the same, at several times the cost of a small layer's kernel.
     """
-    leading, level = x.shape[:-1], functorch.maybe_get_level(words)
-    x, x_dim = functorch._unwrap_batched(x.reshape(math.prod(leading), x.shape[-1]), level)
-    words, words_dim = functorch._unwrap_batched(words, level)
+    leading, level = x.shape[:-1], batch_level(words)
+    x, x_dim = unwrap_batched(x.reshape(math.prod(leading), x.shape[-1]), level)
+    words, words_dim = unwrap_batched(words, level)
     masks = MaskStack(words.movedim(words_dim or 0, 0), weight.shape)
     out = stacked_linear(x if x_dim is None else x.movedim(x_dim, -1), weight, masks)
-    return functorch._add_batch_dim(out.view(*leading, *out.shape[1:]), len(leading) + 1, level)
+    return add_batch_dim(out.view(*leading, *out.shape[1:]), len(leading) + 1, level)

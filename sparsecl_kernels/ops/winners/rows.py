@@ -9,6 +9,7 @@ from ...runtime.backend import backend_module
 from ...runtime.checks import check_device, check_floating
 from ...runtime.extension import kernels
 from ...runtime.op import is_transformed, new_like
+from ...runtime.torch_compat import may_autocast, may_intercept_ops, unchecked_sparse_rows
 from ..products import autocast
 
 _UNITS_WORTH_A_SORTED_INDEX = 4096
@@ -20,7 +21,7 @@ def table_operands(values: Tensor, weight: Tensor, bias: Tensor | None) -> tuple
     Autocast leaves the weight as it is: a cast would read every row, and cannot pass back a sparse gradient.
     """
     dtype, cast = values.dtype, False
-    if torch._C._is_any_autocast_enabled():
+    if may_autocast():
         dtype = autocast(values.new_empty(0))[0].dtype
         cast = (
             dtype is not torch.float64
@@ -45,7 +46,7 @@ def distinct_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
     if not indices.is_cpu or type(indices) is not Tensor:
         return padded_rows(indices, units)
     count = indices.numel()
-    wrapped = is_transformed() or torch._C._len_torch_dispatch_stack()
+    wrapped = is_transformed() or may_intercept_ops()
     if units > _UNITS_WORTH_A_SORTED_INDEX * count or wrapped or backend_module(indices) != "cpu":
         return indices.unique(return_inverse=True)
     rows, slots = indices.new_empty(count), new_like(indices)
@@ -65,13 +66,4 @@ def padded_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
 def row_sparse(rows: Tensor, values: Tensor, units: int) -> Tensor:
     """A sparse `(units, features)` tensor with `values` in `rows`, like a sparse embedding's gradient."""
     # Before 2.13, `torch.sparse_coo_tensor` warns that it checks nothing, whatever it is told.
-    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
-        1,
-        1,
-        (units, values.shape[1]),
-        rows[None],
-        values,
-        dtype=values.dtype,
-        layout=torch.sparse_coo,
-        device=values.device,
-    )
+    return unchecked_sparse_rows(rows, values, (units, values.shape[1]))

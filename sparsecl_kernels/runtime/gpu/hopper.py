@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torch_compat import current_raw_stream
+
 
 @cache
 def is_hopper(device: int) -> bool:
@@ -68,7 +70,7 @@ class HopperKernel:
             driver.cuCtxPopCurrent()
 
     def __call__(self, programs: int, tensors: Sequence[Tensor | None], sizes: Sequence[int]) -> None:
-        driver, stream = self._driver, torch._C._cuda_getCurrentRawStream(self._device)
+        driver, stream = self._driver, current_raw_stream(self._device)
         # The driver takes a list of pointers to parameters. Ours is the first word, and points at the rest.
         fields = [0, *[0 if each is None else each.data_ptr() for each in tensors], *sizes]
         words = (ctypes.c_int64 * len(fields))(*fields)

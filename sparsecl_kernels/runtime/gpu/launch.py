@@ -8,6 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from ..torch_compat import current_cuda_device, current_raw_stream
+
 OPTIONS = {"enable_fp_fusion": True}  # not the default in every release
 _MOST_REMEMBERED = 1024
 
@@ -29,7 +31,7 @@ class Kernel:
             return
         if device < 0:  # the interpreter
             self.jitted[(programs,)](*args, **settings)
-        elif device == torch._C._cuda_getDevice():
+        elif device == current_cuda_device():
             self._launch(programs, device, args, settings)
         else:
             with torch.cuda.device(device):
@@ -41,7 +43,7 @@ class Kernel:
         key = tuple(traits)
         if known := self._binaries.get(key):
             run, handles, constants, _ = known
-            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *handles, *addresses, *constants)
+            run(programs, 1, 1, current_raw_stream(device), *handles, *addresses, *constants)
             return
         if len(self._binaries) >= _MOST_REMEMBERED:
             self._binaries.clear()

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..plans import Plan, plan_for
+from ..torch_compat import tree_leaves
 
 
 @dataclass

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ....runtime.gpu.launch import ceil_div, kernel
 from ....runtime.gpu.primitives import Pointer, Scalar, load_float, span
-from ..reference import contest_shape
+from ..reference import segment_shape
 
 
 @kernel("outer")
@@ -30,7 +30,7 @@ def _count_positive(
 
 
 def count_positive(counts: Tensor, x: Tensor, dim: int) -> None:
-    outer, n, inner = contest_shape(x, dim, dim + 1)
+    outer, n, inner = segment_shape(x, dim, dim + 1)
     across = 1 if inner == 1 else 8 if inner < 64 else 64
     units, deep = 64 // across, 32
     programs = ceil_div(outer, deep) * ceil_div(n, units) * ceil_div(inner, across)

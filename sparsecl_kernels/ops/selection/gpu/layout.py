@@ -15,7 +15,7 @@ from ....runtime.gpu.primitives import (
     program,
     span,
 )
-from ..reference import contest_shape
+from ..reference import segment_shape
 
 
 class Contests(NamedTuple):
@@ -31,7 +31,7 @@ class Contests(NamedTuple):
 
 def contests_of(x: Tensor, boost: Tensor | None, start: int, stop: int) -> Contests:
     boost_run = math.prod(x.shape[start + 1 : stop]) if boost is not None and boost.dim() == 1 else None
-    outer, n, inner = contest_shape(x, start, stop)
+    outer, n, inner = segment_shape(x, start, stop)
     return Contests(x.contiguous(), boost, boost_run, outer * inner, n, inner)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ....runtime.gpu.launch import ceil_div
 from ....runtime.gpu.primitives import Pointer, Scalar, Tile, left_in, load_float
+from ....runtime.torch_compat import foreach_copy_
 from .. import new_masks
 from .contests import decide
 from .keys import key_step
@@ -79,4 +80,4 @@ def _select_across(scores: list[Tensor], masks: list[Tensor], k: int, magnitude:
     parts = [
         words.narrow(0, first * tile_words, len(mask)) for first, mask in zip(firsts, masks, strict=True)
     ]
-    torch._foreach_copy_(masks, parts)
+    foreach_copy_(masks, parts)

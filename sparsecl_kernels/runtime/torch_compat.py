@@ -1,0 +1,133 @@
+"""Every private name of torch that the package uses, each with the route to take where torch lacks it.
+
+A name with no public route raises when it is called, so its loss costs one feature and not the import.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _private(path: str, otherwise: Callable[..., Any] | None = None) -> Any:
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(f"this feature needs torch.{path}, which torch {torch.__version__} lacks")
+
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise or missing
+
+
+def _perhaps() -> bool:
+    """For a check that only opens a short cut. The general route is right in either case."""
+    return True
+
+
+class _Probe(torch.autograd.Function):
+    """`torch.func` refuses a function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _probe_transforms() -> bool:
+    try:
+        _Probe.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _any_requires_grad(*args: Any) -> bool:
+    listed = (each for arg in args for each in (arg if isinstance(arg, list | tuple) else (arg,)))
+    return any(isinstance(each, Tensor) and each.requires_grad for each in listed)
+
+
+def _in_turn(method: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+    def foreach(tensors: Iterable[Tensor], others: Sequence[Tensor], **options: Any) -> list[Tensor]:
+        return [method(each, other, **options) for each, other in zip(tensors, others, strict=True)]
+
+    return foreach
+
+
+# What surrounds a call. The public forms of these cost as much as a small kernel, or do not exist.
+may_autocast = _private("_C._is_any_autocast_enabled", _perhaps)
+may_intercept_ops = _private("_C._len_torch_dispatch_stack", _perhaps)
+may_profile = _private("autograd._profiler_enabled", _perhaps)
+is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+are_transforms_active = _private("_C._are_functorch_transforms_active", _probe_transforms)
+any_requires_grad = _private("_C._any_requires_grad", _any_requires_grad)
+without_autocast = _private("_C._DisableAutocast", lambda: torch.autocast("cpu", enabled=False))
+without_subclasses = _private("_C.DisableTorchFunctionSubclass")
+DispatchKey, DispatchKeySet = _private("_C.DispatchKey"), _private("_C.DispatchKeySet")
+HAS_DISPATCH_KEYS = isinstance(DispatchKey, type) and isinstance(DispatchKeySet, type)
+
+
+def may_carry_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def version_of(tensor: Tensor) -> int:
+    """How many writes torch has counted. It counts none to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# One call for a list of tensors.
+foreach_add_ = _private("_foreach_add_", _in_turn(Tensor.add_))
+foreach_copy_ = _private("_foreach_copy_", _in_turn(Tensor.copy_))
+foreach_mul = _private("_foreach_mul", _in_turn(Tensor.mul))
+foreach_mul_ = _private("_foreach_mul_", _in_turn(Tensor.mul_))
+
+# Nested containers of tensors.
+tree_leaves = _private("utils._pytree.tree_leaves")
+tree_map_only = _private("utils._pytree.tree_map_only")
+tree_flatten = _private("utils._pytree.tree_flatten")
+tree_unflatten = _private("utils._pytree.tree_unflatten")
+register_pytree_node = _private("utils._pytree.register_pytree_node", lambda *args, **kwargs: None)
+GetAttrKey = _private("utils._pytree.GetAttrKey")
+
+# The tensors of `torch.vmap`.
+is_batched = _private("_C._functorch.is_batchedtensor", lambda tensor: False)
+batch_level = _private("_C._functorch.maybe_get_level")
+unwrap_batched = _private("_C._functorch._unwrap_batched")
+add_batch_dim = _private("_C._functorch._add_batch_dim")
+
+# Where autograd stands, by which a recomputed call finds its first run.
+saved_tensors_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+next_sequence_number = _private("autograd._get_sequence_nr")
+is_forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
+current_autograd_node = _private("_C._current_autograd_node")
+current_backward_pass = _private("_C._current_graph_task_id")
+
+# CUDA, without the Python objects that the public calls build.
+current_cuda_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
+current_raw_stream = _private(
+    "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` on oneDNN, for a plain weight or one from `onednn_packed`. It checks no shape."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def onednn_packed(weight: Tensor, batch: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, batch)
+
+
+def has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def unchecked_sparse_rows(rows: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    make = getattr(torch.ops.aten, "_sparse_coo_tensor_with_dims_and_tensors", None)
+    if make is None:
+        return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
+    return make(
+        1, 1, shape, rows[None], values, dtype=values.dtype, layout=torch.sparse_coo, device=values.device
+    )
