@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from ..formats.pattern import UNSTRUCTURED
 from ..formats.winners import Winners, check_winners
 from ..ops.dense import quick_linear
-from ..ops.fanout import fanout_product
 from ..ops.products import autocast, check_linear_shapes, operands
 from ..ops.selection import select_winners
 from ..ops.sparse import sparse_product
+from ..ops.sparse_sparse import fanout_product
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
 from .patterned import new_parameter
 from .sparse import SparseLayer

@@ -23,12 +23,12 @@ def sparse_layer(dtype=torch.float32, **options):
 
 # A layer and a batch for each route that the cost model takes by itself.
 ROUTES = {
-    "row_dots": (lambda: sparse_layer(density=0.05), 3),
+    "spmv": (lambda: sparse_layer(density=0.05), 3),
     "gaps": (lambda: sparse_layer(torch.bfloat16, density=0.4), 1),
     "row_groups": (lambda: sparse_layer(density=0.05), 29),
     "row_tiles": (lambda: sparse_layer(density=0.02), 1000),
     "blocks": (lambda: sparse_layer(torch.bfloat16, density=0.1, block=(64, 32)), 1000),
-    "squares": (lambda: sparse_layer(torch.bfloat16, density=0.1), 100),
+    "shared_tiles": (lambda: sparse_layer(torch.bfloat16, density=0.1), 100),
     "dense": (lambda: sparse_layer(torch.float16, density=0.5), 3000),
 }
 

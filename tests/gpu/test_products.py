@@ -52,10 +52,8 @@ def check_against_dense(ours, weight, mask, batch, to_dense):
 
 
 def forced(route):
-    for_gradient = route if route in ("blocks", "dense") else "sampled"
-    return mock.patch.multiple(
-        gpu.routes, product_route=lambda *_: route, sampled_route=lambda _: for_gradient
-    )
+    for_gradient = route if route in ("blocks", "dense") else "sddmm"
+    return mock.patch.multiple(gpu.routes, spmm_route=lambda *_: route, sddmm_route=lambda _: for_gradient)
 
 
 def check_route(route, mask, batch, dtype, device, block=None, layout="contiguous"):
@@ -70,9 +68,9 @@ def check_route(route, mask, batch, dtype, device, block=None, layout="contiguou
 
 
 @pytest.mark.parametrize(("batch", "dtype"), list(zip([1, 3, 37], DTYPES, strict=True)))
-@pytest.mark.parametrize("route", ["row_dots", "row_groups", "row_tiles", "dense"])
+@pytest.mark.parametrize("route", ["spmv", "row_groups", "row_tiles", "dense"])
 def test_unstructured_routes(device, route, batch, dtype):
-    batch = min(batch, 7) if route == "row_dots" else batch
+    batch = min(batch, 7) if route == "spmv" else batch
     check_route(route, skewed_mask(21, 35), batch, dtype, device, layout="offset")
 
 
@@ -91,8 +89,8 @@ def test_long_rows_stream_by_columns_or_gaps(device, batch, by_gaps):
     mask[2, 100:400] = False  # too wide a gap for a byte
     values, x = torch.randn(int(mask.sum()), device=device), torch.randn(batch, 9001, device=device)
     with (
-        mock.patch.object(gpu.routes, "product_route", return_value="row_dots"),
-        mock.patch.object(gpu.row_dots, "_gaps_pay", return_value=by_gaps),
+        mock.patch.object(gpu.routes, "spmm_route", return_value="spmv"),
+        mock.patch.object(gpu.spmv, "_gaps_pay", return_value=by_gaps),
     ):
         got = sparse_linear(x, values, Pattern.from_mask(mask).to(device))
     assert_rounded(got, exact(x) @ torch.zeros(mask.shape).double().masked_scatter(mask, exact(values)).T)
@@ -116,7 +114,7 @@ def test_blocks(device, shape, block, batch, dtype):
     check_route("blocks", block_mask(*shape, block), batch, dtype, device, block)
 
 
-@pytest.mark.parametrize("route", ["row_dots", "row_groups", "row_tiles", "blocks", "dense"])
+@pytest.mark.parametrize("route", ["spmv", "row_groups", "row_tiles", "blocks", "dense"])
 def test_overwritten_indices_stay_in_bounds(device, route):
     """An address built from these would lie far outside the process."""
     pattern = Pattern.from_mask(block_mask(32, 32, (16, 16)), (16, 16)).to(device)

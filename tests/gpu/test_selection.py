@@ -11,7 +11,7 @@ from sparsecl_kernels.functional import k_winners, select_winners, topk_mask
 from ..support import on_reference
 
 lists = pytest.importorskip("sparsecl_kernels.ops.selection.gpu.lists")
-sieve = pytest.importorskip("sparsecl_kernels.ops.selection.gpu.sieve")
+threshold_filter = pytest.importorskip("sparsecl_kernels.ops.selection.gpu.threshold_filter")
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
 SPECIALS = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-42, -1e-42, 3e38])
@@ -49,7 +49,7 @@ def test_long_rows_boost_rectify_and_stride(device):
 
 
 @pytest.mark.parametrize("fill", FILLS)
-def test_few_winners_are_found_through_groups(device, fill):
+def test_few_winners_are_found_through_block_maxima(device, fill):
     x, boost = (
         FILLS[fill]((2, 4203)).to(device),
         torch.rand(4203, device=device) if fill == "normal" else None,
@@ -70,7 +70,7 @@ def test_winners_are_listed_across_stretches(device):
 
 
 @pytest.mark.parametrize("fill", ["normal", "relu"])
-def test_candidates_are_sifted_again(device, fill):
+def test_candidates_are_filtered_again(device, fill):
     scores = [FILLS[fill]((size,)).to(device) for size in (150_000, 3, 4096, 30_001)]
     for got, want in zip(topk_mask(scores, 90_000), on_reference(topk_mask, scores, 90_000), strict=True):
         assert torch.equal(got.words, want.words)
@@ -78,17 +78,17 @@ def test_candidates_are_sifted_again(device, fill):
 
 def test_overflowing_candidates_still_give_the_exact_answer(device):
     x = torch.randn(1, 16_501, device=device).round()
-    with mock.patch.object(sieve, "_capacity", return_value=16):
+    with mock.patch.object(threshold_filter, "_capacity", return_value=16):
         assert_same(k_winners(x, 5000), on_reference(k_winners, x, 5000))
 
 
 def test_a_misleading_sample_still_gives_the_exact_answer(device):
     x = torch.randn(1, 16_501, device=device)
-    bracket = sieve._bracket
+    bracket = threshold_filter._bracket
 
     def aim_elsewhere(programs, records, source, k, size, **settings):
         bracket(programs, records, source, k // 2, size, **settings)
         records[:, 0] = k
 
-    with mock.patch.object(sieve, "_bracket", aim_elsewhere):
+    with mock.patch.object(threshold_filter, "_bracket", aim_elsewhere):
         assert_same(k_winners(x, 8000), on_reference(k_winners, x, 8000))

@@ -18,11 +18,11 @@ from ....runtime.gpu.primitives import (
     span,
 )
 from .. import new_selection
-from .contests import decide
 from .keys import to_key, to_value
-from .layout import Contests, boosted, contests_of, in_x, readable, tile_of, vector_of
+from .layout import Segments, boosted, in_x, readable, segments_of, tile_of, vector_of
+from .segments import select
 
-_GROUP = tl.constexpr(32)
+_BLOCK = tl.constexpr(32)
 
 
 @kernel("rows", "k")
@@ -66,32 +66,32 @@ def _count_stretches(counts: Pointer, bits: Pointer, words: Scalar, WORDS: tl.co
 
 
 @triton.jit
-def _ranked(source: Contests, row: Scalar, unit: Tile, VECTOR: tl.constexpr) -> Tile:
+def _ranked(source: Segments, row: Scalar, unit: Tile, VECTOR: tl.constexpr) -> Tile:
     """The values that compete, with minus infinity past the end of the row."""
     read = readable(source, unit, VECTOR)
     ranked = boosted(source, load_float(in_x(source, source.x, row, read), True), row, read, True)
     return tl.where(unit < source.n, ranked, -float("inf"))
 
 
-@kernel("groups")
-def _group_maxima(
-    maxima: Pointer, source: Contests, groups: Scalar, VECTOR: tl.constexpr, GROUPS: tl.constexpr
+@kernel("blocks")
+def _block_maxima(
+    maxima: Pointer, source: Segments, blocks: Scalar, VECTOR: tl.constexpr, BLOCKS: tl.constexpr
 ) -> None:
-    row, tile = program() // tl.cdiv(groups, GROUPS), tl.program_id(0) % tl.cdiv(groups, GROUPS)
-    group = span(tile, GROUPS)
-    keys = to_key(_ranked(source, row, span(tile, GROUPS * _GROUP), VECTOR))
-    tops = to_value(tl.max(tl.reshape(keys, (GROUPS, _GROUP)), 1))
-    tl.store(maxima + row * groups + group, tops, group < groups)
+    row, tile = program() // tl.cdiv(blocks, BLOCKS), tl.program_id(0) % tl.cdiv(blocks, BLOCKS)
+    block = span(tile, BLOCKS)
+    keys = to_key(_ranked(source, row, span(tile, BLOCKS * _BLOCK), VECTOR))
+    tops = to_value(tl.max(tl.reshape(keys, (BLOCKS, _BLOCK)), 1))
+    tl.store(maxima + row * blocks + block, tops, block < blocks)
 
 
 @kernel("k")
-def _gather_groups(
-    candidates: Pointer, source: Contests, chosen: Pointer, k: Scalar, TILE: tl.constexpr
+def _gather_blocks(
+    candidates: Pointer, source: Segments, chosen: Pointer, k: Scalar, TILE: tl.constexpr
 ) -> None:
-    tiles = tl.cdiv(k * _GROUP, TILE)
+    tiles = tl.cdiv(k * _BLOCK, TILE)
     row, place = program() // tiles, span(program() % tiles, TILE)
-    unit = tl.load(chosen + row * k + place // _GROUP, place < k * _GROUP, 0) * _GROUP + place % _GROUP
-    tl.store(candidates + row * k * _GROUP + place, _ranked(source, row, unit, 1), place < k * _GROUP)
+    unit = tl.load(chosen + row * k + place // _BLOCK, place < k * _BLOCK, 0) * _BLOCK + place % _BLOCK
+    tl.store(candidates + row * k * _BLOCK + place, _ranked(source, row, unit, 1), place < k * _BLOCK)
 
 
 @kernel("count", "n", "k")
@@ -110,7 +110,7 @@ def _trace_back(
     """Turns `indices` among candidates into units, and lists their values or, given `bits`, places them."""
     slot = span(program(), TILE)
     row, place = slot // k, tl.load(indices + slot, slot < count, 0)
-    unit = tl.load(chosen + row * k + place // _GROUP, slot < count, 0) * _GROUP + place % _GROUP
+    unit = tl.load(chosen + row * k + place // _BLOCK, slot < count, 0) * _BLOCK + place % _BLOCK
     won = load_float(x + row * n + unit, slot < count)
     kept = (slot < count) & ~(won <= 0) if RELU else slot < count
     if bits is None:
@@ -123,24 +123,24 @@ def _trace_back(
         )
 
 
-def has_few_winners(source: Contests, k: int, shortest: int) -> bool:
-    """Whether `through_groups` reads little beyond the rows once, and they are worth its launches."""
+def has_few_winners(source: Segments, k: int, shortest: int) -> bool:
+    """Whether `through_block_maxima` reads little beyond the rows once, and they are worth its launches."""
     long = source.inner == 1 and shortest <= source.n < 2**30 and source.count * source.n >= 1 << 23
-    return long and 0 < 4 * _GROUP.value * k <= source.n
+    return long and 0 < 4 * _BLOCK.value * k <= source.n
 
 
-def through_groups(source: Contests, k: int, out: Tensor, bits: Tensor | None, relu: bool) -> Tensor:
-    """The k groups of neighbours with the largest maxima hold every winner, so only they are searched.
+def through_block_maxima(source: Segments, k: int, out: Tensor, bits: Tensor | None, relu: bool) -> Tensor:
+    """The k blocks of neighbours with the largest maxima hold every winner, so only they are searched.
 
     Fills `out` with the winners' values: listed or, along with `bits`, in place among zeros. A list's indices
     are returned.
     """
-    rows, groups = source.count, ceil_div(source.n, _GROUP.value)
-    maxima = out.new_empty(rows, groups, dtype=out.dtype if source.boost is None else torch.float32)
-    _group_maxima(rows * ceil_div(groups, 64), maxima, source, groups, VECTOR=vector_of(source), GROUPS=64)
+    rows, blocks = source.count, ceil_div(source.n, _BLOCK.value)
+    maxima = out.new_empty(rows, blocks, dtype=out.dtype if source.boost is None else torch.float32)
+    _block_maxima(rows * ceil_div(blocks, 64), maxima, source, blocks, VECTOR=vector_of(source), BLOCKS=64)
     _, chosen = select_winners(maxima, None, k, False)
-    candidates = maxima.new_empty(rows, k * _GROUP.value)
-    _gather_groups(rows * ceil_div(k * _GROUP.value, 512), candidates, source, chosen, k, TILE=512)
+    candidates = maxima.new_empty(rows, k * _BLOCK.value)
+    _gather_blocks(rows * ceil_div(k * _BLOCK.value, 512), candidates, source, chosen, k, TILE=512)
     _, indices = select_winners(candidates, None, k, False)
     if bits is not None:
         out.zero_()
@@ -154,12 +154,12 @@ def select_winners(x: Tensor, boost: Tensor | None, k: int, relu: bool) -> tuple
     values, indices = new_selection(x, k)
     if not values.numel():
         return values, indices
-    source = contests_of(x, boost, x.dim() - 1, x.dim())
+    source = segments_of(x, boost, x.dim() - 1, x.dim())
     if has_few_winners(source, k, 8192):
-        return values, through_groups(source, k, values, None, relu)
+        return values, through_block_maxima(source, k, values, None, relu)
     rows, words = source.count, word_count(source.n)
     bits = x.new_empty(rows, words, dtype=torch.int32)
-    decide(source, k, bits, None, False, False)
+    select(source, k, bits, None, False, False)
 
     across = 16 if words <= 16 else 128 if words <= 128 else 1024
     deep, stretches, earlier = max(1, 128 // across), ceil_div(words, across), None

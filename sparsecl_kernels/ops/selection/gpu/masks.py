@@ -12,10 +12,10 @@ from ....runtime.gpu.launch import ceil_div
 from ....runtime.gpu.primitives import Pointer, Scalar, Tile, left_in, load_float
 from ....runtime.torch_compat import foreach_copy_
 from .. import new_masks
-from .contests import decide
 from .keys import key_step
-from .layout import contests_of
-from .sieve import TILE, mark_largest
+from .layout import segments_of
+from .segments import select
+from .threshold_filter import TILE, mark_largest
 
 # The table has a row a tensor. Each tensor starts a new tile, so a tile never spans two.
 _FIRST_TILE, _SIZE, _ADDRESS, _FIELDS = (tl.constexpr(field) for field in range(4))
@@ -63,7 +63,7 @@ def topk_mask(scores: list[Tensor], k: int, magnitude: bool) -> list[Tensor]:
     flat = [each.to(dtype).contiguous().view(-1) for each in scores if each.numel()]
     filled = [mask for mask in masks if len(mask)]
     if len(flat) == 1:
-        decide(contests_of(flat[0], None, 0, 1), k, filled[0], None, False, magnitude)
+        select(segments_of(flat[0], None, 0, 1), k, filled[0], None, False, magnitude)
     elif flat:
         _select_across(flat, filled, k, magnitude)
     return masks

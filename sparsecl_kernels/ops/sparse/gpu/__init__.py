@@ -5,10 +5,10 @@ from torch import Tensor
 from ....runtime.gpu.costs import precision_of
 from ....runtime.op import contiguous
 from ...products import as_matrix, dense_outer, dense_product, new_output, without_terms
-from . import blocks, dense, routes, row_dots, row_groups, row_tiles, sampled, squares
+from . import blocks, dense, routes, row_groups, row_tiles, sddmm, shared_tiles, spmv
 from .matrix import Matrix
 
-_BY_ROWS = {"row_dots": row_dots.product, "row_groups": row_groups.product, "row_tiles": row_tiles.product}
+_BY_ROWS = {"spmv": spmv.spmv, "row_groups": row_groups.spmm, "row_tiles": row_tiles.spmm}
 
 
 def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
@@ -32,8 +32,8 @@ def sparse_product(
         return without_terms(new_output(x, outputs), bias)
 
     flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns, x.element_size())
-    route = routes.product_route(
-        _problem(flat, outputs, matrix.nnz, tile), transposed, squares.can_multiply(x)
+    route = routes.spmm_route(
+        _problem(flat, outputs, matrix.nnz, tile), transposed, shared_tiles.can_multiply(x)
     )
     if route == "dense":
         full = matrix.nnz == matrix.rows * columns
@@ -42,9 +42,9 @@ def sparse_product(
         )
     out = new_output(x, outputs)
     if route == "blocks":
-        blocks.product(as_matrix(out), flat, values, bias, matrix, tile, transposed)
-    elif route == "squares":
-        squares.product(out, flat, values, bias, matrix, transposed)
+        blocks.spmm(as_matrix(out), flat, values, bias, matrix, tile, transposed)
+    elif route == "shared_tiles":
+        shared_tiles.spmm(out, flat, values, bias, matrix, transposed)
     else:
         _BY_ROWS[route](as_matrix(out), flat, values, bias, matrix.transposed() if transposed else matrix)
     return out
@@ -57,14 +57,14 @@ def sampled_product(
     matrix, tile = Matrix(crow, col, b.shape[1]), blocks.tile_of(block_rows, block_columns, a.element_size())
     if not (matrix.nnz and a.numel() and b.numel()):
         return a.new_zeros(matrix.nnz)
-    route = routes.sampled_route(_problem(b, matrix.rows, matrix.nnz, tile))
+    route = routes.sddmm_route(_problem(b, matrix.rows, matrix.nnz, tile))
     out = a.new_empty(matrix.nnz)
     if route == "dense":
         dense.gather(out, dense_outer(a, b), matrix)
     elif route == "blocks":
-        blocks.sampled_product(out, a, b, matrix, tile)
+        blocks.sddmm(out, a, b, matrix, tile)
     else:
-        sampled.sampled_product(out, a, b, matrix)
+        sddmm.sddmm(out, a, b, matrix)
     return out
 
 

@@ -67,7 +67,7 @@ def _pick(listed: Tile, index: Scalar) -> Scalar:
 
 
 @kernel("batch")
-def _block_product(
+def _block_spmm(
     out: Pointer,
     x: Pointer,
     values: Pointer,
@@ -117,7 +117,7 @@ def _block_product(
 
 
 @kernel("batch")
-def _block_gradient(
+def _block_sddmm(
     out: Pointer,
     a: Pointer,
     b: Pointer,
@@ -174,7 +174,7 @@ def _is_fast(x: Tensor, matrix: Matrix) -> bool:
     return x.element_size() == 2 and matrix.columns % 16 == 0 and matrix.rows % 16 == 0
 
 
-def product(
+def spmm(
     out: Tensor,
     x: Tensor,
     values: Tensor,
@@ -187,7 +187,7 @@ def product(
     tile_outputs, tile_inputs = tile[::-1] if transposed else tile
     across = ceil_div(outputs, tile_outputs)
     samples = 256 if _is_fast(x, matrix) and batch * across >= 256 * 256 else 64
-    _block_product(
+    _block_spmm(
         across * ceil_div(batch, samples),
         *(out, x.contiguous(), values, bias, *matrix.plan(_lists, *tile, transposed), batch, inputs, outputs),
         TRANSPOSED=transposed,
@@ -201,11 +201,11 @@ def product(
     )
 
 
-def sampled_product(out: Tensor, a: Tensor, b: Tensor, matrix: Matrix, tile: tuple[int, int]) -> None:
+def sddmm(out: Tensor, a: Tensor, b: Tensor, matrix: Matrix, tile: tuple[int, int]) -> None:
     height = tile[0]
     entries = tile_for(matrix.nnz // (height * 256), 128, 256) if _is_fast(a, matrix) else 64
     pieces = matrix.plan(_pieces, height, entries)
-    _block_gradient(
+    _block_sddmm(
         len(pieces.band),
         *(out, a.contiguous(), b.contiguous(), matrix.col, *pieces, len(a), matrix.rows, matrix.columns),
         ALIGN=_alignment(matrix),

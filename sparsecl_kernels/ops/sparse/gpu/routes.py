@@ -13,10 +13,10 @@ from ....runtime.gpu.costs import (
     size_of,
 )
 from ....runtime.gpu.launch import ceil_div, tile_for
-from . import row_dots, row_groups, squares
+from . import row_groups, shared_tiles, spmv
 from .blocks import SMALLEST_SIDE
 from .row_tiles import tile_shape
-from .sampled import SAMPLES
+from .sddmm import SAMPLES
 
 _LARGEST_SCRATCH = 1 << 28  # elements; past it, a dense copy must be in proportion to the non-zeros
 
@@ -60,8 +60,8 @@ def _blocks(p: Problem) -> float:
 
 
 def _by_rows(p: Problem, transposed: bool) -> float:
-    """`row_dots` or `row_groups`, which read the values where they lie."""
-    grouped, samples = p.batch > row_dots.LARGEST_BATCH, tile_for(p.batch, 1, row_groups.MOST_SAMPLES)
+    """`spmv` or `row_groups`, which read the values where they lie."""
+    grouped, samples = p.batch > spmv.LARGEST_BATCH, tile_for(p.batch, 1, row_groups.MOST_SAMPLES)
     strips = ceil_div(p.batch, samples)
     sharing = 2 if grouped and strips == 1 else 1
     an_entry = (p.size + 2) / MEMORY_BYTES + (samples - 1) * p.size / CACHE_BYTES / sharing
@@ -81,17 +81,17 @@ def _row_tiles(p: Problem) -> float:
     return around + max(p.nnz * strips * a_step, in_turn)
 
 
-def _squares(p: Problem) -> float:
+def _shared_tiles(p: Problem) -> float:
     if p.nnz >= 2**31 or p.elements > 512 * p.nnz:  # the plan has 32-bit offsets, and grows with the elements
         return float("inf")
-    samples, splits = squares.variant_for(p.batch, p.inputs, p.outputs, p.nnz, False)[:2]
-    blocks = splits * ceil_div(p.outputs, squares.SIDE) * ceil_div(p.batch, samples)
-    in_turn = ceil_div(blocks, MULTIPROCESSORS) * ceil_div(p.inputs, squares.SIDE * splits)
+    samples, splits = shared_tiles.variant_for(p.batch, p.inputs, p.outputs, p.nnz, False)[:2]
+    blocks = splits * ceil_div(p.outputs, shared_tiles.SIDE) * ceil_div(p.batch, samples)
+    in_turn = ceil_div(blocks, MULTIPROCESSORS) * ceil_div(p.inputs, shared_tiles.SIDE * splits)
     overlap = 0.8 if blocks > MULTIPROCESSORS and samples > 64 else 1  # one multiplies as another scatters
     return 2 * LAUNCH + in_turn * overlap * (0.5 + samples / 155 + 5 * p.nnz / p.elements)
 
 
-def _sampled(p: Problem) -> float:
+def _sddmm(p: Problem) -> float:
     strips, filled = ceil_div(p.batch, SAMPLES), min(p.batch, SAMPLES) / SAMPLES
     sharing = max(1.0, (512 * p.nnz / p.elements) ** 0.5)
     a_step = max(1.2e-5, 2 * SAMPLES * p.size / CACHE_BYTES / sharing) * max(filled, 0.3)
@@ -100,18 +100,18 @@ def _sampled(p: Problem) -> float:
 
 
 @lru_cache(maxsize=4096)
-def product_route(p: Problem, transposed: bool, has_squares: bool) -> str:
+def spmm_route(p: Problem, transposed: bool, has_shared_tiles: bool) -> str:
     costs = {
-        "row_dots" if p.batch <= row_dots.LARGEST_BATCH else "row_groups": _by_rows(p, transposed),
+        "spmv" if p.batch <= spmv.LARGEST_BATCH else "row_groups": _by_rows(p, transposed),
         "row_tiles": _row_tiles(p),
         "blocks": _blocks(p),
-        "squares": _squares(p) if has_squares else float("inf"),
+        "shared_tiles": _shared_tiles(p) if has_shared_tiles else float("inf"),
         "dense": _dense(p),
     }
     return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(maxsize=4096)
-def sampled_route(p: Problem) -> str:
-    costs = {"sampled": _sampled(p), "blocks": _blocks(p), "dense": _dense(p)}
+def sddmm_route(p: Problem) -> str:
+    costs = {"sddmm": _sddmm(p), "blocks": _blocks(p), "dense": _dense(p)}
     return min(costs, key=costs.__getitem__)

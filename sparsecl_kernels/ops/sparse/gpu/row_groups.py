@@ -1,4 +1,4 @@
-"""The product for a middling batch: neighbouring rows advance in step, and share activations in cache."""
+"""SpMM for a middling batch: neighbouring rows advance in step, and share activations in cache."""
 
 import triton
 import triton.language as tl
@@ -71,7 +71,7 @@ def _tile_shape(rows: int, batch: int) -> tuple[int, int]:
     return tile_for(rows * ceil_div(batch, samples) // 192, 8, 64), samples
 
 
-def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
+def spmm(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
     together, samples = _tile_shape(matrix.rows, len(x))
     _row_groups(
         ceil_div(len(x), samples) * ceil_div(matrix.rows, together),

@@ -1,4 +1,4 @@
-"""The product for a large batch: a program walks many rows in step, so that they share activations in cache.
+"""SpMM for a large batch: a program walks many rows in step, so that they share activations in cache.
 
 Rows are sorted by length, and entries laid out in jagged diagonals: every row's first, then every row's
 second, and so on. A step's entries are then one contiguous load, and skewed rows need no padding.
@@ -128,7 +128,7 @@ def tile_shape(rows: int, batch: int, element_size: int) -> tuple[int, int]:
     return most if ceil_div(rows, most) * ceil_div(batch, samples) >= 128 else most // 8, samples
 
 
-def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
+def spmm(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
     plan, rows, nnz = matrix.plan(_diagonals), matrix.rows, matrix.nnz
     pairs = values.new_empty(nnz, dtype=torch.int64)
     _pack(ceil_div(nnz, _PACKED), pairs, values, matrix.source, plan.entry, plan.column, nnz, TILE=_PACKED)

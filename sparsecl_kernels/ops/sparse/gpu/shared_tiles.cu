@@ -1,8 +1,8 @@
-// The half-precision product on Hopper's tensor cores. A block rebuilds one 128x128 square of the weight
+// The half-precision product on Hopper's tensor cores. A block rebuilds one 128x128 tile of the weight
 // after another in shared memory, so no dense weight crosses the memory bus. Triton cannot scatter to shared
 // memory.
 //
-// squares.py defines the capitals, and describes the plan.
+// shared_tiles.py defines the capitals, and describes the plan.
 
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -18,7 +18,7 @@ struct Arguments {
 };
 
 constexpr int kSide = 128, kThreads = 256;
-// Tensor cores read a square as two panels of 64 columns, whose lines are swizzled in pieces of 16 bytes.
+// Tensor cores read a tile as two panels of 64 columns, whose lines are swizzled in pieces of 16 bytes.
 constexpr u32 kLine = 128, kWeightPanel = kSide * kLine, kInputPanel = SAMPLES * kLine;
 constexpr u32 kOperands = 2 * kWeightPanel + 2 * kInputPanel;
 constexpr int kSumsPitch = kSide + 4;  // keeps a warp's sums in different banks
@@ -128,27 +128,27 @@ __device__ void finish(float (&sums)[SAMPLES / 2], const Arguments& a, i64 first
   if (SPLITS > 1) synchronise_cluster();  // the others may still be reading our sums
 }
 
-// While one square is multiplied, the next one's values and the places of the one after are on their way.
+// While one tile is multiplied, the next one's values and the places of the one after are on their way.
 extern "C" __global__ void __cluster_dims__(SPLITS, 1, 1) __launch_bounds__(kThreads, BLOCKS)
-    square_product(const Arguments a) {
+    shared_tile_spmm(const Arguments a) {
   const int bands = (a.outputs + kSide - 1) / kSide, steps = (a.inputs + kSide - 1) / kSide;
   const int split = blockIdx.x % SPLITS, band = blockIdx.x / SPLITS % bands;
   const int first = i64(steps) * split / SPLITS, last = i64(steps) * (split + 1) / SPLITS;
   const i64 first_sample = i64(blockIdx.x / SPLITS / bands) * SAMPLES;
 
-  const auto square = [&](int step) {
+  const auto tile = [&](int step) {
     return TRANSPOSED ? i64(step) * bands + band : i64(band) * steps + step;
   };
   const auto shifts = [&](int step) {
     return reinterpret_cast<int*>(shared + kOperands) + (step & 1) * kSide;
   };
   const auto span_of = [&](int step) {
-    const int* at = a.starts + square(step);
+    const int* at = a.starts + tile(step);
     return step < last ? Span{__ldg(at), __ldg(at + 1)} : Span{};
   };
   const auto fetch_shifts = [&](int step) {
     if (step < last && threadIdx.x < kSide / 4)
-      copy_ahead(shifts(step) + 4 * threadIdx.x, a.shifts + square(step) * kSide + 4 * threadIdx.x, true);
+      copy_ahead(shifts(step) + 4 * threadIdx.x, a.shifts + tile(step) * kSide + 4 * threadIdx.x, true);
   };
   const auto prepare = [&](int step) {
     const u32 line = threadIdx.x / 16, column = threadIdx.x % 16 * 8;
@@ -181,7 +181,7 @@ extern "C" __global__ void __cluster_dims__(SPLITS, 1, 1) __launch_bounds__(kThr
 
   for (int step = first;; ++step) {
     span.scatter(values, places);
-    while (span.end - span.start > TURNS * kThreads) {  // an unusually full square
+    while (span.end - span.start > TURNS * kThreads) {  // an unusually full tile
       span.start += TURNS * kThreads;
       span.load_places(places, a);
       span.load_values(values, places, a, shifts(step));

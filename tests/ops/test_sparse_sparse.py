@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.ops.fanout import fanout_product
+from sparsecl_kernels.ops.sparse_sparse import fanout_product
 
 from ..support import assert_rounded, dtypes, exact, layouts, relaid, seeds
 

@@ -11,7 +11,7 @@ from sparsecl_kernels.runtime.gpu import hopper
 
 from .test_products import check_route, gpu, skewed_mask
 
-squares = gpu.squares
+shared_tiles = gpu.shared_tiles
 on_hopper = pytest.mark.skipif(
     not (torch.cuda.is_available() and hopper.is_hopper(0)), reason="needs a Hopper GPU"
 )
@@ -21,21 +21,21 @@ def test_the_plan_puts_each_value_where_tensor_cores_read_it():
     mask = skewed_mask(261, 150)
     mask[128:256, :128] = False
     pattern = Pattern.from_mask(mask)
-    starts, shifts, places = gpu.Matrix(pattern.crow, pattern.col, 150).plan(squares.lay_out)
+    starts, shifts, places = gpu.Matrix(pattern.crow, pattern.col, 150).plan(shared_tiles.lay_out)
 
     entry = torch.arange(pattern.nnz)
-    square, places = torch.bucketize(entry, starts, right=True) - 1, places.long()
+    tile, places = torch.bucketize(entry, starts, right=True) - 1, places.long()
     panel, line, piece, within = places // 16384, places // 128 % 128, places // 16 % 8, places % 16 // 2
-    row, column = square // 2 * 128 + line, square % 2 * 128 + panel * 64 + (piece ^ line % 8) * 8 + within
-    source = entry + shifts[square * 128 + line]
+    row, column = tile // 2 * 128 + line, tile % 2 * 128 + panel * 64 + (piece ^ line % 8) * 8 + within
+    source = entry + shifts[tile * 128 + line]
     assert source.sort().values.equal(entry)
     assert torch.stack([row, column]).equal(pattern.indices()[:, source])
 
 
-@pytest.mark.parametrize("samples", squares.MOST_TURNS)
+@pytest.mark.parametrize("samples", shared_tiles.MOST_TURNS)
 def test_the_fullest_variants_neither_spill_nor_stall_the_tensor_cores(samples):
     pytest.importorskip("cuda.bindings")
-    variant = squares.variant_for(samples, 4096, 4096, 4096**2, samples in (32, 128))
+    variant = shared_tiles.variant_for(samples, 4096, 4096, 4096**2, samples in (32, 128))
     _, log = hopper.compiled(variant.source(torch.float16 if samples == 64 else torch.bfloat16))
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64  # none with NVRTC 13.0
     assert "serialized" not in log
@@ -51,7 +51,7 @@ def test_random_layers_equal_the_dense_product(seed):
     mask = skewed_mask(rows, columns) & (torch.rand(rows, columns) < draw.choice([0.02, 0.3, 1]))
     mask[128:256, :256], mask[1, 0] = False, True
     dtype = draw.choice([torch.bfloat16, torch.float16])
-    check_route("squares", mask, batch, dtype, "cuda", layout="offset")
+    check_route("shared_tiles", mask, batch, dtype, "cuda", layout="offset")
 
 
 @on_hopper
@@ -60,5 +60,5 @@ def test_overwritten_indices_stay_in_bounds():
     crow, col = (torch.randint(-(2**31), 2**31, (count,), device="cuda").int() for count in (301, 9000))
     x, values = torch.randn(5, 300, device="cuda").half(), torch.randn(9000, device="cuda").half()
     for transposed in False, True:
-        squares.product(out := torch.empty_like(x), x, values, None, gpu.Matrix(crow, col, 300), transposed)
+        shared_tiles.spmm(out := torch.empty_like(x), x, values, None, gpu.Matrix(crow, col, 300), transposed)
         assert out.isfinite().all()

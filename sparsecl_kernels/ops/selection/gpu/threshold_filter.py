@@ -132,7 +132,7 @@ def _reaching(values: Tile, tile: Scalar, bound: Scalar, STEP: tl.constexpr) -> 
 
 
 @kernel("tiles")
-def _sift_elements(
+def _filter_elements(
     bits: Pointer,
     level: Level,
     source: Source,
@@ -160,7 +160,7 @@ def _sift_elements(
 
 
 @kernel("words")
-def _sift_candidates(
+def _filter_candidates(
     bits: Pointer, level: Level, source: Level, words: Scalar, STEP: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     blocks = tl.cdiv(source.capacity, BLOCK)
@@ -263,11 +263,11 @@ def mark_largest(
         return Level(records, ranks, capacity)
 
     level = bracketed(source, read, size, k / size)
-    _sift_elements(rows * tiles, bits, level, source, words, tiles, READ=read, STEP=step)
+    _filter_elements(rows * tiles, bits, level, source, words, tiles, READ=read, STEP=step)
     while level.capacity > _HELD:
         before, level = level, bracketed(level, None, level.capacity, 0.5)
         blocks = ceil_div(before.capacity, 2048)
-        _sift_candidates(rows * blocks, bits, level, before, words, STEP=step, BLOCK=2048, num_warps=8)
+        _filter_candidates(rows * blocks, bits, level, before, words, STEP=step, BLOCK=2048, num_warps=8)
     held = 2048 if level.capacity <= 2048 else _HELD
     _finish(
         rows,

@@ -1,4 +1,4 @@
-"""The product for a batch of 1 to 8, which bytes bound: a program streams one compressed row."""
+"""SpMV, for a batch of 1 to 8, which bytes bound: a program streams one compressed row."""
 
 import torch
 import triton
@@ -67,7 +67,7 @@ def _stream(
 
 
 @kernel("rows", "nnz", "batch")
-def _row_dots(
+def _spmv(
     out: Pointer,
     x: Pointer,
     values: Pointer,
@@ -140,7 +140,7 @@ def _gaps_pay(matrix: Matrix, x: Tensor) -> bool:
     )
 
 
-def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
+def spmv(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:
     batch, rows, nnz = x.shape[0], matrix.rows, matrix.nnz
     samples = tile_for(batch, 1, LARGEST_BATCH)
     values = matrix.in_order(values)
@@ -151,7 +151,7 @@ def product(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix:
     warps = (
         4 if rows <= 1024 and nnz >= 4 * per_warp * rows else 1
     )  # a warp a row, unless rows are few and long
-    _row_dots(
+    _spmv(
         rows,
         *(
             out,

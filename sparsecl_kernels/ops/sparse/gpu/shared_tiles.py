@@ -1,4 +1,4 @@
-"""Unstructured weights on tensor cores: 128x128 squares of the dense matrix exist only on the chip."""
+"""Unstructured weights on tensor cores: 128x128 tiles of the dense matrix exist only on the chip."""
 
 import math
 from functools import cache, lru_cache
@@ -20,15 +20,15 @@ _THREADS = 256
 _PIECE = 8  # of the inputs, that one copy moves
 
 
-class Squares(NamedTuple):
-    """The entries listed square by square, and within a square row by row."""
+class Tiles(NamedTuple):
+    """The entries listed tile by tile, and within a tile row by row."""
 
-    starts: Tensor  # of each square's entries
-    shifts: Tensor  # for each row of each square, from an entry's position in the list to that of its value
+    starts: Tensor  # of each tile's entries
+    shifts: Tensor  # for each row of each tile, from an entry's position in the list to that of its value
     places: Tensor  # of each entry in shared memory, in bytes
 
 
-def lay_out(col: Tensor, crow: Tensor, columns: int) -> Squares:
+def lay_out(col: Tensor, crow: Tensor, columns: int) -> Tiles:
     row, column = coordinates(col, crow, columns)
     down, across = ceil_div(len(crow) - 1, SIDE), ceil_div(columns, SIDE)
     line, source = ((row // SIDE * across + column // SIDE) * SIDE + row % SIDE).sort(stable=True)
@@ -36,15 +36,15 @@ def lay_out(col: Tensor, crow: Tensor, columns: int) -> Squares:
     shifts = source[starts.clamp_max(len(col) - 1)] - starts
     # As tensor cores read it: two panels of 64 columns, whose lines are swizzled in pieces of 16 bytes.
     places = (column & 64) << 8 | (row & 127) << 7 | (column & 63) << 1 ^ (row & 7) << 4
-    return Squares(starts[::SIDE].int(), shifts.int(), places.short()[source])
+    return Tiles(starts[::SIDE].int(), shifts.int(), places.short()[source])
 
 
 class Variant(NamedTuple):
-    """What `squares.cu` is compiled for."""
+    """What `shared_tiles.cu` is compiled for."""
 
     samples: int  # that a block takes
     splits: int  # the blocks that share a band's inputs
-    turns: int  # the entries of a square that a thread loads ahead
+    turns: int  # the entries of a tile that a thread loads ahead
     blocks: int  # on a multiprocessor
     transposed: bool
 
@@ -64,7 +64,7 @@ class Variant(NamedTuple):
             "NARROW": f'"cvt.rn.{kind}.f32 %0, %1;"',
         }
         definitions = "".join(f"#define {name} {value}\n" for name, value in capitals.items())
-        return definitions + files(__package__).joinpath("squares.cu").read_text()
+        return definitions + files(__package__).joinpath("shared_tiles.cu").read_text()
 
 
 @lru_cache(maxsize=4096)
@@ -82,14 +82,14 @@ def variant_for(batch: int, inputs: int, outputs: int, nnz: int, transposed: boo
 
 @cache
 def _kernel(variant: Variant, dtype: torch.dtype, device: int) -> HopperKernel:
-    return HopperKernel(variant.source(dtype), "square_product", _THREADS, variant.shared_bytes, device)
+    return HopperKernel(variant.source(dtype), "shared_tile_spmm", _THREADS, variant.shared_bytes, device)
 
 
 def can_multiply(x: Tensor) -> bool:
     return x.element_size() == 2 and is_hopper(x.get_device())
 
 
-def product(
+def spmm(
     out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix, transposed: bool
 ) -> None:
     (batch, inputs), outputs = x.shape, out.shape[-1]

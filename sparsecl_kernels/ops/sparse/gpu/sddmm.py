@@ -1,4 +1,4 @@
-"""`(a.T @ b)[pattern]`: a program takes entries that lie close together, and walks the batch."""
+"""SDDMM, `(a.T @ b)[pattern]`: a program takes entries that lie close together, and walks the batch."""
 
 import math
 
@@ -23,7 +23,7 @@ def _patches(col: Tensor, crow: Tensor, columns: int) -> tuple[Tensor, Tensor, T
 
 
 @kernel("nnz", "rows", "columns", "strips")
-def _sampled(
+def _sddmm(
     out: Pointer,
     a: Pointer,
     b: Pointer,
@@ -49,7 +49,7 @@ def _sampled(
     tl.store(out + tl.load(entry + slot, slot < nnz), tl.sum(sums, 1), slot < nnz)
 
 
-def sampled_product(out: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> None:
+def sddmm(out: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> None:
     samples = tile_for(len(a), 4, SAMPLES)
     a, b = to_strips(a, samples), to_strips(b, samples)
     wide = max(a[0].numel(), b[0].numel()) >= 2**31
@@ -57,4 +57,4 @@ def sampled_product(out: Tensor, a: Tensor, b: Tensor, matrix: Matrix) -> None:
     settings = {"ENTRIES": entries, "SAMPLES": samples, "OFFSET": tl.int64 if wide else tl.int32}
     sizes = matrix.nnz, matrix.rows, matrix.columns, len(a)
     programs = ceil_div(matrix.nnz, entries)
-    _sampled(programs, out, a, b, *matrix.plan(_patches), *sizes, **settings, num_warps=entries // 16)
+    _sddmm(programs, out, a, b, *matrix.plan(_patches), *sizes, **settings, num_warps=entries // 16)
