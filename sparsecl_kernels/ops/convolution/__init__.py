@@ -51,7 +51,7 @@ def sparse_conv2d(
     channels, rest = divmod(columns, kernel[0] * kernel[1])
     if rest:
         raise ValueError(f"pattern must have whole kernels of {kernel} in a row; got {columns} columns")
-    batch, geometry = _prepared(x, bias, rows, channels, kernel, stride, padding, dilation, groups)
+    batch, geometry = checked_geometry(x, bias, rows, channels, kernel, stride, padding, dilation, groups)
     out = _sparse_convolution(batch, values, bias, crow, col, *geometry)
     return out if x.dim() == 4 else out[0]
 
@@ -79,12 +79,12 @@ def masked_conv2d(
     check_mask(mask, weight)
     rows, channels, *sides = weight.shape
     kernel = pair("each side of weight's kernel", sides, 1)
-    batch, geometry = _prepared(x, bias, rows, channels, kernel, stride, padding, dilation, groups)
+    batch, geometry = checked_geometry(x, bias, rows, channels, kernel, stride, padding, dilation, groups)
     out = _masked_convolution(batch, weight, bias, mask.words, bool(straight_through), *geometry)
     return out if x.dim() == 4 else out[0]
 
 
-def _prepared(
+def checked_geometry(
     x: Tensor,
     bias: Tensor | None,
     rows: int,
