@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from .gpu.cards import has_kernels
+
 BACKENDS = ("auto", "reference", "cpp", "triton")
 
 
@@ -26,7 +28,7 @@ def chosen_backend() -> str:
 def use_backend(name: str) -> Iterator[None]:
     """Runs every op in the process on one back end: "auto", "reference", "cpp" or "triton".
 
-    float64 always runs on the reference.
+    float64 always runs on the reference. "triton" also takes the kernels that have never run on a GPU.
     """
     global _chosen
     previous, _chosen = _chosen, _checked(name, "name")
@@ -36,15 +38,19 @@ def use_backend(name: str) -> Iterator[None]:
         _chosen = previous
 
 
+def _on_served_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and has_kernels(tensor.get_device())
+
+
 def backend_module(lead: torch.Tensor) -> str:
     """The module of an op's family that serves this tensor: "reference", "cpu" or "gpu"."""
     if _chosen == "reference" or lead.dtype is torch.float64:
         return "reference"
     if _chosen == "auto":
-        return "cpu" if lead.is_cpu else "gpu" if lead.is_cuda else "reference"
+        return "cpu" if lead.is_cpu else "gpu" if _on_served_gpu(lead) else "reference"
     if _chosen == "cpp" and lead.is_cpu:
         return "cpu"
-    if _chosen == "triton" and (lead.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+    if _chosen == "triton" and (_on_served_gpu(lead) or os.environ.get("TRITON_INTERPRET") == "1"):
         return "gpu"
     raise ValueError(
         f'the "{chosen_backend()}" back end cannot run a tensor on {lead.device}; "auto" runs any'

@@ -11,6 +11,7 @@ from torch.autograd import Function
 from torch.compiler import is_compiling
 
 from .backend import backend_module
+from .gpu.graphs import keep_for_graph
 from .torch_compat import (
     HAS_DISPATCH_KEYS,
     DispatchKey,
@@ -100,7 +101,10 @@ class Op:
         _LIBRARY.impl(self.name, kernel, key, with_keyset=True)
 
     def _run(self, *args: Any) -> Any:
-        module = backend_module(args[0][0] if self._takes_list else args[0])
+        lead = args[0][0] if self._takes_list else args[0]
+        if lead.is_cuda and torch.cuda.is_current_stream_capturing():
+            keep_for_graph(args)
+        module = backend_module(lead)
         implementation = self._implementations.get(module)
         if implementation is None:
             implementation = getattr(import_module(f"{self.package}.{module}"), self.name)

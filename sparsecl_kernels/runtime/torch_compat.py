@@ -109,6 +109,12 @@ current_cuda_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 current_raw_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+# Where torch cannot name the graph, its class stands in: an owner that outlives every graph.
+capturing_graph = _private("cuda.CUDAGraph.get_currently_capturing_graph", lambda: torch.cuda.CUDAGraph)
+
+# 2:4 products. The public `to_sparse_semi_structured` warns that it is a prototype, and dispatches in Python.
+cusparselt_compress = _private("_cslt_compress")
+cusparselt_mm = _private("_cslt_sparse_mm")
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

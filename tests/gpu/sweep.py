@@ -3,13 +3,17 @@
 Odd sizes and float32 come first: they need the most registers, and stand for the rest in the short check.
 """
 
+import pkgutil
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import product
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+import sparsecl_kernels as sk
 from sparsecl_kernels.formats.pattern import index_dtypes
 from sparsecl_kernels.ops.gates import gpu as gates
 from sparsecl_kernels.ops.gaussian import gpu as gaussian
@@ -20,6 +24,7 @@ from sparsecl_kernels.ops.supermask import gpu as supermask
 from sparsecl_kernels.ops.wide import gpu as wide
 from sparsecl_kernels.ops.winners import gpu as winners
 from sparsecl_kernels.runtime.bits import word_count
+from sparsecl_kernels.runtime.gpu.launch import Kernel
 
 from ..support import DTYPES
 
@@ -109,6 +114,7 @@ def call_masks(dtype):
         supermask.supermask(weight, weight, None, 0.0)
         stack = words(batch, rows * columns)
         supermask.superpose(weight, stack, meta(batch))
+        supermask.superpose(weight[:9], words(batch, 9 * columns), meta(batch))
         supermask.masked_sums(weight, weight, stack)
         supermask.stacked_linear(x, weight, stack)
         supermask.stacked_linear(meta(1, columns, batch, dtype=dtype), weight, stack)
@@ -144,12 +150,32 @@ def plan_once(plans, indices, build, *settings):
     return plans[key]
 
 
+CALLS = [call_gates, call_gaussian, call_selection, call_sparse, call_masks, call_winners]
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    args: tuple
+    settings: dict
+
+
 @mock.patch.object(sparse.matrix, "device_plan", partial(plan_once, {}))
-def call_every_op():
-    for dtype, call in product(
-        DTYPES, [call_gates, call_gaussian, call_selection, call_sparse, call_masks, call_winners]
-    ):
-        call(dtype)
-    with float32_as("tf32"):
-        call_sparse(torch.float32)
-        call_masks(torch.float32)
+def every_launch(backend, dtypes=DTYPES):
+    launches = []
+
+    def record(kernel, programs, *args, **settings):
+        launches.extend([Launch(kernel, args, settings)] if programs else [])
+
+    with sk.use_backend(backend), mock.patch.object(Kernel, "__call__", record):
+        for dtype, call in product(dtypes, CALLS):
+            call(dtype)
+        with float32_as("tf32"):
+            call_sparse(torch.float32)
+            call_masks(torch.float32)
+    return launches
+
+
+def every_kernel():
+    names = [each.name for each in pkgutil.walk_packages(sk.__path__, "sparsecl_kernels.")]
+    modules = [import_module(name) for name in names if "gpu" in name.split(".")]
+    return {each for module in modules for each in vars(module).values() if isinstance(each, Kernel)}

@@ -12,7 +12,7 @@ SETTINGS = {"TRITON_INTERPRET": "0", "TRITON_STORE_BINARY_ONLY": "1"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_launch_configuration_fits_the_device(capability):
+def test_every_kernel_compiles_fits_and_launches(capability):
     # In a process of its own, since kernels that were defined for the interpreter cannot be compiled.
     finished = subprocess.run(
         [sys.executable, "-m", "tests.gpu.offline", str(capability)],

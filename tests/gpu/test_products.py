@@ -53,7 +53,7 @@ def check_against_dense(ours, weight, mask, batch, to_dense):
 
 def forced(route):
     for_gradient = route if route in ("blocks", "dense") else "sddmm"
-    return mock.patch.multiple(gpu.routes, spmm_route=lambda *_: route, sddmm_route=lambda _: for_gradient)
+    return mock.patch.multiple(gpu.routes, spmm_routes=lambda *_: [route], sddmm_route=lambda _: for_gradient)
 
 
 def check_route(route, mask, batch, dtype, device, block=None, layout="contiguous"):
@@ -89,7 +89,7 @@ def test_long_rows_stream_by_columns_or_gaps(device, batch, by_gaps):
     mask[2, 100:400] = False  # too wide a gap for a byte
     values, x = torch.randn(int(mask.sum()), device=device), torch.randn(batch, 9001, device=device)
     with (
-        mock.patch.object(gpu.routes, "spmm_route", return_value="spmv"),
+        mock.patch.object(gpu.routes, "spmm_routes", return_value=["spmv"]),
         mock.patch.object(gpu.spmv, "_gaps_pay", return_value=by_gaps),
     ):
         got = sparse_linear(x, values, Pattern.from_mask(mask).to(device))

@@ -2,18 +2,23 @@
 
 import random
 import re
+from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 
 from sparsecl_kernels import Pattern
+from sparsecl_kernels.functional import sparse_linear
 from sparsecl_kernels.runtime.gpu import hopper
+from sparsecl_kernels.runtime.gpu.cards import H100
 
 from .test_products import check_route, gpu, skewed_mask
 
 shared_tiles = gpu.shared_tiles
 on_hopper = pytest.mark.skipif(
-    not (torch.cuda.is_available() and hopper.is_hopper(0)), reason="needs a Hopper GPU"
+    not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)),
+    reason="needs a Hopper GPU",
 )
 
 
@@ -35,11 +40,24 @@ def test_the_plan_puts_each_value_where_tensor_cores_read_it():
 @pytest.mark.parametrize("samples", shared_tiles.MOST_TURNS)
 def test_the_fullest_variants_neither_spill_nor_stall_the_tensor_cores(samples):
     pytest.importorskip("cuda.bindings")
-    variant = shared_tiles.variant_for(samples, 4096, 4096, 4096**2, samples in (32, 128))
+    variant = shared_tiles.variant_for(H100, samples, 4096, 4096, 4096**2, samples in (32, 128))
     _, log = hopper.compiled(variant.source(torch.float16 if samples == 64 else torch.bfloat16))
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64  # none with NVRTC 13.0
     assert "serialized" not in log
     assert (variant.shared_bytes + 1024) * variant.blocks <= 228 * 1024
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("error", [RuntimeError, ModuleNotFoundError])
+def test_the_next_route_serves_if_nvrtc_fails(device, error):
+    x = torch.arange(3, dtype=torch.float16, device=device)
+    with (
+        mock.patch.object(shared_tiles, "HopperKernel", side_effect=error("no NVRTC")),
+        mock.patch.object(shared_tiles, "_load", cache(shared_tiles._load.__wrapped__)),
+        mock.patch.object(gpu.routes, "spmm_routes", return_value=["shared_tiles", "dense"]),
+        pytest.warns(UserWarning, match="slower route.*no NVRTC"),
+    ):
+        assert sparse_linear(x, x, Pattern.from_mask(torch.eye(3, device=device) > 0)).tolist() == [0, 1, 4]
 
 
 @on_hopper

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...formats.pattern import entry_rows
 from ...runtime.precision import working_dtype
-from ..products import as_matrix, new_output
+from ..products import as_matrix, dense_outer, dense_product, new_output
 
 _TERMS_AT_ONCE = 1 << 20
 
@@ -14,6 +14,11 @@ _TERMS_AT_ONCE = 1 << 20
 def _by_feature(x: Tensor) -> Tensor:
     """`(width, batch)`, in the dtype of the sums."""
     return as_matrix(x).T.to(working_dtype(x)).contiguous()
+
+
+def _is_quicker_dense(x: Tensor, crow: Tensor, col: Tensor, columns: int) -> bool:
+    """As on a GPU that has no kernels here, if a dense copy is in proportion to the entries."""
+    return not x.is_cpu and 0 < (len(crow) - 1) * columns <= 256 * len(col)
 
 
 def _runs(nnz: int, batch: int) -> Iterator[slice]:
@@ -32,6 +37,8 @@ def sparse_product(
     block_columns: int,
     transposed: bool,
 ) -> Tensor:
+    if _is_quicker_dense(x, crow, col, columns):
+        return dense_product(x, scatter_values(values, crow, col, columns), bias, transposed)
     row, col = entry_rows(crow, len(col)), col.long()
     source, target, width = (row, col, columns) if transposed else (col, row, len(crow) - 1)
     inputs = _by_feature(x)
@@ -46,6 +53,8 @@ def sparse_product(
 def sampled_product(
     a: Tensor, b: Tensor, crow: Tensor, col: Tensor, block_rows: int, block_columns: int
 ) -> Tensor:
+    if _is_quicker_dense(a, crow, col, b.shape[-1]):
+        return gather_values(dense_outer(a, b), crow, col)
     row, col = entry_rows(crow, len(col)), col.long()
     out = a.new_empty(len(col))
     a, b = _by_feature(a), _by_feature(b)

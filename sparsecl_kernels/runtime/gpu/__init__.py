@@ -1,1 +1,1 @@
-"""What the Triton back ends share. Nothing outside them imports it, so Triton loads on first use."""
+"""What the GPU back ends share. Only they import the modules that need Triton, so it loads on first use."""

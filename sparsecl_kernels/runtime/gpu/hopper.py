@@ -5,26 +5,11 @@ NVRTC and its Python bindings come with torch's CUDA wheels, so no toolkit is ne
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..torch_compat import current_raw_stream
-
-
-@cache
-def is_hopper(device: int) -> bool:
-    """Whether these kernels can run on the device with this index, which is negative off a GPU."""
-    return (
-        device >= 0
-        and torch.version.cuda is not None
-        and torch.cuda.get_device_capability(device) == (9, 0)
-        and find_spec("cuda") is not None
-        and find_spec("cuda.bindings") is not None
-    )
 
 
 def _checked(status: Any, *results: Any) -> Any:

@@ -12,6 +12,8 @@ from ..torch_compat import current_cuda_device, current_raw_stream
 
 OPTIONS = {"enable_fp_fusion": True}  # not the default in every release
 _MOST_REMEMBERED = 1024
+# A remembered launch calls Triton's internals, so only releases that tests/gpu has passed on get one.
+_KNOWS_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 class Kernel:
@@ -22,6 +24,8 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
+        family = function.__module__.removeprefix("sparsecl_kernels.").removeprefix("ops.").partition(".")[0]
+        self.name = f"{family}.{function.__name__.removeprefix('_')}"  # as `proven.py` lists it
         self.jitted = triton.jit(function, do_not_specialize=varying)
         self._binaries: dict[Hashable, tuple[Any, ...]] = {}
 
@@ -48,6 +52,8 @@ class Kernel:
         if len(self._binaries) >= _MOST_REMEMBERED:
             self._binaries.clear()
         binary = self.jitted[(programs,)](*args, **settings, **OPTIONS)
+        if not _KNOWS_LAUNCHER:
+            return
         # The launcher as Inductor calls it, without Triton's hooks. Holding the binary keeps it loaded.
         handles = binary.function, binary.packed_metadata, None, None, None
         constants = [settings[name] for name in self.jitted.arg_names[len(args) :]]
@@ -76,6 +82,13 @@ def _addresses(args: tuple[Any, ...], traits: list[Any]) -> tuple[Any, ...]:
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
     """Decorates a kernel. `varying` names the integers whose value should never cause a new compilation."""
     return lambda function: Kernel(function, varying)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, at an address that suits loads of 16 bytes."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def ceil_div(count: int, step: int) -> int:

@@ -2,17 +2,28 @@
 
 from torch import Tensor
 
+from ....runtime.gpu.cards import card_of
 from ....runtime.gpu.costs import precision_of
 from ....runtime.op import contiguous
 from ...products import as_matrix, dense_outer, dense_product, new_output, without_terms
-from . import blocks, dense, routes, row_groups, row_tiles, sddmm, shared_tiles, spmv
+from . import blocks, dense, routes, row_groups, row_tiles, sddmm, shared_tiles, spmv, two_four
 from .matrix import Matrix
 
 _BY_ROWS = {"spmv": spmv.spmv, "row_groups": row_groups.spmm, "row_tiles": row_tiles.spmm}
 
 
 def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
-    return routes.Problem(x.shape[0], x.shape[1], outputs, nnz, tile, precision_of(x.dtype))
+    card, (batch, inputs) = card_of(x.get_device()), x.shape
+    return routes.Problem(card, batch, inputs, outputs, nnz, tile, precision_of(x.dtype))
+
+
+def _is_open(route: str, x: Tensor, matrix: Matrix, transposed: bool) -> bool:
+    """What the sizes alone cannot tell."""
+    if route == "row_groups":
+        return row_groups.takes(x.shape[0])
+    if route == "shared_tiles":
+        return shared_tiles.loads(x, matrix, transposed)
+    return route != "two_four" or two_four.is_two_four(matrix, transposed)
 
 
 def sparse_product(
@@ -32,9 +43,11 @@ def sparse_product(
         return without_terms(new_output(x, outputs), bias)
 
     flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns, x.element_size())
-    route = routes.spmm_route(
-        _problem(flat, outputs, matrix.nnz, tile), transposed, shared_tiles.can_multiply(x)
-    )
+    ranked = routes.spmm_routes(_problem(flat, outputs, matrix.nnz, tile), transposed)
+    route = next(each for each in ranked if _is_open(each, flat, matrix, transposed))
+    if route == "two_four":
+        out = two_four.multiply(flat, two_four.compress(values, matrix, transposed), bias)
+        return out.resize_(*x.shape[:-1], outputs)  # autograd would refuse writes to a view
     if route == "dense":
         full = matrix.nnz == matrix.rows * columns
         return dense_product(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ....runtime.gpu.launch import ceil_div, kernel, tile_for
 from ....runtime.gpu.primitives import Pointer, Scalar, Source, Tile, load_float, program, span
+from ....runtime.gpu.proven import may_run
 from .matrix import Matrix, row_bounds, within
 from .strips import to_strips
 
@@ -69,6 +70,10 @@ def _tile_shape(rows: int, batch: int) -> tuple[int, int]:
     """A program's rows and samples: as many rows as leave every multiprocessor a program."""
     samples = tile_for(batch, 16, MOST_SAMPLES)
     return tile_for(rows * ceil_div(batch, samples) // 192, 8, 64), samples
+
+
+def takes(batch: int) -> bool:
+    return batch <= MOST_SAMPLES or may_run("sparse.row_groups in strips")
 
 
 def spmm(out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix) -> None:

@@ -1,17 +1,18 @@
 """Unstructured weights on tensor cores: 128x128 tiles of the dense matrix exist only on the chip."""
 
 import math
+import warnings
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ....runtime.gpu.costs import MULTIPROCESSORS
-from ....runtime.gpu.hopper import HopperKernel, is_hopper
-from ....runtime.gpu.launch import ceil_div, tile_for
+from ....runtime.gpu.cards import Card, card_of
+from ....runtime.gpu.hopper import HopperKernel
+from ....runtime.gpu.launch import aligned, ceil_div, tile_for
 from .matrix import Matrix, coordinates, offsets_of
 
 SIDE = 128
@@ -68,36 +69,44 @@ class Variant(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def variant_for(batch: int, inputs: int, outputs: int, nnz: int, transposed: bool) -> Variant:
+def variant_for(card: Card, batch: int, inputs: int, outputs: int, nnz: int, transposed: bool) -> Variant:
     samples = tile_for(batch, 16, 128)
     usual = min(SIDE, inputs) * min(SIDE, outputs) * nnz / (inputs * outputs)
     turns = math.ceil((usual + 3 * math.sqrt(usual)) / _THREADS)
     turns = min(2 if turns <= 2 else 4 * ceil_div(turns, 4), MOST_TURNS[samples])
     blocks = 4 if samples == 16 and turns <= 8 else 2
     # Clusters of more than two are slow unless there is room to spare.
-    room = blocks * MULTIPROCESSORS // (ceil_div(outputs, SIDE) * ceil_div(batch, samples))
+    room = blocks * card.multiprocessors // (ceil_div(outputs, SIDE) * ceil_div(batch, samples))
     most = min(room if blocks == 4 or room < 4 else room // 2, ceil_div(inputs, SIDE), 8)
     return Variant(samples, 1 << (max(most, 1).bit_length() - 1), turns, blocks, transposed)
 
 
 @cache
-def _kernel(variant: Variant, dtype: torch.dtype, device: int) -> HopperKernel:
-    return HopperKernel(variant.source(dtype), "shared_tile_spmm", _THREADS, variant.shared_bytes, device)
+def _load(variant: Variant, dtype: torch.dtype, device: int) -> HopperKernel | None:
+    try:
+        return HopperKernel(variant.source(dtype), "shared_tile_spmm", _THREADS, variant.shared_bytes, device)
+    except (ImportError, RuntimeError) as error:  # NVRTC is missing, or newer than the driver
+        warnings.warn(
+            f"sparse products take a slower route, as their Hopper kernel did not load: {error}", stacklevel=1
+        )
+        return None
 
 
-def can_multiply(x: Tensor) -> bool:
-    return x.element_size() == 2 and is_hopper(x.get_device())
+def _variant(x: Tensor, matrix: Matrix, transposed: bool) -> Variant:
+    outputs = matrix.columns if transposed else matrix.rows
+    return variant_for(card_of(x.get_device()), x.shape[0], x.shape[1], outputs, matrix.nnz, transposed)
+
+
+def loads(x: Tensor, matrix: Matrix, transposed: bool) -> bool:
+    """Whether the kernel for this product compiles and loads."""
+    return _load(_variant(x, matrix, transposed), x.dtype, x.get_device()) is not None
 
 
 def spmm(
     out: Tensor, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Matrix, transposed: bool
 ) -> None:
-    (batch, inputs), outputs = x.shape, out.shape[-1]
-    variant = variant_for(batch, inputs, outputs, matrix.nnz, transposed)
-    if inputs % _PIECE:
-        x = pad(x, (0, -inputs % _PIECE)).contiguous()
-    elif x.data_ptr() % 16 or not x.is_contiguous():
-        x = x.clone(memory_format=torch.contiguous_format)
+    (batch, inputs), outputs, variant = x.shape, out.shape[-1], _variant(x, matrix, transposed)
+    x = aligned(pad(x, (0, -inputs % _PIECE)) if inputs % _PIECE else x)
     programs = variant.splits * ceil_div(outputs, SIDE) * ceil_div(batch, variant.samples)
-    tensors = out, x, values, bias, *matrix.plan(lay_out)
-    _kernel(variant, x.dtype, x.get_device())(programs, tensors, (*x.shape, outputs))
+    launch = cast(HopperKernel, _load(variant, x.dtype, x.get_device()))
+    launch(programs, (out, x, values, bias, *matrix.plan(lay_out)), (*x.shape, outputs))

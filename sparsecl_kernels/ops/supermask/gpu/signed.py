@@ -20,6 +20,7 @@ from ....runtime.gpu.primitives import (
     program,
     span,
 )
+from ....runtime.gpu.proven import may_run
 from ....runtime.gpu.sums import finish_sums, partial_sums
 from ...products import as_matrix, dense_product, new_output
 from .elementwise import signed_weight
@@ -140,7 +141,8 @@ def _signed_vector(
 def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scale: float) -> Tensor:
     flat = as_matrix(x)
     (batch, inputs), parts = flat.shape, 3 if x.dtype is torch.float32 else 1
-    if not flat.numel() or not outputs or batch > _LARGEST_BATCH[precision_of(x.dtype)]:
+    fits = batch * parts <= _TILES[1][0]["SAMPLES"] or may_run("supermask.signed_product in strips")
+    if not (flat.numel() and outputs and fits) or batch > _LARGEST_BATCH[precision_of(x.dtype)]:
         weight = signed_weight(x, words, negative, outputs * inputs, scale)
         return dense_product(x, weight.view(outputs, inputs), None, False)
 

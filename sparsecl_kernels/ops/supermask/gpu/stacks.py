@@ -22,6 +22,7 @@ from ....runtime.gpu.primitives import (
     span,
     unpack_words,
 )
+from ....runtime.gpu.proven import may_run
 from ....runtime.gpu.sums import finish_sums, partial_sums
 from ....runtime.op import contiguous, new_like
 
@@ -188,7 +189,7 @@ def terms_by_bit(weight: Tensor, grad: Tensor | None) -> Tensor:
 def superpose(weight: Tensor, stack: Tensor, alpha: Tensor) -> Tensor:
     out, count = new_like(weight), weight.numel()
     tensors = out, weight.contiguous(), stack.contiguous(), alpha.contiguous()
-    if len(stack) > 64 and count < _FILLS_A_GPU:
+    if len(stack) > 64 and count < _FILLS_A_GPU and may_run(_superpose_across.name):
         _superpose_across(ceil_div(count, 64), *tensors, count, len(stack), TASKS=128, WORDS=2, num_warps=8)
         return out
     bits, lanes = 16 if len(stack) > 16 else 4, 4 * _WARP  # with few tasks, the output's traffic is the work

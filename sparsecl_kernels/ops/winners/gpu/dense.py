@@ -46,6 +46,9 @@ def _pick(
     tl.store(out + at, load_float(rows + at // k * units + unit, at < count) + spoilt, at < count)
 
 
+KERNELS = _place.name, _narrow.name, _pick.name
+
+
 def _rows(values: Tensor, indices: Tensor, units: int, splits: bool) -> Tensor:
     batch, k = values.shape
     rows = values.new_zeros(batch, units, dtype=torch.float32)

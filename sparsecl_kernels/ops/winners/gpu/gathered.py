@@ -5,9 +5,11 @@ from torch import Tensor
 
 from ....runtime.gpu.launch import ceil_div, kernel
 from ....runtime.gpu.primitives import Pointer, Scalar, load_float, program, span
+from ....runtime.gpu.proven import may_run
 from .indices import buckets, load_bucketed, load_units
 
 _BUSY_WARPS = 2048  # with fewer, a GPU waits on each one's loads
+_SHARED_SUMS = "winners.sums shared among warps"
 
 
 @kernel("k", "units")
@@ -100,7 +102,8 @@ def _sum_buckets(
 
 def _tile(sums: int, terms: int, features: int) -> dict[str, int]:
     """A warp takes a few rows, 16 bytes a thread of each where it can. Many warps share a rare, long sum."""
-    warps = 8 if sums * ceil_div(features, 256) < _BUSY_WARPS and terms > 32 else 1
+    rare = sums * ceil_div(features, 256) < _BUSY_WARPS and terms > 32
+    warps = 8 if rare and may_run(_SHARED_SUMS) else 1
     across = 4 if features <= 16 else 64 if features <= 128 or warps > 1 else 256
     return {"WINNERS": min(1024 // across, 32) * warps, "FEATURES": across, "num_warps": warps}
 
@@ -120,7 +123,7 @@ def product(
 def dots(out: Tensor, a: Tensor, indices: Tensor, weight: Tensor) -> None:
     (batch, k), (units, features) = indices.shape, weight.shape
     tile = _tile(batch, 0, features)
-    if batch * k < 4 * _BUSY_WARPS and features > 1024:
+    if batch * k < 4 * _BUSY_WARPS and features > 1024 and may_run(_SHARED_SUMS):
         tile = {"WINNERS": 2, "FEATURES": 2048, "num_warps": 4}
     programs = batch * ceil_div(k, tile["WINNERS"])
     _dot_rows(programs, out, a.contiguous(), indices, weight.contiguous(), k, units, features, **tile)
