@@ -15,8 +15,17 @@ from setuptools import setup
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 INSTRUCTION_SETS = {"baseline": []}
+# Only the kernels that multiply integers are built again for these.
+INT8_EXTENSIONS = {}
+INT8_SOURCES = ["int8/*.cpp", "attention/*.cpp", "epilogue.cpp", "exported.cpp", "module.cpp", "parallel.cpp"]
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
+    INT8_EXTENSIONS = {
+        "avx_vnni": [*AVX2, "-mavxvnni"],
+        "avx512_vnni": [*AVX512, "-mavx512vnni", "-mavx512vbmi"],
+    }
+elif sysconfig.get_platform() == "linux-aarch64":  # on macOS, the baseline has the dot product
+    INT8_EXTENSIONS = {"dotprod": ["-march=armv8.2-a+dotprod"]}
 
 LINK = ["-lgomp", "-pthread", "-Wl,--version-script=csrc/exports.map"] if sys.platform == "linux" else []
 # CPython's own -fwrapv keeps the compiler from widening 32-bit loop counters.
@@ -30,10 +39,10 @@ if os.environ.get("SPARSECL_SANITIZE"):
     LINK += SANITIZE
 
 
-def extension(name, flags):
+def extension(name, flags, sources=("**/*.cpp",)):
     return Pybind11Extension(
         f"sparsecl_kernels._cpu_{name}",
-        sorted(map(str, Path("csrc").rglob("*.cpp"))),
+        sorted(str(path) for pattern in sources for path in Path("csrc").glob(pattern)),
         depends=sorted(map(str, Path("csrc").rglob("*.h"))),
         include_dirs=["csrc"],
         define_macros=[("SPARSECL_MODULE", f"_cpu_{name}")],
@@ -55,6 +64,9 @@ class BuildApart(build_ext):
 
 with ParallelCompile("MAX_JOBS"):
     setup(
-        ext_modules=[extension(name, flags) for name, flags in INSTRUCTION_SETS.items()],
+        ext_modules=[
+            *(extension(name, flags) for name, flags in INSTRUCTION_SETS.items()),
+            *(extension(name, flags, INT8_SOURCES) for name, flags in INT8_EXTENSIONS.items()),
+        ],
         cmdclass={"build_ext": BuildApart},
     )

@@ -3,6 +3,26 @@
 
 #include "binding.h"
 
+template <>
+struct pybind11::detail::type_caster<sparsecl::Opaque> {
+  PYBIND11_TYPE_CASTER(sparsecl::Opaque, const_name("object"));
+
+  // Its address differs in each module, so a build refuses another build's objects.
+  static constexpr char kName[] = "sparsecl";
+
+  bool load(handle source, bool) {
+    if (!PyCapsule_CheckExact(source.ptr()) || PyCapsule_GetName(source.ptr()) != kName) return false;
+    value = *static_cast<sparsecl::Opaque*>(PyCapsule_GetPointer(source.ptr(), kName));
+    return true;
+  }
+
+  static handle cast(const sparsecl::Opaque& source, return_value_policy, handle) {
+    return PyCapsule_New(new sparsecl::Opaque(source), kName, [](PyObject* capsule) {
+      delete static_cast<sparsecl::Opaque*>(PyCapsule_GetPointer(capsule, kName));
+    });
+  }
+};
+
 namespace sparsecl {
 namespace {
 
@@ -47,6 +67,7 @@ std::string annotation(int) { return "int"; }
 std::string annotation(i64) { return "int"; }
 std::string annotation(double) { return "float"; }
 std::string annotation(Buffer) { return "torch.Tensor | None"; }
+std::string annotation(const Opaque&) { return "object"; }
 std::string annotation(Exported::Instance instance) {
   return py::detail::clean_type_id(instance.type->name());
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <typeinfo>
 #include <utility>
 #include <variant>
@@ -11,6 +12,23 @@
 #include "buffer.h"
 
 namespace sparsecl {
+
+// An object that Python only keeps and hands back, so that its class needs no binding.
+struct Opaque {
+  std::shared_ptr<const void> object;
+  const std::type_info* type = nullptr;
+
+  template <class T>
+  static Opaque of(T value) {
+    return {std::make_shared<T>(std::move(value)), &typeid(T)};
+  }
+
+  template <class T>
+  const T& as() const {
+    require(type == &typeid(T), "a kernel got an object of the wrong kind");
+    return *static_cast<const T*>(object.get());
+  }
+};
 
 // A static instance adds a kernel to the module. It runs on torch's threads, without the GIL.
 class Exported {
@@ -21,8 +39,8 @@ class Exported {
     void* address;
   };
   using Argument = std::variant<bool, int, i64, float, double, Buffer, std::array<i64, 3>, std::array<i64, 5>,
-                                std::vector<i64>, std::vector<float>, std::vector<Buffer>, Instance>;
-  using Result = std::variant<std::monostate, bool, i64, float, double, std::vector<i64>>;
+                                std::vector<i64>, std::vector<float>, std::vector<Buffer>, Opaque, Instance>;
+  using Result = std::variant<std::monostate, bool, i64, float, double, std::vector<i64>, Opaque>;
 
   template <class Returned, class... Parameters>
   Exported(const char* name, Returned (*kernel)(Parameters...))

@@ -1,5 +1,10 @@
 // The Python module: gathers every file's exports and turns tensors into buffers.
 #include <sys/mman.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -47,6 +52,24 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+// The further builds of the int8 kernels that this CPU runs, and "amx_int8", which is left to a library.
+std::vector<std::string> int8_extensions() {
+  std::vector<std::string> names;
+#ifdef __x86_64__
+  const size_t general = instruction_sets().size();
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  if (general > 1 && eax >> 4 & 1) names.push_back("avx_vnni");
+  if (general > 2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi"))
+    names.push_back("avx512_vnni");
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  if (general > 2 && edx >> 25 & 1) names.push_back("amx_int8");
+#elif defined(HWCAP_ASIMDDP)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.push_back("dotprod");
+#endif
+  return names;
+}
+
 }  // namespace
 
 Exports::Exports(void (*add)(py::module_&)) { exporters().push_back(add); }
@@ -83,5 +106,6 @@ PYBIND11_MODULE(SPARSECL_MODULE, module) {
   using namespace sparsecl;
   torch = new Torch;
   module.def("instruction_sets", instruction_sets, "The instruction sets that this CPU runs, best last.");
+  module.def("int8_extensions", int8_extensions, "Its instructions for products of bytes.");
   for (const auto add : exporters()) add(module);
 }

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
 else:
     Kernels = ModuleType
 
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+# What `SPARSECL_ISA` may name, worst first. Every kernel is built for baseline, avx2 and avx512, and the
+# int8 ones for the others too, except AMX, which is left to a library.
+CAPS = ("baseline", "dotprod", "avx2", "avx_vnni", "avx512", "avx512_vnni", "amx_int8")
 
-_cap = os.environ.get("SPARSECL_ISA") or INSTRUCTION_SETS[-1]
+_cap = os.environ.get("SPARSECL_ISA") or CAPS[-1]
 
 
 def _load(name: str) -> Kernels:
@@ -37,9 +39,28 @@ def available_instruction_sets() -> list[str]:
 
 def instruction_set() -> str:
     """The one in use: the best available that `SPARSECL_ISA` allows."""
-    if _cap not in INSTRUCTION_SETS:
-        raise ValueError(f"SPARSECL_ISA must be one of {', '.join(INSTRUCTION_SETS)}; got {_cap!r}")
-    return available_instruction_sets()[: INSTRUCTION_SETS.index(_cap) + 1][-1]
+    return _allowed(available_instruction_sets())[-1]
+
+
+def available_int8_instruction_sets() -> list[str]:
+    """The builds of the int8 kernels that this CPU runs, best last."""
+    names = available_instruction_sets() + _load("baseline").int8_extensions()
+    return [name for name in CAPS[:-1] if name in names]
+
+
+def int8_instruction_set() -> str:
+    """The one that the int8 kernels use."""
+    return _allowed(available_int8_instruction_sets())[-1]
+
+
+def has_amx() -> bool:
+    return "amx_int8" in _allowed(_load("baseline").int8_extensions())
+
+
+def _allowed(names: list[str]) -> list[str]:
+    if _cap not in CAPS:
+        raise ValueError(f"SPARSECL_ISA must be one of {', '.join(CAPS)}; got {_cap!r}")
+    return [name for name in names if CAPS.index(name) <= CAPS.index(_cap)]
 
 
 @cache
@@ -48,13 +69,21 @@ def kernels() -> Kernels:
     return _load(instruction_set())
 
 
+@cache
+def int8_kernels() -> Kernels:
+    """The best build of the kernels that multiply integers. It may hold no others."""
+    return _load(int8_instruction_set())
+
+
 @contextmanager
 def cap_instruction_set(name: str) -> Iterator[None]:
     global _cap
     previous, _cap = _cap, name
     kernels.cache_clear()
+    int8_kernels.cache_clear()
     try:
         yield
     finally:
         _cap = previous
         kernels.cache_clear()
+        int8_kernels.cache_clear()

@@ -4,6 +4,7 @@ Each token is quantised to 256 levels that span its own values and zero. A token
 gives NaN in every output. Results have the dtype of `x`, whatever autocast says.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +12,18 @@ import torch
 from torch import Tensor
 
 from ...formats.int8_weight import Int8Weight
+from ...runtime.backend import backend_module
 from ...runtime.checks import check_device, check_floating, check_tensor
+from ...runtime.extension import int8_kernels
 from ...runtime.op import Op
+from ...runtime.torch_compat import any_requires_grad
 from ..convolution import Size, checked_geometry
 from ..convolution.geometry import Geometry, pair
 from ..epilogue import activation_code, check_residual
 from ..products import new_output
+from . import cpu
+
+_MOST_SHAPES = 4096  # that a prepared product remembers
 
 
 class Norm(NamedTuple):
@@ -47,10 +54,7 @@ def int8_linear(
     >>> int8_linear(torch.randn(5, 32), weight, activation="relu").shape
     torch.Size([5, 8])
     """
-    check_floating("x", x)
-    layer, rows, columns = _flat_layer("weight", weight, bias, x)
-    ends = _flat_ends(x, columns, rows, residual, norm_before, norm_after)
-    return _linear(x, *layer, activation_code(activation), *ends)
+    return _linear(*_linear_arguments(x, weight, bias, activation, residual, norm_before, norm_after))
 
 
 def int8_feed_forward(
@@ -72,13 +76,8 @@ def int8_feed_forward(
     `up` has twice as many outputs as `down` has inputs, and `down` takes
     `activation(first half) * second half`.
     """
-    check_floating("x", x)
-    first, hidden, columns = _flat_layer("up", up, up_bias, x)
-    second, rows, inputs = _flat_layer("down", down, down_bias, x)
-    if hidden != (expected := 2 * inputs if gated else inputs):
-        raise ValueError(f"up must have {expected} outputs for the {inputs} inputs of down; got {hidden}")
-    ends = _flat_ends(x, columns, rows, residual, norm_before, norm_after)
-    return _feed_forward(x, *first, *second, activation_code(activation), bool(gated), *ends)
+    options = activation, gated, residual, norm_before, norm_after
+    return _feed_forward(*_feed_forward_arguments(x, up, up_bias, down, down_bias, *options))
 
 
 def int8_conv2d(
@@ -100,6 +99,82 @@ def int8_conv2d(
     `(out, in / groups * kernel height * kernel width)`, with no `input_scales`. A 1x1 kernel with one group
     and no padding quantises each pixel by itself, and any other each image.
     """
+    sizes = stride, padding, dilation, groups
+    out = _convolution(*_convolution_arguments(x, weight, kernel_size, bias, *sizes, activation, residual))
+    return out if x.dim() == 4 else out[0]
+
+
+def prepared(product: Callable[..., Tensor], *arguments: Any, **options: Any) -> Callable[..., Tensor]:
+    """`product`, one of the three above, as a function of `(x, residual=None)` that checks each shape once.
+
+    It is for eager calls on ordinary tensors. Prepare it again after changing any of its tensors.
+    """
+    flatten, bind = _STAGES[product]
+    given = inspect.signature(product).bind(None, *arguments, **options)
+    given.apply_defaults()
+    launches: dict[Any, cpu.Launch] = {}
+
+    def call(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if backend_module(x) == "cpu" and not (torch.is_grad_enabled() and any_requires_grad(x, residual)):
+            key = x.shape, None if residual is None else residual.shape, int8_kernels()
+            if key in launches:
+                return launches[key](x, residual)
+            flat = flatten(**given.arguments | {"x": x, "residual": residual})
+            if flat[0] is x and len(launches) < _MOST_SHAPES:
+                return launches.setdefault(key, bind(*flat))(x, residual)
+        return product(x, *arguments, residual=residual, **options)
+
+    return call
+
+
+def _linear_arguments(
+    x: Tensor,
+    weight: Int8Weight,
+    bias: Any,
+    activation: Any,
+    residual: Any,
+    norm_before: Any,
+    norm_after: Any,
+) -> tuple[Any, ...]:
+    check_floating("x", x)
+    layer, rows, columns = _flat_layer("weight", weight, bias, x)
+    ends = _flat_ends(x, columns, rows, residual, norm_before, norm_after)
+    return (x, *layer, activation_code(activation), *ends)
+
+
+def _feed_forward_arguments(
+    x: Tensor,
+    up: Int8Weight,
+    up_bias: Any,
+    down: Int8Weight,
+    down_bias: Any,
+    activation: Any,
+    gated: Any,
+    residual: Any,
+    norm_before: Any,
+    norm_after: Any,
+) -> tuple[Any, ...]:
+    check_floating("x", x)
+    first, hidden, columns = _flat_layer("up", up, up_bias, x)
+    second, rows, inputs = _flat_layer("down", down, down_bias, x)
+    if hidden != (expected := 2 * inputs if gated else inputs):
+        raise ValueError(f"up must have {expected} outputs for the {inputs} inputs of down; got {hidden}")
+    ends = _flat_ends(x, columns, rows, residual, norm_before, norm_after)
+    return (x, *first, *second, activation_code(activation), bool(gated), *ends)
+
+
+def _convolution_arguments(
+    x: Tensor,
+    weight: Int8Weight,
+    kernel_size: Size,
+    bias: Any,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+    groups: int,
+    activation: Any,
+    residual: Any,
+) -> tuple[Any, ...]:
     check_floating("x", x)
     (*layer, input_scales, bias), rows, columns = _flat_layer("weight", weight, bias, x)
     if input_scales is not None:
@@ -112,16 +187,7 @@ def int8_conv2d(
     if residual is not None:
         check_residual(residual, x, (*x.shape[:-3], rows, *geometry.output_size(batch.shape)))
         residual = residual if x.dim() == 4 else residual[None]
-    out = _convolution(batch, *layer, bias, activation_code(activation), residual, *geometry)
-    return out if x.dim() == 4 else out[0]
-
-
-def prepared(product: Callable[..., Tensor], *arguments: Any, **options: Any) -> Callable[..., Tensor]:
-    """`product`, one of the three above, as a function of `(x, residual=None)` with the least work a call.
-
-    It is for eager calls without gradients. Prepare it again after changing any of its tensors.
-    """
-    return lambda x, residual=None: product(x, *arguments, residual=residual, **options)
+    return (batch, *layer, bias, activation_code(activation), residual, *geometry)
 
 
 def _check_vector(name: str, value: Tensor | None, length: int, x: Tensor) -> None:
@@ -230,3 +296,8 @@ _convolution = Op(
     _save,
     _backward,
 )
+_STAGES: dict[Callable[..., Tensor], tuple[Callable[..., tuple[Any, ...]], Callable[..., cpu.Launch]]] = {
+    int8_linear: (_linear_arguments, cpu.bind_linear),
+    int8_feed_forward: (_feed_forward_arguments, cpu.bind_feed_forward),
+    int8_conv2d: (_convolution_arguments, cpu.bind_convolution),
+}

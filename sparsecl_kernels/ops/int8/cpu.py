@@ -1,6 +1,122 @@
-"""The int8 products."""
+"""The int8 products on the C++ kernels, which work in float32.
 
-from .reference import int8_convolution as int8_convolution
-from .reference import int8_feed_forward as int8_feed_forward
+Each `bind_` function takes its op's arguments, and gives the op as a function of an `x` and a residual with
+the same shapes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.buffers import recycled_empty
+from ...runtime.extension import Kernels, int8_kernels
+from ...runtime.plans import plan_for
+from ..convolution.geometry import Geometry
+from . import reference
 from .reference import int8_gradient as int8_gradient
-from .reference import int8_linear as int8_linear
+
+Launch = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def _pack_dense(values: Tensor, extension: Kernels, *sizes: int) -> object:
+    return extension.int8_plan(values.contiguous().view(torch.uint8), None, None, *sizes)
+
+
+def _pack_sparse(values: Tensor, crow: Tensor, col: Tensor, extension: Kernels, *sizes: int) -> object:
+    indices = crow.long().contiguous(), col.int().contiguous()
+    return extension.int8_plan(values.contiguous().view(torch.uint8), *indices, *sizes)
+
+
+def _plan(values: Tensor, crow: Tensor | None, col: Tensor | None, *sizes: int) -> object:
+    """`sizes` are the rows, then the channels, taps, run and groups of `Patch` in csrc/int8/plan.h."""
+    if crow is None or col is None:
+        return plan_for((values,), _pack_dense, int8_kernels(), *sizes)
+    return plan_for((values, crow, col), _pack_sparse, int8_kernels(), *sizes)
+
+
+def _floats(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).contiguous()
+
+
+def _layer(
+    columns: int, values: Tensor, crow: Any, col: Any, scales: Tensor, *vectors: Any
+) -> tuple[Any, ...]:
+    plan = _plan(values, crow, col, scales.numel(), columns, 1, 1, 1)
+    return plan, _floats(scales), _floats(vectors[0]), _floats(vectors[1])
+
+
+def _norm(weight: Tensor | None, bias: Tensor | None, eps: float | None, centered: bool) -> tuple[Any, ...]:
+    return (0, None, None, 0.0) if eps is None else (1 + centered, _floats(weight), _floats(bias), eps)
+
+
+def _launch(kernel: Callable[..., None], shape: tuple[int, ...], *settings: Any) -> Launch:
+    def launch(x: Tensor, residual: Tensor | None) -> Tensor:
+        out = recycled_empty(*shape)
+        kernel(_floats(x), _floats(residual), out, *settings)
+        return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+    return launch
+
+
+def _in_torch(op: Callable[..., Tensor], arguments: tuple[Any, ...], place: int) -> Launch:
+    """For an op whose residual is at that place among its `arguments`."""
+    return lambda x, residual: op(x, *arguments[:place], residual, *arguments[place + 1 :])
+
+
+def bind_linear(x: Tensor, *arguments: Any) -> Launch:
+    *leading, columns = x.shape
+    if not (columns and (rows := arguments[3].numel())):
+        return _in_torch(reference.int8_linear, arguments, 7)
+    settings = (
+        *_layer(columns, *arguments[:6]),
+        arguments[6],
+        *_norm(*arguments[8:12]),
+        *_norm(*arguments[12:]),
+    )
+    return _launch(int8_kernels().int8_linear, (*leading, rows), *settings)
+
+
+def bind_feed_forward(x: Tensor, *arguments: Any) -> Launch:
+    *leading, columns = x.shape
+    activation, gated = arguments[12:14]
+    hidden, rows = arguments[3].numel() // (1 + gated), arguments[9].numel()
+    if not (columns and hidden and rows):
+        return _in_torch(reference.int8_feed_forward, arguments, 14)
+    layers = *_layer(columns, *arguments[:6]), *_layer(hidden, *arguments[6:12])
+    settings = *layers, activation, gated, *_norm(*arguments[15:19]), *_norm(*arguments[19:])
+    return _launch(int8_kernels().int8_feed_forward, (*leading, rows), *settings)
+
+
+def bind_convolution(x: Tensor, *arguments: Any) -> Launch:
+    values, crow, col, scales, bias, activation, _, *sizes = arguments
+    kernel, stride, padding, dilation, groups = geometry = Geometry(*sizes)
+    (images, channels, *sides), rows = x.shape, scales.numel()
+    run = kernel[1] if dilation[1] == 1 else 1
+    plan = _plan(values, crow, col, rows, channels, kernel[0] * kernel[1], run, groups)
+    axes = zip(sides, kernel, stride, padding, dilation, strict=True)
+    shape = images, *geometry.output_size(x.shape), rows
+    launch = _launch(
+        int8_kernels().int8_convolution, shape, plan, _floats(scales), _floats(bias), activation, *axes
+    )
+
+    def channels_last(x: Tensor, residual: Tensor | None) -> Tensor:
+        residual = None if residual is None else residual.permute(0, 2, 3, 1)
+        return launch(x.permute(0, 2, 3, 1), residual).permute(0, 3, 1, 2)
+
+    return channels_last
+
+
+def int8_linear(x: Tensor, *arguments: Any) -> Tensor:
+    return bind_linear(x, *arguments)(x, arguments[7])
+
+
+def int8_feed_forward(x: Tensor, *arguments: Any) -> Tensor:
+    return bind_feed_forward(x, *arguments)(x, arguments[14])
+
+
+def int8_convolution(x: Tensor, *arguments: Any) -> Tensor:
+    return bind_convolution(x, *arguments)(x, arguments[6])
