@@ -131,15 +131,22 @@ def test_the_epilogue_adds_then_activates(build, activation):
 @pytest.mark.parametrize("centered", [True, False])
 def test_norms_on_both_sides(build, centered):
     weight, x = float_weight(150, 75, 0.2, True), torch.randn(21, 75) + 3
-    before, after = Norm(torch.randn(75), None, 0.1, centered), Norm(torch.randn(150), torch.randn(150), 0.2, centered)
+    before, after = (
+        Norm(torch.randn(75), None, 0.1, centered),
+        Norm(torch.randn(150), torch.randn(150), 0.2, centered),
+    )
 
     def normalized(x, norm):
-        plain = (functional.layer_norm if centered else functional.rms_norm)(x, x.shape[-1:], norm.weight, eps=norm.eps)
+        plain = (functional.layer_norm if centered else functional.rms_norm)(
+            x, x.shape[-1:], norm.weight, eps=norm.eps
+        )
         return plain if norm.bias is None else plain + norm.bias
 
     plain = int8_linear(normalized(x, before), weight)
     assert relative_error(int8_linear(x, weight, norm_before=before), plain) < 1e-3
-    torch.testing.assert_close(int8_linear(x, weight, norm_after=after), normalized(int8_linear(x, weight), after))
+    torch.testing.assert_close(
+        int8_linear(x, weight, norm_after=after), normalized(int8_linear(x, weight), after)
+    )
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -148,7 +155,9 @@ def test_a_feed_forward_is_its_two_products(build, gated, samples, density):
     up, down = float_weight(450 * (1 + gated), 210, density, True), float_weight(210, 450, density, True)
     biases, x = (torch.randn(up.shape[0]), torch.randn(210)), torch.randn(samples, 210)
     norms = {"norm_before": Norm(centered=False), "norm_after": Norm(torch.randn(210))}
-    got = int8_feed_forward(x, up, biases[0], down, biases[1], activation="silu", gated=gated, residual=x, **norms)
+    got = int8_feed_forward(
+        x, up, biases[0], down, biases[1], activation="silu", gated=gated, residual=x, **norms
+    )
     hidden = int8_linear(x, up, biases[0], norm_before=norms["norm_before"])
     hidden = functional.silu(hidden[:, :450]) * (hidden[:, 450:] if gated else 1)
     expected = int8_linear(hidden, down, biases[1], residual=x, norm_after=norms["norm_after"])
@@ -189,12 +198,17 @@ def test_convolutions_are_exact(build, kernel, stride, padding, dilation, widths
 @pytest.mark.parametrize("kernel", [1, 3, 4])
 def test_a_convolution_with_its_epilogue(build, kernel, three_threads):
     weight, bias = float_weight(40, 48 * kernel**2, 0.2), torch.randn(40)
-    x, residual = torch.randn(3, 48, 13, 13) * torch.tensor([1, 9, 0.1]).view(3, 1, 1, 1), torch.randn(3, 40, 13, 13)
+    x, residual = (
+        torch.randn(3, 48, 13, 13) * torch.tensor([1, 9, 0.1]).view(3, 1, 1, 1),
+        torch.randn(3, 40, 13, 13),
+    )
     got = int8_conv2d(x, weight, kernel, bias, padding="same", activation="relu", residual=residual)
     with use_backend("reference"):
         plain = int8_conv2d(x, weight, kernel, bias, padding="same")
     torch.testing.assert_close(got, (plain + residual).relu())
-    assert int8_conv2d(x[1], weight, kernel, bias, padding="same", activation="relu", residual=residual[1]).allclose(got[1], atol=1e-5)
+    assert int8_conv2d(
+        x[1], weight, kernel, bias, padding="same", activation="relu", residual=residual[1]
+    ).allclose(got[1], atol=1e-5)
 
 
 @pytest.mark.parametrize("special", [torch.nan, -torch.nan, torch.inf, -torch.inf])
@@ -202,10 +216,15 @@ def test_a_sample_that_is_not_finite_gives_nan_and_spares_the_others(build, spec
     up, down = float_weight(300, 130, 0.1), float_weight(130, 300, 0.1)
     x = torch.randn(67, 130)
     x[5, 129] = x[66, 0] = special
-    for got in int8_linear(x, up, activation="relu"), int8_feed_forward(x, up, None, down, None, activation="gelu"):
+    for got in (
+        int8_linear(x, up, activation="relu"),
+        int8_feed_forward(x, up, None, down, None, activation="gelu"),
+    ):
         assert got[[5, 66]].isnan().all()
         assert got.isfinite().all(1).sum() == 65
-    images = int8_conv2d(x[4:6].view(2, 13, 2, 5), float_weight(8, 13 * 9, 0.5), 3, padding=1, activation="relu")
+    images = int8_conv2d(
+        x[4:6].view(2, 13, 2, 5), float_weight(8, 13 * 9, 0.5), 3, padding=1, activation="relu"
+    )
     assert images[0].isfinite().all()
     assert images[1].isnan().all()
 
