@@ -63,6 +63,10 @@ def run(
         method, scenario, tasks, data, seed, device, assigned(assignments), validate, test_images, plain
     )
     out = out or default_folder(method, resume)
+    if resume and not (out / "run.json").exists():
+        raise ValueError(
+            f"there is no run to resume in {out}; give its --out, or leave out --resume to start one"
+        )
     with joined() as ranks:
         current = Run(request, out, resume, ranks)
         try:

@@ -1,31 +1,32 @@
 """Swaps a model's layers for sparse ones, and back."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from ..nn.masked import MaskedLayer
-from ..nn.patterned import mode_of
+from ..nn.parts import mode_of
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction, check_module, check_real
+from ..surgery.kinds import form_of
 from ..surgery.layers import (
     DENSEST_SWAPPED,
     converted,
-    effective_weight,
-    form_of,
+    density_of,
     is_sparse_enough,
-    kept_weights,
     obstacle,
     stored,
     weight_shape,
 )
-from ..surgery.optimizers import hand_over
-from ..surgery.tree import named_layers, obstacles, replace
+from ..surgery.pruning import candidates, present, prune_
+from ..surgery.swap import swap_
+from ..surgery.tree import Filter, choose, named_layers
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_SURELY_PRUNED = 0.9  # a layer that is no denser has not come by its zeros by chance
 
 
 def sparsify_(
@@ -34,52 +35,47 @@ def sparsify_(
     *,
     scope: str = "layer",
     to: str = "sparse",
-    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    filter_fn: Filter | None = None,
 ) -> Model:
     """Swaps `nn.Linear`, `nn.Conv2d` and Hugging Face `Conv1D` layers for sparse ones, and returns the model.
 
-    Without `density` it takes those at most 30% dense, and keeps their zeros. With it, it takes all, and
+    Without `density` it takes those at most 60% dense, and keeps their zeros. With it, it takes all, and
     keeps the `round(density * numel)` weights of largest magnitude in each "layer" or, with `scope="global"`,
     in the model. `to="masked"` keeps the weights dense under a mask, for retraining.
     `filter_fn(module, name)` narrows the choice. Layers that are already sparse or masked are only ever
     pruned further.
 
-    An optimiser that holds the old parameters gets the new ones, and carries on.
+    Each Parameter stays the same object, so an optimiser carries on.
     """
     _check_holds_layers(model, "`SparseLinear.from_dense` or its like converts one")
-    _check_options(density, scope, to, filter_fn)
-    names = named_layers(model)
-    layers = [
-        layer for layer in names if not filter_fn or all(filter_fn(layer, name) for name in names[layer])
-    ]
-    reasons = obstacles(model)
-    skipped = [layer for layer in layers if layer in reasons]
-    layers = [layer for layer in layers if layer not in reasons and 0 not in weight_shape(layer)]
+    _check_options(density, scope, to)
+    choice = choose(model, filter_fn)
+    layers, names = choice.layers, choice.names
     for layer in layers:
         if stored(layer, "weight").is_meta:
-            raise ValueError(f"{names[layer][0]} is on the meta device; load the model's weights first")
+            raise ValueError(f"{names[layer]} is on the meta device; load the model's weights first")
 
     if density is None:
-        skipped = [layer for layer in skipped if _looks_pruned(layer)]
-        masks = _present_masks(layer for layer in layers if form_of(layer) != to)
+        skipped = [layer for layer in choice.skipped if _looks_pruned(layer)]
+        others = [layer for layer in layers if form_of(layer) != to]
+        taken = [layer for layer in others if form_of(layer) == "sparse" or is_sparse_enough(layer)]
+        too_dense = [
+            names[each] for each in others if each not in taken and density_of(each) <= _SURELY_PRUNED
+        ]
+        masks: Iterator[tuple[nn.Module, Tensor]] = ((layer, present(layer)) for layer in taken)
     else:
+        skipped, too_dense = list(choice.skipped), []
         masks = _largest_magnitudes([layers] if scope == "global" else [[layer] for layer in layers], density)
-    successors, emptied = {}, []
-    with mode_of(model):
-        for layer, mask in masks:
-            successors[layer] = _under_mask(layer, mask, to)
-            if not mask.count_nonzero():
-                emptied.append(names[layer][0])
-        hand_over(successors, with_state=True)
-    replace(model, successors)
+    pruned = prune_(model, masks, to)
 
-    if skipped:
-        _warn(f"sparsify_ skipped {', '.join(f'{names[each][0]} ({reasons[each]})' for each in skipped)}")
-    if emptied:
+    warned = choice.warn_of_the_rest("sparsify_", skipped) if density is not None or skipped else False
+    if emptied := [names[old] for old, new in pruned.items() if not density_of(new)]:
         _warn(f"sparsify_ left these layers empty, with no weight: {', '.join(emptied)}")
-    if not (successors or skipped or layers):
+    if too_dense and pruned:
+        _warn(f"sparsify_ left these, which are over {DENSEST_SWAPPED:.0%} dense: {', '.join(too_dense)}")
+    if not (pruned or warned or layers):
         _warn("sparsify_ changed nothing: it found no linear or convolutional layer to choose")
-    elif not (successors or skipped) and all(form_of(layer) == "dense" for layer in names):
+    elif not (pruned or warned) and all(form_of(layer) == "dense" for layer in names):
         _warn(
             f"sparsify_ changed nothing: no chosen layer is at most {DENSEST_SWAPPED:.0%} dense. "
             "Give it a density to prune to"
@@ -90,11 +86,10 @@ def sparsify_(
 def densify_(model: Model) -> Model:
     """Swaps every sparse or masked layer for a dense one of its original type, and returns the model."""
     _check_holds_layers(model, "its `to_dense` converts one")
-    ours = {layer: names[0] for layer, names in named_layers(model).items() if form_of(layer) != "dense"}
+    ours = {layer: names[0] for layer, names in named_layers(model, ("masked", "sparse")).items()}
     with mode_of(model):
         successors = {layer: converted(layer, "dense") for layer in ours if not obstacle(layer)}
-        hand_over(successors, with_state=True)
-    replace(model, successors)
+    swap_(model, successors)
     if skipped := [f"{name} ({obstacle(layer)})" for layer, name in ours.items() if layer not in successors]:
         _warn(f"densify_ skipped {', '.join(skipped)}")
     return model
@@ -112,49 +107,28 @@ def _check_holds_layers(model: nn.Module, remedy: str) -> None:
         )
 
 
-def _check_options(density: float | None, scope: str, to: str, filter_fn: object) -> None:
+def _check_options(density: float | None, scope: str, to: str) -> None:
     if density is not None:
         check_fraction("density", check_real("density", density))
     if scope not in ("layer", "global"):
         raise ValueError(f'scope must be "layer" or "global"; got {scope!r}')
     if to not in ("sparse", "masked"):
         raise ValueError(f'to must be "sparse" or "masked"; got {to!r}')
-    if filter_fn is not None and not callable(filter_fn):
-        raise TypeError(f"filter_fn must be a function of a module and its name; got {filter_fn!r}")
 
 
 def _looks_pruned(layer: nn.Module) -> bool:
     """Of a layer that was skipped, whose weight may be anything."""
-    weight: Any = vars(layer).get("weight", layer._parameters.get("weight"))
-    return type(weight) in (Tensor, nn.Parameter) and not weight.is_meta and is_sparse_enough(weight != 0)
+    weight = vars(layer).get("weight", layer._parameters.get("weight"))
+    if not isinstance(weight, Tensor) or type(weight) not in (Tensor, nn.Parameter) or weight.is_meta:
+        return False
+    return int(weight.count_nonzero()) <= DENSEST_SWAPPED * weight.numel()
 
 
-def _present_masks(layers: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Tensor]]:
-    for layer in layers:
-        mask = kept_weights(layer)
-        if form_of(layer) == "sparse" or is_sparse_enough(mask):
-            yield layer, mask
-
-
-def _largest_magnitudes(groups: list[list[nn.Module]], density: float) -> Iterator[tuple[nn.Module, Tensor]]:
+def _largest_magnitudes(
+    groups: Sequence[Sequence[nn.Module]], density: float
+) -> Iterator[tuple[nn.Module, Tensor]]:
     for layers in groups:
-        weights = [effective_weight(layer) for layer in layers]
-        count = round(float(density) * sum(weight.numel() for weight in weights))
-        for layer, largest in zip(layers, topk_mask(weights, count, magnitude=True), strict=True):
-            mask = largest.to_bool()
-            yield layer, mask if form_of(layer) == "dense" else mask & kept_weights(layer)
-
-
-@torch.no_grad()
-def _under_mask(layer: nn.Module, mask: Tensor, to: str) -> nn.Module:
-    if form_of(layer) == to and mask.equal(kept_weights(layer)):
-        return layer
-    if isinstance(layer, MaskedLayer) and to == "masked":
-        layer.set_mask(mask)
-        return layer
-    successor = converted(layer, to, mask)
-    if isinstance(successor, MaskedLayer) and isinstance(layer, nn.Linear | nn.Conv2d):
-        # The same parameter, so that an optimiser carries on. It may hide values that torch had pruned.
-        weight = stored(layer, "weight")
-        successor.weight = weight.masked_fill_(mask & (successor.weight == 0), 0)
-    return successor
+        weights = [candidates(layer) for layer in layers]
+        count = round(float(density) * sum(math.prod(weight_shape(layer)) for layer in layers))
+        largest = topk_mask(weights, min(count, sum(each.numel() for each in weights)), magnitude=True)
+        yield from ((layer, mask.to_bool()) for layer, mask in zip(layers, largest, strict=True))

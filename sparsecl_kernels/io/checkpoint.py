@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..nn.masked import MaskedLayer
-from ..nn.patterned import mode_of
+from ..formats.packing import with_packed_patterns
+from ..nn.parts import mode_of
 from ..runtime.checks import check_module, check_tensor
 from ..runtime.torch_compat import tree_leaves
-from ..surgery.layers import blank, form_of, obstacle, weight_shape
-from ..surgery.optimizers import hand_over
-from ..surgery.tree import named_layers, replace
+from ..surgery.descriptions import describe_layers, fitted
+from ..surgery.kinds import PRUNABLE, form_of
+from ..surgery.swap import swap_
+from ..surgery.tree import named_layers
 from .file_format import Checkpoint, read, write
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,9 +31,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model = _unwrapped(model)
     state = model.state_dict(keep_vars=True)
     unsaved = {key: buffer for key, buffer in _unsaved_buffers(model) if not buffer.is_meta}
-    tensors, ties, first_keys, storages = {}, {}, dict[int, str](), set()
     for key, tensor in (state | unsaved).items():
         _check_savable(key, tensor)
+    state = with_packed_patterns(state)
+    tensors, ties, first_keys, storages = {}, {}, dict[int, str](), set()
+    for key, tensor in (state | unsaved).items():
         if key in state and first_keys.setdefault(id(tensor), key) != key:
             ties[key] = first_keys[id(tensor)]
             continue
@@ -40,12 +43,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         storage = tensor.untyped_storage().data_ptr()
         tensors[key] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
         storages.add(storage)
-    layers = {
-        names[0]: _description(layer)
-        for layer, names in named_layers(model).items()
-        if form_of(layer) != "dense"
-    }
-    write(Checkpoint(tensors, layers, ties, list(unsaved)), _checked_path(path))
+    write(Checkpoint(tensors, describe_layers(model), ties, list(unsaved)), _checked_path(path))
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -63,7 +61,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             _fill(_hollow_copy(target), checkpoint)
         except (ValueError, TypeError, IndexError, KeyError, RuntimeError) as error:
             raise ValueError(f"{path} does not fit the model: {error}") from error
-        hand_over(_fill(target, checkpoint), with_state=False)
+        _fill(target, checkpoint)
     return model
 
 
@@ -101,13 +99,6 @@ def _check_savable(key: str, tensor: Tensor) -> None:
         raise ValueError(f"the state {key!r} is on the meta device, and has no values to save")
 
 
-def _description(layer: nn.Module) -> dict[str, Any]:
-    described = {"form": form_of(layer), "shape": list(weight_shape(layer))}
-    return described | (
-        {"straight_through": layer.straight_through} if isinstance(layer, MaskedLayer) else {}
-    )
-
-
 def _hollow_copy(model: nn.Module) -> nn.Module:
     """A copy on the meta device. It shares the objects that loading leaves alone, which may defy copying."""
     ready: dict[int, Any] = {}
@@ -117,6 +108,8 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
             is_parameter = isinstance(tensor, nn.Parameter)
             ready[id(tensor)] = nn.Parameter(hollow, tensor.requires_grad) if is_parameter else hollow
     for module in model.modules():
+        for tensor in getattr(module, "_structure", {}).values():
+            ready[id(tensor)] = torch.empty_like(tensor, device="meta")
         for name, value in vars(module).items():
             ours = _is_ours(module) and "hook" not in name and name != "_origin"
             if not (ours or name in ("_parameters", "_buffers") or "state_dict" in name):
@@ -125,13 +118,11 @@ def _hollow_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, ready)
 
 
-def _fill(model: nn.Module, checkpoint: Checkpoint) -> dict[nn.Module, nn.Module]:
-    """Returns the successors of the layers that it swapped."""
+def _fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     for prefix, module in list(model.named_modules()):
         if _is_ours(module) and hasattr(module, "make_room"):  # for layers that it gains as it learns
             module.make_room(checkpoint.tensors, prefix + "." * bool(prefix))
-    successors = _successors(model, checkpoint.layers)
-    replace(model, successors)
+    swap_(model, _successors(model, checkpoint.layers), loaded=True)
     present = model.state_dict(keep_vars=True)
     state = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in checkpoint.unsaved}
     state |= {key: checkpoint.tensors[source] for key, source in checkpoint.ties.items()}
@@ -152,25 +143,20 @@ def _fill(model: nn.Module, checkpoint: Checkpoint) -> dict[nn.Module, nn.Module
     for key, buffer in _unsaved_buffers(model):
         if buffer.is_meta and key in checkpoint.unsaved:
             _bind(model, key, checkpoint.tensors[key])
-    return successors
 
 
 def _successors(model: nn.Module, saved: dict[str, dict[str, Any]]) -> dict[nn.Module, nn.Module]:
-    layers = named_layers(model)
+    layers = named_layers(model, None)
     if absent := saved.keys() - {names[0] for names in layers.values()}:
         raise ValueError(f"the model has no linear or convolutional layer named {', '.join(sorted(absent))}")
     successors = {}
     for layer, (name, *_) in layers.items():
-        wanted = saved.get(name, {"form": "dense"})
-        swap = form_of(layer) != wanted["form"]
-        if reason := swap and ("it is the whole model" if layer is model else obstacle(layer)):
-            raise ValueError(f"{name!r} is {wanted['form']} in the file, and cannot be swapped: {reason}")
-        if name in saved and (shape := list(weight_shape(layer))) != wanted["shape"]:
-            raise ValueError(f"{name!r} has a weight of shape {shape}, and {wanted['shape']} in the file")
-        if swap:
-            successors[layer] = blank(layer, wanted["form"])
-        if isinstance(final := successors.get(layer, layer), MaskedLayer):
-            final.straight_through = bool(wanted["straight_through"])
+        if name in saved or form_of(layer) in PRUNABLE:  # format 1 lists no supermask layer
+            successors[layer] = fitted(layer, name, saved.get(name, {"form": "dense"}))
+    if successors.get(model, model) is not model:
+        raise ValueError(
+            f"'' is {form_of(successors[model])} in the file, and cannot be swapped: it is the whole model"
+        )
     return successors
 
 

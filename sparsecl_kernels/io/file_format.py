@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+from ..surgery.descriptions import FORMAT_VERSION
+
 DRAFTS = ".saving-"  # how the name of a draft's folder starts
 _VERSION, _CONTENTS, _CHECKSUM = "sparsecl_format_version", "sparsecl_contents", "sparsecl_sha256"
 
@@ -85,9 +86,9 @@ def read(path: Path) -> Checkpoint:
 def _check_version(version: str | None, path: Path) -> None:
     if version is None:
         raise ValueError(f"{path} has no format version, so `sparsecl_kernels.save` did not write it")
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ValueError(
-            f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}; "
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
             "a newer file needs a newer sparsecl_kernels"
         )
 

@@ -1,6 +1,5 @@
 """The layers."""
 
-from . import averaging  # noqa: F401  It registers a hook.
 from .bayesian import BayesianLinear
 from .convolution import MaskedConv2d, SparseConv2d
 from .dendritic import DendriticLinear

@@ -10,7 +10,7 @@ from ..ops.gaussian import PRIOR, Prior, checked_prior, log_mixture, sample
 from ..ops.products import check_linear_shapes, operands
 from ..runtime.checks import check_finite, check_module
 from ..runtime.philox import draw_seed
-from .patterned import checked_features, dense_linear, new_parameter, parameter_from
+from .parts import checked_features, dense_linear, new_parameter, parameter_from
 
 
 class BayesianLinear(nn.Module):

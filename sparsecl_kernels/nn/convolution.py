@@ -10,11 +10,11 @@ from ..ops.convolution import Size, masked_conv2d, sparse_conv2d
 from ..ops.convolution.geometry import padded, padding_sides, pair
 from ..runtime.checks import check_choice, check_floating, check_integer
 from .masked import MaskedLayer
-from .patterned import copy_of
+from .parts import copy_of
 from .sparse import SparseLayer
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
-_SETTINGS = (
+_ARGUMENTS = (
     "in_channels",
     "out_channels",
     "kernel_size",
@@ -29,8 +29,15 @@ _SETTINGS = (
 class Convolution:
     """The settings of a `torch.nn.Conv2d`, under the same names."""
 
-    bias: nn.Parameter | None
+    bias: Any
+    kernel_size: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+    padding_mode: Any
     training: bool
+    transposed = False
+    output_padding: Any = 0, 0
 
     def _configure(
         self,
@@ -100,7 +107,7 @@ class Convolution:
         return dense.train(self.training)
 
     def _own_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SETTINGS}
+        return {name: getattr(self, name) for name in _ARGUMENTS}
 
     def _describe(self) -> str:
         described = [f"{name}={value!r}" for name, value in self._own_settings().items()]
@@ -110,10 +117,10 @@ class Convolution:
 def convolution_settings(layer: object) -> dict[str, Any]:
     if not isinstance(layer, nn.Conv2d):
         raise TypeError(f"the layer must be a torch.nn.Conv2d; got {type(layer).__name__}")
-    return {name: getattr(layer, name) for name in _SETTINGS}
+    return {name: getattr(layer, name) for name in _ARGUMENTS}
 
 
-class SparseConv2d(Convolution, SparseLayer):
+class SparseConv2d(Convolution, SparseLayer, nn.Conv2d):
     """`torch.nn.Conv2d` with only a fraction of its weights.
 
     `pattern` is over the weight seen as `(out_channels, in_channels / groups * height * width)`, and each row
@@ -172,7 +179,7 @@ class SparseConv2d(Convolution, SparseLayer):
         return f"{self._describe()}, {self._describe_pattern()}"
 
 
-class MaskedConv2d(Convolution, MaskedLayer):
+class MaskedConv2d(Convolution, MaskedLayer, nn.Conv2d):
     """`torch.nn.Conv2d` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
 
     Shapes are those of `torch.nn.Conv2d`. All weights are kept at first. With `straight_through`, those that
@@ -221,7 +228,7 @@ class MaskedConv2d(Convolution, MaskedLayer):
         x, padding = self._padded(input)
         sizes = self.stride, padding, self.dilation, self.groups
         return masked_conv2d(
-            x, self.weight, self.mask, self.bias, *sizes, straight_through=self.straight_through
+            x, self.weight_orig, self.mask, self.bias, *sizes, straight_through=self.straight_through
         )
 
     def extra_repr(self) -> str:

@@ -13,7 +13,7 @@ from ..ops.selection import select_winners
 from ..ops.sparse import sparse_product
 from ..ops.sparse_sparse import fanout_product
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
-from .patterned import new_parameter
+from .parts import new_parameter
 from .sparse import SparseLayer
 
 _CONTEXT_DENSITY = 0.1  # the paper's convention for the segments' scale
@@ -30,19 +30,19 @@ class Synapses(SparseLayer):
     def reset_parameters(self) -> None:
         """Scaled to the active inputs that an output really has."""
         super().reset_parameters()
-        self._draw_uniform(self.values, len(self.col) / self.matrix_shape[1] * self.input_density)
+        self._draw_uniform(self.values, self._nnz / self.matrix_shape[1] * self.input_density)
 
     def forward(self, x: Tensor | Winners, bias: Tensor | None) -> Tensor:
-        inputs, outputs = self.matrix_shape
+        pattern, (inputs, outputs) = self.pattern, self.matrix_shape
         if isinstance(x, Winners):
             check_winners(x, inputs)
             if _GATHERED_COST * x.values.shape[-1] < self.density * inputs:
                 active, values, bias = operands(x.values, self.values, bias, "the layer")
-                return fanout_product(active, x.indices, values, self.crow, self.col, bias, outputs)
+                return fanout_product(active, x.indices, values, pattern.crow, pattern.col, bias, outputs)
             x = x.to_dense()
         x, values, bias = operands(x, self.values, bias, "the layer")
         check_linear_shapes(x, bias, outputs, inputs)
-        return sparse_product(x, values, bias, self.crow, self.col, outputs, *UNSTRUCTURED, True)
+        return sparse_product(x, values, bias, pattern.crow, pattern.col, outputs, *UNSTRUCTURED, True)
 
     def extra_repr(self) -> str:
         return self._describe_pattern()

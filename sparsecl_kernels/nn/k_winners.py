@@ -27,6 +27,13 @@ def _rounded(value: float) -> int:
     return even + 1 - math.trunc(1.5 - rest) + math.trunc(rest / 1.5)
 
 
+def _no_winners(n: int, percent_on: float, k_inference_factor: float) -> ValueError:
+    return ValueError(
+        f"percent_on and k_inference_factor must keep at least one of the {n} units, or every output is 0; "
+        f"got {percent_on} and {k_inference_factor}"
+    )
+
+
 class _BoostedWinners(nn.Module):
     """Ranks `x * exp(-boost_strength * duty_cycle)`, so that units which seldom win are favoured."""
 
@@ -163,6 +170,8 @@ class KWinners(_BoostedWinners):
         self.n = n
         self.k = round(n * self.percent_on)
         self.k_inference = min(n, int(self.k * self.k_inference_factor))
+        if not (self.k and self.k_inference):
+            raise _no_winners(n, self.percent_on, self.k_inference_factor)
 
     def forward(self, x: Tensor) -> Tensor:
         check_floating("x", x)
@@ -210,7 +219,11 @@ class KWinners2d(_BoostedWinners):
             raise ValueError(f"x must have shape (..., {self.channels}, height, width); got {tuple(x.shape)}")
         self.pixels = pixels = x.shape[-2] * x.shape[-1]
         n = self.channels if self.local else self.channels * pixels
-        k = _rounded(n * self.percent_on * (1 if self.training else self.k_inference_factor))
+        k = _rounded(
+            n * (self.percent_on * (1 if self.training else self.k_inference_factor))
+        )  # as nupic.torch
+        if not torch.compiler.is_compiling() and n and not k:
+            raise _no_winners(n, self.percent_on, self.k_inference_factor)
         start = x.dim() - 3
         out = self._compete(x, k, start, start + 1 if self.local else x.dim())
         if x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last):

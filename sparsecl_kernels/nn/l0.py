@@ -20,7 +20,7 @@ from ..runtime.checks import (
     checked_positive,
 )
 from .convolution import Convolution
-from .patterned import new_parameter
+from .parts import new_parameter
 
 Dense = TypeVar("Dense", bound=nn.Module)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +12,7 @@ from ..formats.bit_mask import BitMask
 from ..ops.masked import apply_mask, check_mask, masked_linear
 from ..runtime.bits import WORD_BITS, full_words
 from ..runtime.checks import check_floating
-from .patterned import (
-    PatternedLayer,
-    check_entries,
+from .parts import (
     checked_features,
     copy_of,
     current,
@@ -23,16 +22,20 @@ from .patterned import (
     new_parameter,
     parameter_from,
 )
+from .patterned import Structure, StructureTensor
 from .sparse import SparseLinear
+from .weight import WeightedLayer
 
 Layer = TypeVar("Layer", bound="MaskedLayer")
 
 
-class MaskedLayer(PatternedLayer):
-    """The state of a layer with a dense `weight` and a `mask`, whose words are the buffer `mask_words`."""
+class MaskedLayer(WeightedLayer):
+    """The state of a layer with every weight in the parameter `weight_orig`, under a `mask`."""
 
     _STRUCTURE = ("mask_words",)
-    mask_words: Tensor
+    _STORED = "weight_orig"
+    _SETTINGS = ("straight_through",)
+    mask_words = StructureTensor()
 
     def __init__(
         self,
@@ -44,67 +47,74 @@ class MaskedLayer(PatternedLayer):
     ) -> None:
         super().__init__(weight_shape)
         self.straight_through = bool(straight_through)
-        self.weight = new_parameter(self.weight_shape, device, dtype)
-        self._add_bias(bias, self.weight)
+        self.weight_orig = new_parameter(self.weight_shape, device, dtype)
+        self._add_bias(bias, self.weight_orig)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws new weights, as torch does, and keeps them all."""
-        self._draw_uniform(self.weight, self.matrix_shape[1])
-        self.register_buffer("mask_words", full_words(math.prod(self.weight_shape), self.weight.device))
+        """Draws new weights, as torch does. The mask stays; where there is none, all weights are kept."""
+        self._draw_uniform(self.weight_orig, self.matrix_shape[1])
+        if not self._has_structure:
+            self._bind({"mask_words": full_words(math.prod(self.weight_shape), self.weight_orig.device)})
 
     @property
     def mask(self) -> BitMask:
         """The weights that are kept, in the weight's shape."""
-        buffers: dict[str, Any] = self._buffers  # sooner than through `Module.__getattr__`
-        return BitMask(buffers["mask_words"], self.weight_shape)
+        self._check()
+        return BitMask(self._structure["mask_words"], self.weight_shape)
 
     def set_mask(self, mask: Tensor | BitMask) -> None:
-        """Takes a bool tensor or a `BitMask` of the weight's shape. Every weight keeps its value."""
-        mask = (mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)).to(self.weight.device)
-        check_mask(mask, self.weight)
-        self._bind(mask.words)
-
-    def _bind(self, words: Tensor) -> None:
-        if not torch.compiler.is_compiling() and words.is_inference():
-            with mode_of(self):
-                words = words.clone()
-        self.mask_words = words
+        """Takes a bool tensor or a `BitMask` of the weight's shape. `weight_orig` keeps every value."""
+        mask = (mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)).to(self.weight_orig.device)
+        check_mask(mask, self.weight_orig)
+        if torch.compiler.is_compiling():
+            self._bind({"mask_words": mask.words})
+        elif not (mask.words.is_cpu and self._is_own({"mask_words": mask.words})):
+            inference = mask.words.is_inference() or torch.is_inference_mode_enabled()
+            with mode_of(self) if inference else nullcontext():
+                self._bind({"mask_words": mask.words.clone() if inference else mask.words})
 
     def _adopt(self: Layer, dense: nn.Module, mask: Tensor | BitMask | None) -> Layer:
         """Copies the weights of a dense layer, under `mask`: by default, its non-zeros."""
         weight = current(dense, "weight")
         check_floating("the layer's weight", weight)
-        self.weight = parameter_from(weight.detach().clone(memory_format=torch.contiguous_format), weight)
+        self.weight_orig = parameter_from(
+            weight.detach().clone(memory_format=torch.contiguous_format), weight
+        )
         self.bias = copy_of(current(dense, "bias"))
-        self.set_mask(self.weight != 0 if mask is None else mask)
+        self.set_mask(self.weight_orig != 0 if mask is None else mask)
         return self.train(dense.training)
 
+    def _applied_weight(self) -> Tensor:
+        return apply_mask(self.weight_orig, self.mask.words, self.straight_through)
+
+    def _kept_part(self, weight: Tensor) -> Tensor:
+        return weight.where(self._is_kept(), self.weight_orig)
+
+    def _is_kept(self) -> Tensor:
+        return self.mask.to_bool()
+
+    def _assign(self, weight: Tensor) -> None:
+        super()._assign(weight)
+        if type(weight) is nn.Parameter:  # which may be another layer's, to tie the two
+            self.weight_orig = weight
+
     def _dense_parameter(self) -> nn.Parameter:
-        return parameter_from(apply_mask(self.weight.detach(), self.mask_words, False), self.weight)
+        return parameter_from(self._applied_weight().detach(), self.weight_orig)
 
-    def _checked_words(self, words: Tensor) -> Tensor:
-        used = BitMask(words, self.weight_shape).shape.numel() % WORD_BITS
-        if used and not words.is_meta and int(words[-1]) >> used:
-            raise ValueError("words must have no bit set beyond the last weight")
-        return words.clone(memory_format=torch.contiguous_format)
-
-    def _take_structure(self, structure: dict[str, Tensor]) -> None:
-        self.mask_words = self._checked_words(structure["mask_words"]).to(self.mask_words.device)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        check_entries(state, prefix, metadata, self.weight)
-        key = prefix + "mask_words"
-        if key in state:
-            try:
-                state[key] = self._checked_words(state[key])
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"cannot load {key!r}: {error}") from error
-            self._bind(torch.empty_like(self.mask_words))  # a BitMask may share the old words
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+    def _checked_structure(self, structure: Structure) -> Structure:
+        return {"mask_words": checked_words(structure["mask_words"], self.weight_shape)}
 
 
-class MaskedLinear(MaskedLayer):
+def checked_words(words: Tensor, shape: Sequence[int]) -> Tensor:
+    """A copy of a mask's words that came from outside."""
+    used = BitMask(words, shape).shape.numel() % WORD_BITS
+    if used and not words.is_meta and int(words[-1]) >> used:
+        raise ValueError("words must have no bit set beyond the last weight")
+    return words.clone(memory_format=torch.contiguous_format)
+
+
+class MaskedLinear(MaskedLayer, nn.Linear):
     """`torch.nn.Linear` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
 
     Maps `(..., in_features)` to `(..., out_features)`. All weights are kept at first. With
@@ -146,7 +156,9 @@ class MaskedLinear(MaskedLayer):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return masked_linear(input, self.weight, self.mask, self.bias, straight_through=self.straight_through)
+        return masked_linear(
+            input, self.weight_orig, self.mask, self.bias, straight_through=self.straight_through
+        )
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

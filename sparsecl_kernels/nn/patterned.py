@@ -1,34 +1,86 @@
-"""What sparse and masked layers share: buffers that say which weights exist, the same on every rank."""
+"""What layers with a pattern share: integer tensors that no arithmetic can reach unnoticed."""
 
+import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.compiler import is_compiling
 
-from ..runtime.checks import check_floating, check_integer, check_tensor
+from ..interop.optimizers import watch_optimizers
+from ..interop.wrappers import pool_fingerprints, watch_wrappers
+from ..ops.fingerprint import CANARY, SIZE, fingerprint_of, is_only
+from ..runtime.checks import check_floating
+from ..runtime.op import is_transformed
+from ..runtime.plans import forget_plans
 from ..runtime.precision import sparing
-from .loans import lend
+from ..runtime.torch_compat import assert_on_device, version_of, without_dispatch_modes
+from .parts import check_entries, mode_of
+
+Structure = dict[str, Tensor]
+
+_GPU_CALLS_A_CHECK = 32
+_MIXED = (
+    "holds numbers from a layer with another pattern, mask or seed. Copy a model with load_state_dict, "
+    "average one whose pattern changes with torch.optim.swa_utils.AveragedModel, and make the same change "
+    "of pattern on every rank"
+)
+
+
+class StructureTensor:
+    """The attribute for one tensor of a structure. Its reader may write to it, so it is hashed anew."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        if layer is None:
+            return self
+        if not is_compiling():
+            layer._distrust()
+        return layer._structure.get(self.name)
+
+    def __set__(self, layer: "PatternedLayer", tensor: Tensor) -> None:
+        layer._structure = layer._structure | {self.name: tensor}
+        layer._distrust()
 
 
 class PatternedLayer(nn.Module):
-    """A layer whose integer buffers, named in `_STRUCTURE`, say which of its weights exist.
+    """A layer whose structure, the integer tensors named in `_STRUCTURE`, says which of its weights exist.
 
-    They are rebound and never written to, so the plans that kernels derive from them cannot go stale.
+    They are no buffers, and a state dict gets copies, so no loop over a model's tensors can write to them.
+    The float buffer `fingerprint` stands in for them. It goes wherever the weights go, and a call raises
+    once it holds anything of another structure's. A subclass calls `_check` before it reads `_structure`.
     """
 
     _STRUCTURE: tuple[str, ...]
-    bias: nn.Parameter | None
+    bias: Any
+    fingerprint: Tensor
+    _own_buffer: Any
+    canary: Tensor | None = None  # a key of the state dict, which `functional_call` wants to set
     _mesh: Any = None  # of the ranks that shard its parameters
     _awaits_agreement = False
+    _matched: tuple[Any, Any] = None, None  # of an average: the model's structure, and its own copy of that
 
     def __init__(self, weight_shape: Sequence[int]) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not the dense base class, which would allocate a weight
+        watch_optimizers()
+        watch_wrappers()
         self.weight_shape = tuple(weight_shape)
         self.matrix_shape = self.weight_shape[0], math.prod(self.weight_shape[1:])
+        self._structure: Structure = {}  # rebound and never changed, since replicas share it
+        self._own_fingerprint = torch.empty(SIZE, device="meta")
+        self._is_sealed = True  # whether `_own_fingerprint` is known to be the structure's
+        self._checked: tuple[Any, Any] = None, None  # the buffer that last passed, and its bytes or version
+        self._unchecked_calls = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_optimizers()
+        watch_wrappers()
 
     def _add_bias(self, wanted: bool, like: Tensor) -> None:
         self.register_parameter(
@@ -42,23 +94,140 @@ class PatternedLayer(nn.Module):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
 
-    def _take_structure(self, structure: dict[str, Tensor]) -> None:
-        """Binds copies of another rank's tensors, by the names in `_STRUCTURE`."""
-        for name, given in structure.items():
-            setattr(self, name, given.to(getattr(self, name).device, copy=True))
+    # The structure.
 
-    def _broadcast_structure(self, group: Any) -> None:
-        """Gives every rank of a process group the structure of its first."""
-        own = {name: buffer for name in self._STRUCTURE if (buffer := getattr(self, name)) is not None}
-        device = next(iter(own.values())).device
-        if device.type != "meta":
-            message = [{name: buffer.cpu() for name, buffer in own.items()}]
+    @property
+    def _has_structure(self) -> bool:
+        """False on the meta device, and after `to_empty` from there."""
+        return bool(self._structure) and not next(iter(self._structure.values())).is_meta
+
+    def _checked_structure(self, structure: Structure) -> Structure:
+        """Copies of tensors from outside, in the layer's own dtypes. Raises unless they fit the layer."""
+        raise NotImplementedError
+
+    def _bind(self, structure: Structure) -> None:
+        """Takes valid tensors as they are."""
+        self._structure, self._is_sealed, self._checked = structure, True, (None, None)
+        self._own_fingerprint = own = fingerprint_of(list(structure.values()))
+        old = self._buffers.get("fingerprint")
+        if is_compiling() or old is None or old.device != own.device or old.is_inference():
+            self._buffers["fingerprint"] = own.clone()
+        else:
+            old.copy_(own)  # a loop may be holding it
+        self._own_buffer = self._buffers["fingerprint"]
+
+    def _take_structure(self, structure: Structure) -> None:
+        """Switches to a valid structure from a checkpoint or another rank."""
+        self._bind(structure)
+
+    def _is_own(self, structure: Structure) -> bool:
+        own = self._structure
+        return own.keys() == structure.keys() and all(
+            not each.is_meta and each.device == own[name].device and each.equal(own[name])
+            for name, each in structure.items()
+        )
+
+    def _adopt_structure(self, structure: Structure, device: torch.device) -> None:
+        """An equal one leaves the layer's tensors in place, and with them its plans and any CUDA graph."""
+        with mode_of(self):
+            structure = {name: each.to(device) for name, each in structure.items()}
+            self._take_structure(self._structure if self._is_own(structure) else structure)
+
+    def _match_structure(self, other: "PatternedLayer") -> None:
+        """Called on an average before each update. Comparing would synchronise, so it waits for a change."""
+        if self._matched[0] is not other._structure or self._matched[1] is not self._structure:
+            with mode_of(self):
+                copies = {name: each.clone() for name, each in other._structure.items()}
+            self._adopt_structure(copies, self._device)
+            self._matched = other._structure, self._structure
+
+    # The fingerprint.
+
+    def _distrust(self) -> None:
+        self._is_sealed, self._checked = False, (None, None)
+
+    def _sealed_fingerprint(self) -> Tensor:
+        """That of the structure as it is now. A write through its attribute counts as a change of pattern."""
+        if not self._is_sealed:
+            for each in self._structure.values():
+                forget_plans(each)
+            with mode_of(self):
+                own, buffer = fingerprint_of(list(self._structure.values())), self.fingerprint
+                if buffer is self._own_buffer:  # and not one that `functional_call` has put in its place
+                    unmixed = is_only(buffer, self._own_fingerprint.to(buffer.device))
+                    self._buffers["fingerprint"] = self._own_buffer = own.to(buffer).where(unmixed, buffer)
+            self._own_fingerprint, self._is_sealed = own, True
+        return self._own_fingerprint
+
+    def _check(self) -> None:
+        """Raises if the weights were mixed with another structure's. A third of a microsecond, as a rule."""
+        buffer: Any = self._buffers["fingerprint"]
+        if is_compiling():
+            if self._is_sealed and not torch.compiler.is_exporting():
+                assert_on_device(is_only(buffer, self._own_fingerprint), f"a layer {_MIXED}")
+            return
+        passed, mark = self._checked
+        if buffer is passed:
+            if buffer.is_cpu:  # its bytes, since torch does not count writes through `.data`
+                if ctypes.string_at(buffer.data_ptr(), buffer.nbytes) == mark:
+                    return
+            elif version_of(buffer) == mark and self._unchecked_calls < _GPU_CALLS_A_CHECK:
+                vars(self)["_unchecked_calls"] += 1
+                return
+        self._check_afresh(buffer)
+
+    def _check_afresh(self, buffer: Tensor) -> None:
+        if buffer.is_meta or type(buffer) is not Tensor:
+            return
+        if not self._has_structure:
+            raise RuntimeError(f"this {type(self).__name__} is empty; load it, or call reset_parameters")
+        if is_transformed():  # nothing that is made here may be kept
+            if self._is_sealed:
+                self._assert_unmixed(torch.func.debug_unwrap(buffer))
+            return
+        with without_dispatch_modes():
+            if self._own_fingerprint.device != buffer.device:  # replicas and offloading move only buffers
+                self._move_structure(buffer.device)
+            self._sealed_fingerprint()
+            self._assert_unmixed(buffer := self.fingerprint)
+        mark = ctypes.string_at(buffer.data_ptr(), buffer.nbytes) if buffer.is_cpu else version_of(buffer)
+        self._checked, self._unchecked_calls = (buffer, mark), 0
+
+    def _assert_unmixed(self, buffer: Tensor) -> None:
+        unmixed, message = is_only(buffer, self._own_fingerprint), f"this {type(self).__name__} {_MIXED}"
+        if not buffer.is_cpu:
+            assert_on_device(unmixed, message)
+        elif not unmixed:
+            raise RuntimeError(message)
+
+    # Devices.
+
+    def _move_structure(self, device: torch.device) -> None:
+        if self._has_structure:
+            self._structure = {name: each.to(device) for name, each in self._structure.items()}
+            self._own_fingerprint, self._checked = self._own_fingerprint.to(device), (None, None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = self.fingerprint
+        super()._apply(sparing(fn, lambda each: each is before or not each.is_floating_point()), recurse)
+        after = self._own_buffer = self.fingerprint
+        if after is not before and not (before.is_meta or after.is_meta):
+            after.copy_(before)  # `to_empty` leaves the structure as it is
+        self._move_structure(after.device)
+        return self
+
+    # Ranks.
+
+    def _share_state(self, group: Any) -> None:
+        """Called when DDP wraps the layer. Gives every rank the structure of the first."""
+        if self._has_structure:
+            message, device = [{name: each.cpu() for name, each in self._structure.items()}], self._device
             dist.broadcast_object_list(message, dist.get_global_rank(group, 0), group, device)
-            self._take_structure(message[0])
+            self._adopt_structure(self._checked_structure(message[0]), device)
 
-    def _share_structure(self, group: Any) -> None:
-        """Called when DDP wraps the layer."""
-        self._broadcast_structure(group)
+    @property
+    def _device(self) -> torch.device:
+        return self.fingerprint.device
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 gives no other sign that it has sharded a parameter, or gathered it."""
@@ -69,89 +238,86 @@ class PatternedLayer(nn.Module):
         if mesh is not None and self._mesh is None:
             self._mesh, self._awaits_agreement = mesh, value.is_meta
             self._agree_across_shards()
-        elif mesh is None and self._awaits_agreement and not value.is_meta:
-            self._awaits_agreement = False  # it was sharded on the meta device, and is about to run
-            self._agree_across_shards()
+        elif mesh is None and self._mesh is not None and not value.is_meta:
+            if self._awaits_agreement:  # it was sharded on the meta device, and is about to run
+                self._awaits_agreement = False
+                self._agree_across_shards()
+            elif name != "bias" and not is_compiling():
+                for group in self._mesh.get_all_groups():
+                    pool_fingerprints([self], group)
 
     def _agree_across_shards(self) -> None:
         """Shards of a parameter mean something together only if every rank has the same structure."""
         for group in () if self._mesh is None else self._mesh.get_all_groups():
-            self._broadcast_structure(group)
+            PatternedLayer._share_state(self, group)
+
+    # State dicts.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._has_structure and not is_compiling():
+            self._sealed_fingerprint()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in () if keep_vars else self._STRUCTURE:
-            if (entry := destination.get(prefix + name)) is not None and not entry.is_floating_point():
-                lend(prefix + name, getattr(self, name), entry)
+        for name, each in self._structure.items():
+            empty = each.is_meta or self.fingerprint.is_meta
+            destination[prefix + name] = (
+                torch.zeros_like(each, device=self._device) if empty else each.clone()
+            )
+        destination[prefix + "canary"] = torch.full((), CANARY, device=self._device)
+        self._unchecked_calls = _GPU_CALLS_A_CHECK  # a loop over a state dict is what writes to it
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(sparing(fn), recurse)
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        """Checks the saved structure, and takes it, before any weight is loaded."""
+        check_entries(state, prefix, metadata, self.fingerprint)
+        saved = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
+        try:
+            with mode_of(self):
+                structure = self._saved_structure(saved)
+                self._check_saved(saved, structure)
+        except (TypeError, ValueError) as error:
+            layer = f"{type(self).__name__} {prefix[:-1]!r}" if prefix else type(self).__name__
+            raise ValueError(f"cannot load the {layer}: {error}") from error
+        if structure is not None:
+            assigned = metadata.get("assign_to_params_buffers")
+            self._adopt_structure(
+                structure, next(iter(structure.values())).device if assigned else self._device
+            )
+        if saved.keys().isdisjoint(self._STRUCTURE):
+            missing += [prefix + name for name in self._structure]
+        with mode_of(self):
+            self._make_room(saved)
+        for name in "canary", *self._STRUCTURE:
+            state.pop(prefix + name, None)
+        state[prefix + "fingerprint"] = self.fingerprint
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
+    def _check_saved(self, saved: Mapping[str, Tensor], structure: Structure | None) -> None:
+        """Raises if the other saved tensors do not go with `structure`."""
 
-def mode_of(model: nn.Module) -> torch.inference_mode:
-    """The mode that the model was made in. New tensors made in the caller's might never train."""
-    made = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
-    return torch.inference_mode(any(each.is_inference() for each in made))
+    def _make_room(self, saved: Mapping[str, Tensor]) -> None:
+        """For a layer whose tensors depend on what was saved."""
 
+    def _saved_structure(self, saved: Mapping[str, Tensor]) -> Structure | None:
+        """The structure that the saved weights belong to, or None if the state does not say."""
+        given = {name: saved[name] for name in self._STRUCTURE if name in saved}
+        mixture, canary = saved.get("fingerprint"), saved.get("canary")
+        if mixture is None or mixture.is_meta:
+            return self._checked_structure(given) if given else None
+        check_floating("fingerprint", mixture)
+        if mixture.shape != (SIZE,):
+            raise ValueError(f"fingerprint must have shape ({SIZE},); got {tuple(mixture.shape)}")
 
-def check_entries(state: dict[str, Any], prefix: str, metadata: dict[str, Any], like: Tensor) -> None:
-    """For a layer that makes room before it loads: torch would find these faults only afterwards."""
-    for key, entry in state.items():
-        if key.startswith(prefix):
-            check_tensor(f"the state {key!r}", entry)
-            if entry.is_meta and not (like.is_meta or metadata.get("assign_to_params_buffers")):
-                raise ValueError(f"cannot load {key!r}: it is on the meta device, and has no values")
-
-
-def checked_features(in_features: int, out_features: int) -> tuple[int, int]:
-    return check_integer("in_features", in_features, 0), check_integer("out_features", out_features, 0)
-
-
-def new_parameter(shape: Sequence[int], device: Any, dtype: torch.dtype | None) -> nn.Parameter:
-    empty = torch.empty(shape, device=device, dtype=dtype)
-    check_floating("dtype", empty)
-    return nn.Parameter(empty)
-
-
-def parameter_from(data: Tensor, source: Tensor) -> nn.Parameter:
-    """A parameter over `data` that is frozen if `source` is."""
-    return nn.Parameter(data.detach(), requires_grad=source.requires_grad or not source.is_leaf)
-
-
-def copy_of(bias: Tensor | None) -> nn.Parameter | None:
-    return None if bias is None else parameter_from(bias.detach().clone(), bias)
-
-
-def linear_weight(linear: nn.Module) -> Tensor:
-    if not isinstance(linear, nn.Linear):
-        raise TypeError(f"the layer must be a torch.nn.Linear; got {type(linear).__name__}")
-    return current(linear, "weight")
-
-
-def current(layer: nn.Module, name: str) -> Any:
-    """A dense layer's weight or bias. `torch.nn.utils.prune` refreshes its copy only in `forward`."""
-    if not hasattr(layer, f"{name}_mask"):
-        return getattr(layer, name)
-    original = getattr(layer, f"{name}_orig")
-    return (original.detach() * getattr(layer, f"{name}_mask")).requires_grad_(original.requires_grad)
-
-
-def dense_linear(weight: nn.Parameter, bias: Tensor | None, training: bool) -> nn.Linear:
-    linear = nn.Linear(1, 1, device="meta")  # torch warns when it initialises an empty weight
-    linear.out_features, linear.in_features = weight.shape
-    linear.weight = weight
-    linear.register_parameter("bias", copy_of(bias))
-    return linear.train(training)
-
-
-def _join_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """DDP would resend the structure every step, in place, and has no int16. So it goes once, from here."""
-    if not isinstance(parent, DistributedDataParallel) or module is None:
-        return
-    for path, layer in module.named_modules():
-        if isinstance(layer, PatternedLayer):
-            layer._share_structure(parent.process_group)
-            parent.parameters_to_ignore.update(f"{path}.{each}".lstrip(".") for each in layer._STRUCTURE)
-
-
-torch.nn.modules.module.register_module_module_registration_hook(_join_data_parallel)
+        if not given or (canary is not None and canary.tolist() != CANARY):
+            # The integers were left out, or averaged. The fingerprint still says whose the weights are.
+            if self._has_structure and is_only(mixture, self._sealed_fingerprint().to(mixture.device)):
+                return self._structure
+            if given.keys() != self._structure.keys():
+                raise ValueError(f"it {_MIXED}")
+            given = {
+                name: each.double().round().to(self._structure[name].dtype) for name, each in given.items()
+            }
+        structure = self._checked_structure(given)
+        if not is_only(mixture, fingerprint_of(list(structure.values())).to(mixture.device)):
+            raise ValueError(f"it {_MIXED}. After editing indices or bits, delete the entry 'fingerprint'")
+        return structure

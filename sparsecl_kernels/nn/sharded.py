@@ -53,14 +53,14 @@ class ShardedWideLinear(WideLinear):
             )
         return int(everyone[0, 0])
 
-    def _share_structure(self, group: Any) -> None:
+    def _share_state(self, group: Any) -> None:
         """Under DDP, only replicas of one shard may average their gradients."""
         own = dist.group.WORLD if self._ranks.group is None else self._ranks.group
         if len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(own))) > 1:
             raise ValueError(
                 "DistributedDataParallel must not span ranks that hold different shards of a layer"
             )
-        super()._share_structure(group)
+        super()._share_state(group)
 
     @property
     def stripes(self) -> slice:

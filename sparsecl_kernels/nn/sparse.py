@@ -1,18 +1,22 @@
 """Layers that store only the weights that exist."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from ..formats.bit_mask import BitMask
-from ..formats.pattern import UNSTRUCTURED, Pattern, check_csr, checked_block, from_positions
+from ..formats.packing import unpack_pattern
+from ..formats.pattern import UNSTRUCTURED, Pattern, checked_block, from_positions
 from ..formats.random_pattern import random_pattern
+from ..interop.layouts import Layout
+from ..interop.optimizers import catch_up
+from ..interop.parameters import Move, announce, relay_
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
 from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor, moved
-from .patterned import (
-    PatternedLayer,
+from .parts import (
     checked_features,
     copy_of,
     current,
@@ -22,20 +26,21 @@ from .patterned import (
     new_parameter,
     parameter_from,
 )
+from .patterned import Structure, StructureTensor
+from .weight import WeightedLayer
 
 Layer = TypeVar("Layer", bound="SparseLayer")
 
 
-class SparseLayer(PatternedLayer):
+class SparseLayer(WeightedLayer):
     """The state of a layer whose weight, seen as `(out, everything else)`, is `values` at a `pattern`.
 
-    The buffers are the pattern's `crow` and `col`, and `geometry`: its shape, then that of a block.
+    Its structure is the pattern's `crow` and `col`, and `geometry`: its shape, then that of a block.
     """
 
     _STRUCTURE = ("crow", "col", "geometry")
-    crow: Tensor
-    col: Tensor
-    geometry: Tensor
+    _STORED = "values"
+    crow, col, geometry = StructureTensor(), StructureTensor(), StructureTensor()
 
     def __init__(
         self,
@@ -52,32 +57,52 @@ class SparseLayer(PatternedLayer):
         self._add_bias(bias, self.values)
         self.block = checked_block(block)
         self._drawn_density = density
-        self._has_pattern = False
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draws values, scaled to the inputs that a row really has, and a pattern if there is none."""
-        if not (self._has_pattern and self._pattern_is_whole()):
-            self._bind(random_pattern(self.matrix_shape, self._drawn_density, self.block, self.values.device))
+        if not self._has_structure:
+            pattern = random_pattern(self.matrix_shape, self._drawn_density, self.block, self.values.device)
+            self._start_with(pattern)
             self._agree_across_shards()
-        self._draw_uniform(self.values, len(self.col) / max(self.matrix_shape[0], 1))
+        self._draw_uniform(self.values, self._nnz / max(self.matrix_shape[0], 1))
 
     @property
     def pattern(self) -> Pattern:
         """Where the `values` lie in the weight, seen as a matrix."""
-        buffers: dict[str, Any] = self._buffers  # a microsecond sooner than through `Module.__getattr__`
-        return Pattern(buffers["crow"], buffers["col"], self.matrix_shape, self.block)
+        self._check()
+        structure = self._structure
+        return Pattern(structure["crow"], structure["col"], self.matrix_shape, self.block)
 
     @property
     def density(self) -> float:
         """The share of the weights that exist."""
         rows, columns = self.matrix_shape
-        return len(self.col) / max(rows * columns, 1)
+        return self._nnz / max(rows * columns, 1)
 
     @property
-    def weight(self) -> Tensor:
-        """A copy in the dense layer's shape. Gradients flow through it; writes to it are lost."""
-        return scatter_values(self.values, self.crow, self.col, self.matrix_shape[1]).view(self.weight_shape)
+    def _nnz(self) -> int:
+        return len(self._structure["col"])
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.weight_shape, self._pattern_of(self._structure))
+
+    def _pattern_of(self, structure: Structure) -> Pattern:
+        return Pattern(structure["crow"], structure["col"], self.matrix_shape, self.block)
+
+    def _applied_weight(self) -> Tensor:
+        pattern = self.pattern
+        return scatter_values(self.values, pattern.crow, pattern.col, pattern.shape[1]).view(
+            self.weight_shape
+        )
+
+    def _kept_part(self, weight: Tensor) -> Tensor:
+        pattern = self.pattern
+        return gather_values(weight.reshape(pattern.shape), pattern.crow, pattern.col)
+
+    def _is_kept(self) -> Tensor:
+        return self.pattern.to_mask().view(self.weight_shape)
 
     def rewire_(
         self: Layer,
@@ -87,20 +112,21 @@ class SparseLayer(PatternedLayer):
     ) -> Layer:
         """Drops entries where `keep`, bool `(nnz,)`, is False, and adds zeros at `grow`, integer `(2, n)`.
 
-        The gradient and the state of `optimizer` follow their entries and start at zero for new ones.
-        `values` stays the same parameter. If its size changes, wrap the model in DDP again.
+        `values` stays the same parameter. Its gradient, optimisers' state and importances follow their
+        entries, and start at zero for new ones; `optimizer` need not be given for that. If the number of
+        entries changes, wrap the model in DDP again.
         """
         if optimizer is not None and not hasattr(optimizer, "state"):
             raise TypeError(f"optimizer must be a torch optimiser or None; got {type(optimizer).__name__}")
         if self._mesh is not None:
             raise ValueError("a layer that FSDP2 has sharded cannot be rewired; use a masked layer")
         with mode_of(self), torch.no_grad():
-            self._rewire(keep, grow, optimizer)
+            if optimizer is not None:
+                catch_up(getattr(optimizer, "optimizer", optimizer))  # accelerate wraps the real one
+            self._rewire(keep, grow, self.block)
         return self
 
-    def _rewire(
-        self, keep: Tensor | None, grow: Tensor | None, optimizer: torch.optim.Optimizer | None
-    ) -> None:
+    def _rewire(self, keep: Tensor | None, grow: Tensor | None, block: Sequence[int] | None) -> None:
         positions = self.pattern.positions()
         if keep is None:
             keep = torch.ones_like(positions, dtype=torch.bool)
@@ -112,29 +138,34 @@ class SparseLayer(PatternedLayer):
             raise ValueError(
                 f"grow must hold distinct entries that are absent or dropped; {entry} is not one"
             )
-        pattern = from_positions(positions, self.matrix_shape, self.block)
+        pattern = from_positions(positions, self.matrix_shape, block)
 
-        def carried(tensor: Tensor) -> Tensor:
-            return torch.cat([tensor[keep], tensor.new_zeros(len(grown))])[order]
+        def carry(tensor: Tensor) -> Tensor:
+            kept = tensor[keep.to(tensor.device)]
+            return torch.cat([kept, tensor.new_zeros(len(grown))])[order.to(tensor.device)]
 
-        values, grad = carried(self.values), None if self.values.grad is None else carried(self.values.grad)
-        state = optimizer.state.get(self.values, {}) if optimizer is not None else {}
-        for name, entry in state.items():
-            if isinstance(entry, Tensor) and entry.shape == keep.shape:
-                state[name] = carried(entry)
-        self._bind(pattern)
-        self.values.copy_(values).grad = grad
+        self._switch(
+            _structure_of(pattern), Move(self._layout, Layout(self.weight_shape, pattern), carry, False)
+        )
 
-    def _bind(self, pattern: Pattern) -> None:
-        """Switches to `pattern`. If its size is new, `values` are zeros."""
-        pattern = pattern.to(self.values.device)
-        geometry = torch.tensor([*pattern.shape, *(pattern.block or UNSTRUCTURED)], device=pattern.device)
-        for name, buffer in zip(self._STRUCTURE, (pattern.crow, pattern.col, geometry), strict=True):
-            self.register_buffer(name, buffer)
+    @torch.no_grad()
+    def _switch(self, structure: Structure, move: Move) -> None:
+        """To another pattern, with everything that is kept for each entry."""
+        if self._mesh is None:
+            relay_(self.values, move.carry(self.values), move)
+        if not self._structure["col"].is_inference():
+            increment_version(self._structure["col"])  # so that a backward pass on the old pattern raises
+        self.block = move.new.pattern.block  # type: ignore[union-attr]
+        self._bind(structure)
+        if self._mesh is None:
+            announce({self.values: move})
+
+    def _start_with(self, pattern: Pattern) -> None:
+        """For a layer that has no pattern yet. `values` get its size."""
         self.block = pattern.block
-        self._has_pattern = not geometry.is_meta
+        self._bind(_structure_of(pattern))
         if self.values.shape != (pattern.nnz,):
-            _resize(self.values, pattern.nnz)
+            self.values.data = self.values.new_zeros(pattern.nnz)
 
     def _adopt(self: Layer, dense: nn.Module, mask: Tensor | BitMask | None, block: Any = None) -> Layer:
         """Takes the weights of a dense layer under `mask`: by default, the blocks that hold a non-zero."""
@@ -153,76 +184,65 @@ class SparseLayer(PatternedLayer):
         pattern = Pattern.from_mask(moved("mask", mask.reshape(matrix.shape), matrix.device), block)
         self.values = parameter_from(gather_values(matrix, pattern.crow, pattern.col), weight)
         self.bias = copy_of(current(dense, "bias"))
-        self._bind(pattern)
+        self._start_with(pattern)
         self._drawn_density = self.density
         return self.train(dense.training)
 
     def _dense_parameter(self) -> nn.Parameter:
-        return parameter_from(self.weight.detach(), self.values)
+        return parameter_from(self._applied_weight().detach(), self.values)
 
-    def _pattern_is_whole(self) -> bool:
-        """`to_empty` leaves garbage in the buffers."""
-        try:
-            check_csr(self.crow, self.col, *self.matrix_shape)
-        except ValueError:
-            return False
-        return self.geometry.tolist() == [*self.matrix_shape, *(self.block or UNSTRUCTURED)]
-
-    def _checked_pattern(self, structure: dict[str, Tensor]) -> Pattern:
+    def _checked_structure(self, structure: Structure) -> Structure:
+        if missing := [name for name in self._STRUCTURE if name not in structure]:
+            raise ValueError(f"a pattern's tensors load together; {missing} are missing")
         crow, col, geometry = (structure[name] for name in self._STRUCTURE)
-        check_tensor("geometry", geometry)
         if geometry.is_meta:
-            return Pattern(crow, col, self.matrix_shape, self.block)
+            return _structure_of(self._pattern_of(structure))
         if geometry.shape != (4,) or tuple(geometry[:2].tolist()) != self.matrix_shape:
             raise ValueError(
                 f"geometry must be {self.matrix_shape}, then a block's size; got {geometry.tolist()}"
             )
-        return Pattern.from_csr(crow, col, self.matrix_shape, geometry[2:].tolist())
-
-    def _take_structure(self, structure: dict[str, Tensor]) -> None:
-        pattern = self._checked_pattern(structure)
-        if self._mesh is not None and pattern.nnz != len(self.col):
+        if self._mesh is not None and col.numel() != self._nnz:
             raise ValueError(
-                f"a sharded layer must have the first rank's number of values, {pattern.nnz}; "
-                f"got {len(self.col)}. Build the model from one seed or one checkpoint"
+                f"a sharded layer must keep its number of values, {self._nnz}; got {col.numel()}. "
+                "Build the model from one seed or one checkpoint"
             )
-        self._bind(pattern)
+        return _structure_of(Pattern.from_csr(crow, col, self.matrix_shape, geometry[2:].tolist()))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self._has_pattern &= not self.col.is_meta
-        return self
+    def _check_saved(self, saved: Mapping[str, Tensor], structure: Structure | None) -> None:
+        if (structure is None) != ("values" not in saved):
+            absent = "the pattern is" if structure is None else "values are"
+            raise ValueError(f"a sparse layer's values and pattern load together; {absent} missing")
+        if structure is not None:
+            check_floating("values", saved["values"])
+            if saved["values"].shape != structure["col"].shape:
+                raise ValueError(
+                    f"values must have shape {tuple(structure['col'].shape)}; "
+                    f"got {tuple(saved['values'].shape)}"
+                )
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        """Takes a pattern of any size. Values mean nothing without it, so the two load together."""
-        names = ("values", *self._STRUCTURE)
-        given = {name: state[prefix + name] for name in names if prefix + name in state}
-        if given:
-            if missing := [prefix + name for name in names if name not in given]:
-                raise ValueError(f"a sparse layer's values and pattern load together; {missing} are missing")
-            try:
-                with mode_of(self):
-                    pattern = self._checked_pattern(given)
-                check_floating("values", given["values"])
-                if given["values"].shape != (pattern.nnz,):
-                    raise ValueError(
-                        f"values must have shape ({pattern.nnz},); got {tuple(given['values'].shape)}"
-                    )
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"cannot load the sparse layer {prefix[:-1]!r}: {error}") from error
-            with mode_of(self):
-                self._bind(pattern)
-            state.update({prefix + "crow": pattern.crow, prefix + "col": pattern.col})
-            state[prefix + "geometry"] = given["geometry"].to(torch.int64, copy=True)
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
-        if given:
-            self._has_pattern = not self.col.is_meta
+    def _take_structure(self, structure: Structure) -> None:
+        """A value stays with its weight, and a new weight is zero. So an average can follow a rewiring."""
+        pattern, geometry = self._pattern_of(structure), structure["geometry"]
+        if not geometry.is_meta:
+            pattern.block = checked_block(geometry[2:].tolist())
+        new = Layout(self.weight_shape, pattern)
+        if structure is self._structure:
+            self._bind(structure)
+            announce({self.values: Move(new, new, lambda tensor: tensor, True)})
+        elif self._has_structure and not geometry.is_meta:
+            self._switch(structure, Move.between(self._layout, new, loaded=True))
+        else:
+            self._start_with(pattern)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        unpack_pattern(state, prefix, self.matrix_shape)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _describe_pattern(self) -> str:
         return f"density={self.density:.4g}" + (f", block={self.block}" if self.block else "")
 
 
-class SparseLinear(SparseLayer):
+class SparseLinear(SparseLayer, nn.Linear):
     """`torch.nn.Linear` with only a fraction of its weights, in memory and time that grow with that fraction.
 
     Each output gets `max(1, round(density * in_features))` random inputs, or with `block=(rows, columns)`
@@ -264,13 +284,9 @@ class SparseLinear(SparseLayer):
         return f"{sizes}, bias={self.bias is not None}, {self._describe_pattern()}"
 
 
-def _resize(parameter: nn.Parameter, count: int) -> None:
-    """Keeps the object, which optimisers hold. `swap_tensors` would too, but refuses after a compile."""
-    zeros = parameter.new_zeros(count)
-    parameter.grad = None
-    # Autograd forgets the old shape, which a live graph would keep, only when the dtype changes.
-    parameter.data = zeros.new_empty(0, dtype=torch.complex64)
-    parameter.data = zeros
+def _structure_of(pattern: Pattern) -> Structure:
+    geometry = torch.tensor([*pattern.shape, *(pattern.block or UNSTRUCTURED)], device=pattern.device)
+    return {"crow": pattern.crow, "col": pattern.col, "geometry": geometry}
 
 
 def _whole_blocks(mask: Tensor, height: int, width: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Layers whose weights are frozen, and which learn a mask over them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 
 from ..formats.bit_mask import BitMask
+from ..interop.wrappers import broadcast_state
 from ..ops.convolution import Size
 from ..ops.dense import quick_linear
 from ..ops.masked import apply_mask, masked_linear
@@ -30,7 +31,10 @@ from ..runtime.op import is_transformed
 from ..runtime.philox import checked_seed, draw_seed, random_words
 from ..runtime.torch_compat import may_autocast
 from .convolution import Convolution, convolution_settings
-from .patterned import PatternedLayer, check_entries, checked_features, current, dense_linear, linear_weight
+from .masked import checked_words
+from .parts import checked_features, current, dense_linear, linear_weight
+from .patterned import Structure, StructureTensor
+from .weight import WeightedLayer
 
 Layer = TypeVar("Layer", bound="SupermaskLayer")
 
@@ -38,23 +42,37 @@ Layer = TypeVar("Layer", bound="SupermaskLayer")
 _HEAD_START = 0.01
 
 
-class SupermaskLayer(PatternedLayer):
-    """A frozen `weight`, seeded or given, under a mask that comes from `scores` or, when set, `mask_words`.
+class _MaskWords(StructureTensor):
+    """A frozen layer's mask is part of its structure. Any other's is that of a task, set for one call."""
 
-    Seeded weight i is negative where bit i of the seed's Philox words is set, counted as in a `BitMask`.
-    Saved layers depend on that: it is a file format.
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        return super().__get__(layer, owner) if layer is None or layer.frozen else layer._task_words
+
+    def __set__(self, layer: Any, words: Tensor) -> None:
+        if layer.frozen:
+            super().__set__(layer, words)
+        else:
+            layer._task_words = words
+
+
+class SupermaskLayer(WeightedLayer):
+    """Frozen weights, `weight_orig`, under a mask that comes from `scores` or, when set, `mask_words`.
+
+    The weights are given, or seeded: weight i is negative where bit i of the seed's Philox words is set,
+    counted as in a `BitMask`. Saved layers depend on that: it is a file format.
     """
 
-    _STRUCTURE = ("seed", "weight", "bias", "mask_words", "sizes", "_negative_words")
+    # `rule` holds the bits of `density` and `threshold` as float64, with NaN for None. A frozen layer has the
+    # `sizes` of its matrix, since the words alone would fit other layers too.
+    _STRUCTURE = ("rule", "seed", "mask_words", "sizes")
+    _STORED = "weight_orig"
+    rule, seed, mask_words, sizes = StructureTensor(), StructureTensor(), _MaskWords(), StructureTensor()
 
     # Each of these is None in some state of the layer.
     scores: Any
-    seed: Any
-    weight: Any
-    bias: Any
-    mask_words: Any
-    sizes: Any  # of the weight as a matrix, once frozen: the words alone would fit other layers too
-    _negative_words: Any
+    weight_orig: Any
+    _negative_words: Any = None
+    _task_words: Any
 
     _like: Tensor  # empty; it follows `to` even when no other float is left
 
@@ -69,8 +87,10 @@ class SupermaskLayer(PatternedLayer):
     ) -> None:
         super().__init__(weight_shape)
         check_rule(density, threshold)
-        self.density = None if density is None else float(density)
-        self.threshold = None if threshold is None else check_finite("threshold", threshold)
+        self._rule = (
+            None if density is None else float(density),
+            None if threshold is None else check_finite("threshold", threshold),
+        )
         self._chosen_seed = None if seed is None else checked_seed(seed)
         self._fan_in = max(self.matrix_shape[1], 1)
         self._scale = torch.tensor(math.sqrt(2 / self._fan_in), dtype=torch.float32, device="cpu").item()
@@ -78,20 +98,55 @@ class SupermaskLayer(PatternedLayer):
         self.register_buffer("_like", torch.empty(0, device=device, dtype=dtype), persistent=False)
         check_floating("dtype", self._like)
         self.scores = nn.Parameter(self._like.new_empty(self.weight_shape))
-        self.register_buffer("seed", self._like.new_empty((), dtype=torch.int64))
-        for name in "weight", "bias", "mask_words", "sizes", "_negative_words":
-            self.register_buffer(name, None, persistent=name != "_negative_words")
+        for name in "weight_orig", "bias":
+            self.register_buffer(name, None, persistent=name == "bias")
+        self._task_words = None
+        self._structure = {"seed": self._like.new_zeros((), dtype=torch.int64)}
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draws the scores and, unless one was chosen, the seed. Given weights stay."""
-        if self.seed is not None:
+        if self._is_seeded:
             seed = self._chosen_seed
-            seed = int(draw_seed("cpu")) if seed is None and not self.seed.is_meta else seed or 0
-            self.seed = torch.full_like(self.seed, seed)
+            seed = int(draw_seed("cpu")) if seed is None and not self._like.is_meta else seed or 0
+            self._rebind(seed=self._like.new_full((), seed, dtype=torch.int64))
             self._grow_from_seed()
+        elif not self._has_structure:
+            self._rebind()
         if not self.frozen:
             self.reset_scores()
+
+    def _rebind(self, **changes: Tensor | None) -> None:
+        numbers = [math.nan if each is None else each for each in self._rule]
+        rule = (
+            torch.tensor(numbers, dtype=torch.float64, device="cpu").view(torch.int64).to(self._like.device)
+        )
+        structure = self._structure | changes | {"rule": rule}
+        self._bind({name: each for name in self._STRUCTURE if (each := structure.get(name)) is not None})
+
+    @property
+    def _is_seeded(self) -> bool:
+        return "seed" in self._structure
+
+    @property
+    def density(self) -> float | None:
+        """The share of the scores that the mask keeps, or None if it keeps those from `threshold` up."""
+        return self._rule[0]
+
+    @density.setter
+    def density(self, density: float | None) -> None:
+        self._rule = density, self._rule[1]
+        self._rebind()
+
+    @property
+    def threshold(self) -> float | None:
+        """The least score that is kept, where there is no `density`. None means 0."""
+        return self._rule[1]
+
+    @threshold.setter
+    def threshold(self, threshold: float | None) -> None:
+        self._rule = self._rule[0], threshold
+        self._rebind()
 
     @torch.no_grad()
     def reset_scores(self, shares: Tensor | None = None) -> None:
@@ -109,12 +164,12 @@ class SupermaskLayer(PatternedLayer):
             self.scores.copy_(
                 shares * bound if self.density is not None else (2 * shares - 1) * bound + threshold
             )
-        elif self.seed is not None:
+        elif self._is_seeded:
             self.scores.uniform_(threshold - bound, threshold + bound)
         elif self.density is None:
             self.scores.uniform_(threshold, threshold + _HEAD_START)
         else:
-            self.scores.copy_(self.weight.abs())
+            self.scores.copy_(self.weight_orig.abs())
 
     @property
     def frozen(self) -> bool:
@@ -124,33 +179,39 @@ class SupermaskLayer(PatternedLayer):
     @property
     def mask(self) -> BitMask:
         """The weights that are kept, in the weight's shape."""
-        if self.mask_words is not None:
-            return BitMask(self.mask_words, self.weight_shape)
+        if (words := self._fixed_words()) is not None:
+            return BitMask(words, self.weight_shape)
         return chosen_mask(self._ranked().detach(), self.density, self.threshold)
+
+    def _fixed_words(self) -> Any:
+        self._check()
+        return self._structure.get("mask_words", self._task_words)
 
     def freeze(self: Layer) -> Layer:
         """Fixes the mask and drops the scores, in place. Seeded weights shrink to their signs."""
-        self.mask_words, self.scores = self.mask.words, None
-        self.sizes = torch.tensor(self.matrix_shape, device=self.mask_words.device)
-        if self.seed is not None:
+        words = self.mask.words
+        self._rebind(mask_words=words, sizes=torch.tensor(self.matrix_shape, device=words.device))
+        self.scores = None
+        if self._is_seeded:
             self._grow_from_seed()
         return self
 
     def _grow_from_seed(self) -> None:
         count = math.prod(self.weight_shape)
-        negative = random_words(self.seed, word_count(count)).to(torch.int32)
+        negative = random_words(self._structure["seed"], word_count(count)).to(torch.int32)
         self._negative_words, weight = negative, None
         if not self.frozen:
             everything, signs = (BitMask(words, self.weight_shape) for words in (negative | -1, negative))
             self._negative_words, weight = None, signed_weight(self._like, everything, signs, self._scale)
-        self.register_buffer("weight", weight, persistent=False)
+        self.register_buffer("weight_orig", weight, persistent=False)
 
     def _adopt(self: Layer, dense: nn.Module) -> Layer:
         weight, bias = current(dense, "weight").detach(), current(dense, "bias")
-        self._like, self.seed = weight.new_empty(0), None
-        self.register_buffer("weight", weight.clone(memory_format=torch.contiguous_format))
+        self._like = weight.new_empty(0)
+        self._rebind(seed=None)
+        self.register_buffer("weight_orig", weight.clone(memory_format=torch.contiguous_format))
         self.bias = None if bias is None else bias.detach().clone()
-        self.scores = nn.Parameter(torch.empty_like(self.weight))
+        self.scores = nn.Parameter(torch.empty_like(self.weight_orig))
         self.reset_scores()
         return self.train(dense.training)
 
@@ -160,64 +221,124 @@ class SupermaskLayer(PatternedLayer):
     def _negative(self) -> BitMask:
         return BitMask(self._negative_words, self.weight_shape)
 
-    def _masked_weight(self) -> Tensor:
-        if self.mask_words is None:
-            return supermask(self.weight, self._ranked(), density=self.density, threshold=self.threshold)
-        if self.weight is None:
+    def _stored(self) -> Tensor:
+        return self._like if self.weight_orig is None else self.weight_orig
+
+    def _applied_weight(self) -> Tensor:
+        if (words := self._fixed_words()) is None:
+            return supermask(self.weight_orig, self._ranked(), density=self.density, threshold=self.threshold)
+        if self.weight_orig is None:
             return signed_weight(self._like, self.mask, self._negative(), self._scale)
-        return apply_mask(self.weight, self.mask_words, False)
+        return apply_mask(self.weight_orig, words, False)
+
+    def _kept_part(self, weight: Tensor) -> Tensor:
+        if self._is_seeded:
+            raise ValueError(
+                f"this {type(self).__name__}'s weights come from its seed, and cannot be written to"
+            )
+        return weight.where(self._is_kept(), self.weight_orig)
+
+    def _is_kept(self) -> Tensor:
+        return self.mask.to_bool()
 
     def _dense_tensors(self) -> tuple[nn.Parameter, nn.Parameter | None]:
         bias = None if self.bias is None else nn.Parameter(self.bias.clone())
-        return nn.Parameter(self._masked_weight().detach()), bias
+        return nn.Parameter(self._applied_weight().detach()), bias
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        """The layer becomes whichever kind was saved: seeded or given, frozen or not."""
-        check_entries(state, prefix, metadata, self._like)
-        saved = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
-        for name, dtype in ("seed", torch.int64), ("sizes", torch.int64), ("mask_words", torch.int32):
-            if name in saved and saved[name].dtype is not dtype:
+    def _checked_structure(self, structure: Structure) -> Structure:
+        shapes = {"rule": (2,), "seed": (), "sizes": (2,)}
+        for name in shapes.keys() & structure.keys():
+            if (given := structure[name]).dtype is not torch.int64 or given.shape != shapes[name]:
                 raise ValueError(
-                    f"cannot load {prefix + name!r}: it must be {dtype}; got {saved[name].dtype}"
+                    f"{name} must be int64 of shape {shapes[name]}; "
+                    f"got {given.dtype} of shape {tuple(given.shape)}"
                 )
-        expected = dict.fromkeys(("scores", "weight"), self.weight_shape)
-        expected |= {"mask_words": (word_count(math.prod(self.weight_shape)),), "bias": self.weight_shape[:1]}
-        for name, shape in (expected | {"seed": ()}).items():
-            if name in saved and saved[name].shape != shape:
-                raise ValueError(
-                    f"cannot load {prefix + name!r}: it must have shape {shape}; "
-                    f"got {tuple(saved[name].shape)}"
-                )
-        sizes = saved.get("sizes")
+        if ("mask_words" in structure) != ("sizes" in structure):
+            raise ValueError("a frozen layer's mask_words and sizes load together; one is missing")
+        sizes, rule = structure.get("sizes"), structure.get("rule")
         if sizes is not None and not sizes.is_meta and sizes.tolist() != list(self.matrix_shape):
-            raise ValueError(
-                f"cannot load {prefix + 'sizes'!r}: it must be {self.matrix_shape}; got {sizes.tolist()}"
-            )
+            raise ValueError(f"sizes must be {self.matrix_shape}; got {sizes.tolist()}")
+        if rule is not None and not rule.is_meta:
+            check_rule(*_rule_from(rule))
+        return {
+            name: checked_words(each, self.weight_shape) if name == "mask_words" else each.clone()
+            for name, each in structure.items()
+        }
 
-        fresh = self._like.new_empty
-        if "seed" in saved:
-            self.seed, self.bias = fresh((), dtype=torch.int64), None
-            self.register_buffer("weight", None, persistent=False)
-        elif "weight" in saved:
-            self.seed = self._negative_words = None
-            self.register_buffer("weight", fresh(self.weight_shape))
-            self.bias = fresh(expected["bias"]) if "bias" in saved else None
-        if "mask_words" in saved:  # new memory, since a BitMask may share the old words
-            self.mask_words, self.scores = fresh(expected["mask_words"], dtype=torch.int32), None
-            self.sizes = torch.tensor(self.matrix_shape, device=self._like.device)
-        elif "scores" in saved and self.frozen:
-            self.mask_words, self.sizes, self.scores = None, None, nn.Parameter(fresh(self.weight_shape))
+    def _saved_structure(self, saved: Mapping[str, Tensor]) -> Structure | None:
+        """Given weights of format 1 come with no integer at all, and still replace a seed."""
+        structure = super()._saved_structure(saved)
+        if structure is None and "weight_orig" in saved:
+            return {"rule": self._structure["rule"].to(saved["weight_orig"].device)}
+        return structure
 
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
-        # With `assign`, the loaded tensors bring their own device and dtype.
-        lead = next(each for each in (self.scores, self.weight, self.mask_words) if each is not None)
-        dtype = lead.dtype if lead.is_floating_point() else self._like.dtype
-        self._like = torch.empty(0, device=lead.device, dtype=dtype)
-        if self.seed is not None:
+    def _check_saved(self, saved: Mapping[str, Tensor], structure: Structure | None) -> None:
+        shapes = {
+            "scores": self.weight_shape,
+            "weight_orig": self.weight_shape,
+            "bias": self.weight_shape[:1],
+        }
+        for name in shapes.keys() & saved.keys():
+            if saved[name].shape != shapes[name]:
+                raise ValueError(f"{name} must have shape {shapes[name]}; got {tuple(saved[name].shape)}")
+        if (
+            structure is not None
+            and "seed" not in structure
+            and "weight_orig" not in saved
+            and self._is_seeded
+        ):
+            raise ValueError("it has neither a seed nor weights")
+        if structure is not None and "mask_words" not in structure and "scores" not in saved and self.frozen:
+            raise ValueError("it has neither a mask nor scores")
+
+    def _take_structure(self, structure: Structure) -> None:
+        """The layer becomes of the structure's kind: seeded or given, frozen or not."""
+        rule, lead = structure.get("rule"), next(iter(structure.values()))
+        if rule is not None and not rule.is_meta:
+            self._rule = _rule_from(rule)
+        regrow = structure is not self._structure
+        self._like, self._structure = self._like.new_empty(0, device=lead.device), structure
+        if rule is None:  # format 1 saved none
+            self._rebind()
+        else:
+            self._bind(structure)
+        if "mask_words" in structure:
+            self.scores = None
+        elif self.frozen:
+            self.scores = nn.Parameter(self._like.new_empty(self.weight_shape))
+        if self._is_seeded and regrow:
+            self.bias = None
             self._grow_from_seed()
 
-    def _share_structure(self, group: Any) -> None:
-        share_state(self, group)
+    def _make_room(self, saved: Mapping[str, Tensor]) -> None:
+        if "weight_orig" in saved and not self._is_seeded:
+            self._negative_words = None
+            self.register_buffer("weight_orig", self._like.new_empty(self.weight_shape))
+            self.bias = self._like.new_empty(self.weight_shape[0]) if "bias" in saved else None
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        lead = self._stored() if self.frozen else self.scores  # with `assign`, it has brought its own dtype
+        if lead.dtype is not self._like.dtype:
+            self._like = lead.new_empty(0)
+            if self._is_seeded:
+                self._grow_from_seed()
+
+    def _move_structure(self, device: torch.device) -> None:
+        if self._has_structure and self._negative_words is not None:
+            self._negative_words = self._negative_words.to(device)
+        super()._move_structure(device)
+
+    def _agree_across_shards(self) -> None:
+        """FSDP2 shards only the scores."""
+        super()._agree_across_shards()
+        given = [] if self._is_seeded or not self._has_structure else [self.weight_orig, self.bias]
+        for group in self._mesh.get_all_groups():
+            for each in filter(torch.is_tensor, given):
+                dist.broadcast(each, dist.get_global_rank(group, 0), group)
+
+    def _share_state(self, group: Any) -> None:
+        broadcast_state(self, group)
 
     def _describe_rule(self) -> str:
         if self.frozen:
@@ -225,18 +346,14 @@ class SupermaskLayer(PatternedLayer):
         return f"threshold={self.threshold or 0}" if self.density is None else f"density={self.density}"
 
 
-def share_state(module: nn.Module, group: Any) -> None:
-    """Gives every rank of a process group the state of its first, whose shapes may differ from their own."""
-    state = module.state_dict()
-    if not any(tensor.is_meta for tensor in state.values()):
-        message = [{name: tensor.cpu() for name, tensor in state.items()}]
-        dist.broadcast_object_list(
-            message, dist.get_global_rank(group, 0), group, next(module.buffers()).device
-        )
-        module.load_state_dict(message[0])
+def _rule_from(bits: Tensor) -> tuple[float | None, float | None]:
+    density, threshold = (
+        None if math.isnan(each) else each for each in bits.contiguous().view(torch.float64).tolist()
+    )
+    return density, threshold
 
 
-class SupermaskLinear(SupermaskLayer):
+class SupermaskLinear(SupermaskLayer, nn.Linear):
     """A linear layer, `(..., in_features)` to `(..., out_features)`, that learns only a mask.
 
     Its weights are `±sqrt(2 / in_features)`, with signs from `seed`. The mask keeps the `scores` that are not
@@ -273,7 +390,7 @@ class SupermaskLinear(SupermaskLayer):
         return dense_linear(*self._dense_tensors(), self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, words = self.weight, self.mask_words
+        words, weight = self._fixed_words(), self.weight_orig
         if weight is None:
             x = operands(input, self._like, None, "the layer")[0]
             check_linear_shapes(x, None, *self.weight_shape)
@@ -294,18 +411,18 @@ class SupermaskLinear(SupermaskLayer):
                 return scored_product(input, weight, weight, self.mask.words, 0.0, False)
             return scored_linear(input, weight, self._ranked(), self.density, self.threshold)
         product = linear if transformed else quick_linear
-        return product(*operands(input, self._masked_weight(), self.bias, "the layer"))
+        return product(*operands(input, self._applied_weight(), self.bias, "the layer"))
 
     def _may_run_from_bits(self, x: Tensor, weight: Tensor) -> bool:
         """A CPU multiplies by the signs of seeded weights sooner than by their floats."""
         plain = x.dtype is weight.dtype and not (weight.requires_grad or may_autocast())
-        return plain and x.is_cpu and weight.is_cpu and self.seed is not None and self.bias is None
+        return plain and x.is_cpu and weight.is_cpu and self._is_seeded and self.bias is None
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._describe_rule()}"
 
 
-class SupermaskConv2d(Convolution, SupermaskLayer):
+class SupermaskConv2d(Convolution, SupermaskLayer, nn.Conv2d):
     """`torch.nn.Conv2d` with no bias argument, learning only a mask, as `SupermaskLinear` does."""
 
     def __init__(
@@ -348,7 +465,7 @@ class SupermaskConv2d(Convolution, SupermaskLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """Maps `(batch, in_channels, height, width)`, or one image, as `torch.nn.Conv2d` does."""
-        x, weight, bias = operands(input, self._masked_weight(), self.bias, "the layer")
+        x, weight, bias = operands(input, self._applied_weight(), self.bias, "the layer")
         self._check_images(x)
         x, padding = self._padded(x)
         return conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)

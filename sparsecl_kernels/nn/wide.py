@@ -12,7 +12,8 @@ from ..ops.wide.wiring import Wiring, synapses
 from ..runtime.bits import full_words
 from ..runtime.checks import check_device, check_floating, check_integer, check_tensor
 from ..runtime.philox import checked_seed, draw_seed
-from .patterned import PatternedLayer, check_entries, dense_linear
+from .parts import dense_linear
+from .patterned import PatternedLayer, Structure, StructureTensor
 
 _SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's temporaries stay in cache
 
@@ -27,9 +28,8 @@ class WideLinear(PatternedLayer):
     """
 
     _STRUCTURE = ("seed", "mask_words", "sizes")
-    seed: Tensor
-    mask_words: Tensor
-    sizes: Tensor  # saved, since the same seed and mask mean other synapses at another width
+    seed, mask_words = StructureTensor(), StructureTensor()
+    sizes = StructureTensor()  # saved, since the same seed and mask mean other synapses at another width
     values: nn.Parameter | None
     _like: Tensor  # empty; it follows `to` in a layer that has no other float
 
@@ -73,9 +73,8 @@ class WideLinear(PatternedLayer):
         """Draws the seed, unless one was chosen, and the weights from it. Keeps every synapse."""
         device, (units, stripes) = self._like.device, self.weight_shape
         words = full_words(units * stripes, device)
-        self.register_buffer("mask_words", words)
-        self.register_buffer("seed", torch.tensor(0 if words.is_meta else self._new_seed(), device=device))
-        self.register_buffer("sizes", torch.tensor(self.wiring, device=device))
+        seed = torch.tensor(0 if words.is_meta else self._new_seed(), device=device)
+        self._bind({"seed": seed, "mask_words": words, "sizes": torch.tensor(self.wiring, device=device)})
         if self.values is not None and not words.is_meta:
             step = max(_SYNAPSES_AT_A_TIME // stripes, 1)
             for first in range(0, units, step):
@@ -84,7 +83,7 @@ class WideLinear(PatternedLayer):
 
     def _seeded_weights(self, units: Tensor) -> Tensor:
         scale = self._like.new_full((), self.wiring.scale)
-        return torch.where(synapses(units, self.seed, self.wiring)[1], -scale, scale)
+        return torch.where(synapses(units, self._structure["seed"], self.wiring)[1], -scale, scale)
 
     @property
     def trainable(self) -> bool:
@@ -94,27 +93,28 @@ class WideLinear(PatternedLayer):
     @property
     def mask(self) -> BitMask:
         """The synapses that are kept, `(in_features, fan_out)`."""
-        return BitMask(self.mask_words, self.weight_shape)
+        self._check()
+        return BitMask(self._structure["mask_words"], self.weight_shape)
 
     def set_mask(self, mask: Tensor | BitMask) -> None:
         """Takes a bool tensor or a `BitMask`, `(in_features, fan_out)`. Absent weights keep their values."""
         mask = mask if isinstance(mask, BitMask) else BitMask.from_bool(mask)
         if mask.shape != self.weight_shape:
             raise ValueError(f"mask must have shape {self.weight_shape}; got {tuple(mask.shape)}")
-        self.mask_words = mask.to(self.mask_words.device).words
+        self._bind(self._structure | {"mask_words": mask.to(self._device).words})
 
     def targets(self, units: Tensor) -> Tensor:
         """int64 `(..., fan_out)`: the output that each synapse of the int64 `units` `(...)` reaches."""
         check_tensor("units", units)
-        check_device("units", units, "the layer", self.seed)
+        check_device("units", units, "the layer", self._structure["seed"])
         if units.dtype is not torch.int64:
             raise TypeError(f"units must be int64; got {units.dtype}")
-        return synapses(bounded_indices(units, self.in_features)[0], self.seed, self.wiring)[0]
+        return synapses(bounded_indices(units, self.in_features)[0], self._structure["seed"], self.wiring)[0]
 
     @torch.no_grad()
     def to_dense(self) -> nn.Linear:
         """A copy with every weight written out, and no selection: for small sizes."""
-        units = torch.arange(self.in_features, device=self.seed.device)
+        units = torch.arange(self.in_features, device=self._device)
         weights = self._seeded_weights(units) if self.values is None else self.values
         dense = weights.new_zeros(self.wiring.width, self.in_features)
         dense.T.scatter_(1, self.targets(units), weights.where(self.mask.to_bool(), 0))
@@ -126,37 +126,24 @@ class WideLinear(PatternedLayer):
         return self._propagate(input, self.k)
 
     def _propagate(self, input: Winners, k: int | None) -> Any:
-        return propagate(input, self.values, self.mask_words, self.seed, self.wiring, k, self.sparse_grad)
+        self._check()
+        words, seed = self._structure["mask_words"], self._structure["seed"]
+        return propagate(input, self.values, words, seed, self.wiring, k, self.sparse_grad)
 
-    def _check_structure(self, name: str, given: Tensor) -> None:
-        own = getattr(self, name)
-        if given.dtype is not own.dtype or given.shape != own.shape:
-            raise ValueError(
-                f"{name} must be {own.dtype} of shape {tuple(own.shape)}; "
-                f"got {given.dtype} of shape {tuple(given.shape)}"
-            )
-        if name == "sizes" and not given.is_meta and Wiring(*given.tolist()) != self.wiring:
-            raise ValueError(f"this layer has {self.wiring}; got {Wiring(*given.tolist())}")
+    def _checked_structure(self, structure: Structure) -> Structure:
+        for name, own in reversed(self._structure.items()):
+            given = structure.get(name)
+            if given is None or given.dtype is not own.dtype or given.shape != own.shape:
+                found = "none" if given is None else f"{given.dtype} of shape {tuple(given.shape)}"
+                raise ValueError(f"{name} must be {own.dtype} of shape {tuple(own.shape)}; got {found}")
+            if name == "sizes" and not given.is_meta and Wiring(*given.tolist()) != self.wiring:
+                raise ValueError(f"this layer has {self.wiring}; got {Wiring(*given.tolist())}")
+        return {
+            name: structure[name].clone(memory_format=torch.contiguous_format) for name in self._STRUCTURE
+        }
 
-    def _take_structure(self, structure: dict[str, Tensor]) -> None:
-        for name, given in structure.items():
-            self._check_structure(name, given)
-        for name, given in structure.items():
-            setattr(self, name, given.to(getattr(self, name).device, copy=True))
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        check_entries(state, prefix, metadata, self._like)
-        for name in reversed(self._STRUCTURE):
-            try:
-                self._check_structure(name, state.get(prefix + name, getattr(self, name)))
-            except ValueError as error:
-                raise ValueError(f"cannot load {prefix + name!r}: {error}") from error
-        for name in self._STRUCTURE:
-            if prefix + name in state:  # a BitMask or a state dict may share the old one
-                setattr(self, name, torch.empty_like(getattr(self, name)))
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
-        if self._like.is_meta:
-            self._like = torch.empty_like(self._like, device=self.seed.device)
+    def _make_room(self, saved: Any) -> None:
+        self._like = torch.empty_like(self._like, device=self._device)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, fan_out={self.fan_out}"

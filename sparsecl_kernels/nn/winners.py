@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..formats.winners import Winners
 from ..ops.winners import topk_linear, winners_linear
 from ..runtime.checks import check_integer
-from .patterned import checked_features, new_parameter
+from .parts import checked_features, new_parameter
 
 
 class _DenseWeights(nn.Module):

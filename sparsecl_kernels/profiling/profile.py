@@ -11,17 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..nn.parts import dense_linear
+from ..nn.patterned import PatternedLayer
+from ..nn.sparse import SparseLinear
 from ..runtime.checks import check_module
 from ..runtime.plans import plans_of
 from ..runtime.timer import time_contenders
 from ..runtime.torch_compat import tree_leaves
 from ..runtime.units import format_bytes, format_number, format_seconds
 from ..surgery.calling import evaluating
-from ..surgery.layers import converted, form_of, is_sparse_enough, kept_weights, obstacle, stored
+from ..surgery.kinds import form_of
+from ..surgery.layers import (
+    converted,
+    density_of,
+    is_sparse_enough,
+    kept_weights,
+    obstacle,
+    stored,
+    weight_shape,
+)
 from ..surgery.tree import named_layers, obstacles
 
 _SECONDS_IN_ALL = 1.0
 _SECONDS_A_LAYER = 0.05
+_LARGEST_DENSE_BYTES = 1 << 27  # far beyond any cache, where time grows in step with the rows
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,8 @@ class LayerProfile:
     """One layer against its dense equal. Seconds cover all of its calls in one forward pass.
 
     `form` is "sparse" or "masked"; "pruned" for a dense layer that was measured as `sparsify_` would make it;
-    or "dense" for one that `sparsify_` would leave.
+    or "dense" for one that `sparsify_` would leave. Where a sparse layer's dense weight would take over
+    128 MB, `dense_seconds` is scaled up from as many rows as fit in that, and `extrapolated` is true.
     """
 
     name: str
@@ -40,6 +54,7 @@ class LayerProfile:
     dense_seconds: float
     nbytes: int
     dense_nbytes: int
+    extrapolated: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +77,8 @@ class Profile:
         lines.append(f"The whole model takes {format_seconds(self.seconds)} as it stands.")
         if any(layer.form == "pruned" for layer in self.layers):
             lines.append('A "pruned" layer is still dense, and was measured as sparsify_ would make it.')
+        if large := [layer.name for layer in self.layers if layer.extrapolated]:
+            lines.append(f"The dense time is scaled up from some of the rows for: {', '.join(large)}.")
         return "\n".join(lines)
 
 
@@ -83,9 +100,12 @@ def profile(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Profile:
 
 
 def held_bytes(layer: nn.Module) -> int:
-    """Parameters, buffers, and the plans that kernels have built on those so far."""
+    """Parameters, buffers, patterns, and the plans that kernels have built on those so far."""
     tensors = [*layer.parameters(), *layer.buffers()]
-    plans = [plan for buffer in layer.buffers() for plan in plans_of(buffer)]
+    for module in layer.modules():
+        if isinstance(module, PatternedLayer):
+            tensors += [each for each in tree_leaves(vars(module)) if isinstance(each, Tensor)]
+    plans = [plan for each in tensors if type(each) is Tensor for plan in plans_of(each)]
     return sum(
         getattr(each, "nbytes", 0)
         for each in {id(each): each for each in tensors + tree_leaves(plans)}.values()
@@ -107,13 +127,12 @@ def _inputs_of_layers(model: nn.Module, run: Callable[[], object]) -> dict[nn.Mo
 
 
 def _measure(name: str, layer: nn.Module, fixed: bool, fed: list[Tensor], budget: float) -> LayerProfile:
-    form, mask = form_of(layer) or "dense", kept_weights(layer)
-    ours = dense = converted(layer, "dense")
-    if form != "dense":
-        ours = layer
-    elif not fixed and is_sparse_enough(mask):
-        form, ours = "pruned", converted(layer, "sparse", mask)
-    if mask.dim() == 4 and fed and fed[0].dim() == 4 and fed[0].stride(1) == 1:
+    form, shape = form_of(layer) or "dense", weight_shape(layer)
+    dense, scale = _dense_equal(layer)
+    ours = dense if form == "dense" else layer
+    if form == "dense" and not fixed and is_sparse_enough(layer):
+        form, ours = "pruned", converted(layer, "sparse", kept_weights(layer))
+    if len(shape) == 4 and fed and fed[0].dim() == 4 and fed[0].stride(1) == 1:
         dense.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     # `forward`, since the user's hooks should not see these calls.
@@ -121,10 +140,20 @@ def _measure(name: str, layer: nn.Module, fixed: bool, fed: list[Tensor], budget
     seconds = (
         _median_seconds(contenders, stored(layer, "weight").device, budget) if fed else {ours: 0, dense: 0}
     )
-    density = int(mask.count_nonzero()) / max(mask.numel(), 1)
-    return LayerProfile(
-        name, form, density, len(fed), seconds[ours], seconds[dense], held_bytes(ours), held_bytes(dense)
-    )
+    times = seconds[ours], seconds[dense] * scale
+    sizes = held_bytes(ours), round(held_bytes(dense) * scale)
+    return LayerProfile(name, form, density_of(layer), len(fed), *times, *sizes, extrapolated=scale > 1)
+
+
+def _dense_equal(layer: nn.Module) -> tuple[nn.Module, float]:
+    """The layer in its dense form or, if that is too large, a part of it; and how many make the whole."""
+    if isinstance(layer, SparseLinear):
+        rows = max(_LARGEST_DENSE_BYTES // max(layer.in_features * layer.values.itemsize, 1), 1)
+        if rows < layer.out_features:
+            weight = nn.Parameter(layer.values.new_ones(rows, layer.in_features))
+            bias = None if layer.bias is None else layer.bias[:rows]
+            return dense_linear(weight, bias, False), layer.out_features / rows
+    return converted(layer, "dense"), 1
 
 
 def _call_on_each(forward: Callable[[Tensor], Tensor], fed: list[Tensor]) -> None:

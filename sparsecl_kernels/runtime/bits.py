@@ -36,6 +36,10 @@ def _byte_bits(device: torch.device) -> Tensor:
 
 def pack_bits(flags: Tensor) -> Tensor:
     """bool `(..., n)` to int32 `(..., word_count(n))`."""
+    return _pack_apart(flags) if torch.compiler.is_compiling() else _pack(flags)
+
+
+def _pack(flags: Tensor) -> Tensor:
     *leading, count = flags.shape
     words = torch.zeros(*leading, word_count(count), dtype=torch.int32, device=flags.device)
     if _numpy_can_read(flags):
@@ -45,6 +49,18 @@ def pack_bits(flags: Tensor) -> Tensor:
         octets = pad(flags, (0, -count % WORD_BITS)).unflatten(-1, (-1, 8)).to(torch.uint8)
         words = (octets << _byte_bits(flags.device)).sum(-1, dtype=torch.uint8).contiguous().view(torch.int32)
     return words
+
+
+# A compiled graph would write one mask after another into the same memory, under the first one's plans.
+_LIBRARY = torch.library.Library("sparsecl", "FRAGMENT")
+_LIBRARY.define("pack_bits(Tensor flags) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+_LIBRARY.impl("pack_bits", _pack, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "sparsecl::pack_bits",
+    lambda flags: flags.new_empty(*flags.shape[:-1], word_count(flags.shape[-1]), dtype=torch.int32),
+    lib=_LIBRARY,
+)
+_pack_apart = torch.ops.sparsecl.pack_bits.default
 
 
 def unpack_bits(words: Tensor, count: int) -> Tensor:

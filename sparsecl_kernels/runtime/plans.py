@@ -10,32 +10,22 @@ from .torch_compat import version_of
 
 Plan = TypeVar("Plan")
 
-# By address, since checkpointing and compiled code hand an op new tensors over the same memory.
-_plans: dict[int, tuple[tuple[Any, ...], dict[Hashable, Any]]] = {}
-
 
 def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings: Hashable) -> Plan:
-    """`build(*indices, *settings)`, remembered until an index tensor is freed or written to.
+    """`build(*indices, *settings)`, remembered until `indices[0]` is freed or an index tensor is written to.
 
-    A plan must hold no view of `indices[0]`, or neither would ever be freed.
+    Plans hang on the storage of `indices[0]`: checkpointing and compiled code hand an op new tensors over the
+    same storage, and an address may pass to another pattern. A plan must hold no view of that storage.
     """
-    fingerprint: tuple[Any, ...] = ()
+    identity: tuple[Any, ...] = ()
     for index in indices:
-        fingerprint += (
-            index.data_ptr(),
-            index.numel(),
-            index.stride(),
-            version_of(index),
-        )
-    address = fingerprint[0]
-    if not address:
-        return build(*indices, *settings)
-    kept = _plans.get(address)
-    if kept is None or kept[0] != fingerprint:
-        watched = kept is not None and kept[0][::4] == fingerprint[::4]  # the same memory, written to
-        for index in () if watched else indices:
-            weakref.finalize(index.untyped_storage(), _plans.pop, address, None).atexit = False
-        kept = _plans[address] = fingerprint, {}
+        # A weak reference to a storage that has died equals no other.
+        storage = weakref.ref(index.untyped_storage())
+        identity += storage, index.data_ptr(), index.numel(), index.stride(), version_of(index)
+    home = vars(identity[0]())
+    kept = home.get("plans")
+    if kept is None or kept[0] != identity:
+        kept = home["plans"] = identity, {}
     key, plans = (build, settings), kept[1]
     if key not in plans:
         plans[key] = build(*indices, *settings)
@@ -44,9 +34,9 @@ def plan_for(indices: tuple[Tensor, ...], build: Callable[..., Plan], *settings:
 
 def plans_of(index: Tensor) -> list[Any]:
     """Every plan that is kept under `index`, as the first of its index tensors."""
-    return list(_plans.get(index.data_ptr(), (None, {}))[1].values())
+    return list(vars(index.untyped_storage()).get("plans", (None, {}))[1].values())
 
 
 def forget_plans(index: Tensor) -> None:
-    """For writes that torch does not count: through `.data`, or by a collective."""
-    _plans.pop(index.data_ptr(), None)
+    """For writes that torch does not count: through `.data`, by a collective, or to an inference tensor."""
+    vars(index.untyped_storage()).pop("plans", None)

@@ -4,6 +4,7 @@ A name with no public route raises when it is called, so its loss costs one feat
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -64,6 +65,9 @@ are_transforms_active = _private("_C._are_functorch_transforms_active", _probe_t
 any_requires_grad = _private("_C._any_requires_grad", _any_requires_grad)
 without_autocast = _private("_C._DisableAutocast", lambda: torch.autocast("cpu", enabled=False))
 without_subclasses = _private("_C.DisableTorchFunctionSubclass")
+without_dispatch_modes = _private("utils._python_dispatch._disable_current_modes", nullcontext)
+assert_on_device = _private("_assert_async", lambda condition, message: None)
+make_wrapper_subclass = _private("Tensor._make_wrapper_subclass")
 DispatchKey, DispatchKeySet = _private("_C.DispatchKey"), _private("_C.DispatchKeySet")
 HAS_DISPATCH_KEYS = isinstance(DispatchKey, type) and isinstance(DispatchKeySet, type)
 
@@ -137,3 +141,14 @@ def unchecked_sparse_rows(rows: Tensor, values: Tensor, shape: tuple[int, int]) 
     return make(
         1, 1, shape, rows[None], values, dtype=values.dtype, layout=torch.sparse_coo, device=values.device
     )
+
+
+def restart_lbfgs(optimizer: torch.optim.LBFGS) -> None:
+    """It remembers the total size of its parameters outside its state."""
+    optimizer.state.clear()
+    vars(optimizer)["_numel_cache"] = None
+
+
+def is_joining(wrapper: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether ranks may run out of input at different times, under `join`."""
+    return getattr(getattr(wrapper, "_join_config", None), "enable", False)

@@ -34,6 +34,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 module.training = True
 
 
+def train_unfrozen(model: nn.Module) -> None:
+    """Training mode, but for modules whose parameters are all frozen: their statistics stay frozen too."""
+    model.train()
+    for module in model.modules():
+        if {each.requires_grad for each in module.parameters()} == {False}:
+            module.eval()
+
+
 def call_with(model: nn.Module, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
     """`model(x)` with these tensors in place of its own."""
     tied = not all(name.endswith("mask_words") for name in tensors)  # looking for ties is slow

@@ -1,19 +1,27 @@
-"""Finding layers in a model and replacing them."""
+"""The one walk over a model that every swap takes: which layers it gets, and what it leaves."""
 
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from torch import nn
 
-from .layers import form_of, obstacle, stored
-from .parents import adapt_parents
+from ..runtime.checks import check_module
+from .kinds import PRUNABLE, form_of
+from .layers import obstacle, stored, weight_shape
+
+Filter = Callable[[nn.Module, str], bool]
+
+_LARGE_SHARE = 0.1  # of a model's weights
+_NAMED = 6
 
 
-def named_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
-    """Each linear or convolutional layer, with every name that it has."""
+def named_layers(model: nn.Module, forms: Collection[str] | None = PRUNABLE) -> dict[nn.Module, list[str]]:
+    """Each layer of the registry in one of `forms`, or in any form, with every name that it has."""
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if form_of(module):
+        if (form := form_of(module)) and (forms is None or form in forms):
             names.setdefault(module, []).append(name)
     return names
 
@@ -34,12 +42,86 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
-def replace(model: nn.Module, successors: Mapping[nn.Module, nn.Module]) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is not None and child in successors:
-                parent._modules[name] = successors[child]
-    adapt_parents(model)
+@dataclass(frozen=True)
+class Choice:
+    """The `layers` that a swap gets, and those that it must skip, with the reasons."""
+
+    model: nn.Module
+    names: dict[nn.Module, str]
+    layers: list[nn.Module]
+    skipped: dict[nn.Module, str]
+    refused: list[nn.Module]  # by the caller's filter
+
+    def warn_of_the_rest(self, caller: str, skipped: Collection[nn.Module] | None = None) -> bool:
+        """Names the skipped layers, or some of them, and any large share of weights that is in no layer."""
+        named = self.skipped if skipped is None else skipped
+        reasons = ", ".join(f"{self.names[each]} ({self.skipped[each]})" for each in named)
+        parts = [f"skipped {reasons}"] if reasons else []
+        left, total = _other_weights(self.model)
+        if (share := left.total() / max(total, 1)) >= _LARGE_SHARE:
+            largest = ", ".join(name for name, _ in left.most_common(_NAMED))
+            more = f" and {len(left) - _NAMED} more" if len(left) > _NAMED else ""
+            parts.append(
+                f"left {share:.0%} of the weights as they are, since they are in no layer that it takes: "
+                f"{largest}{more}"
+            )
+        if parts:
+            warnings.warn(f"{caller} {'. It also '.join(parts)}", stacklevel=3)
+        return bool(parts)
+
+
+def choose(model: nn.Module, filter_fn: Filter | None) -> Choice:
+    """The layers that `filter_fn(layer, name)` takes under each of their names. Adapters are left alone."""
+    check_module("model", model)
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of a module and its name; got {filter_fn!r}")
+    adapters, reasons = _adapters(model), obstacles(model)
+    found = {
+        each: names
+        for each, names in named_layers(model).items()
+        if each is not model and each not in adapters
+    }
+    wanted = {
+        each: None
+        for each, names in found.items()
+        if not filter_fn or all(filter_fn(each, name) for name in names)
+    }
+    return Choice(
+        model,
+        {each: names[0] for each, names in found.items()},
+        [each for each in wanted if each not in reasons and 0 not in weight_shape(each)],
+        {each: reasons[each] for each in wanted if each in reasons},
+        [each for each in found if each not in wanted],
+    )
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules of PEFT's adapters, which the layer that holds them lists by name."""
+    holders = (
+        getattr(module, name, None)
+        for module in model.modules()
+        for name in getattr(module, "adapter_layer_names", ())
+    )
+    return {each for holder in holders if isinstance(holder, nn.Module) for each in holder.modules()}
+
+
+def _other_weights(model: nn.Module) -> tuple[Counter[str], int]:
+    """By module, the weights of matrices that no swap takes; and the model's total, without embeddings."""
+    left, total, adapters = Counter[str](), 0, _adapters(model)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or module in adapters:
+            continue
+        own = [each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]
+        count = sum(each.numel() for each in own if sum(side > 1 for side in each.shape) > 1)
+        shape = getattr(module, "matrix_shape", None)
+        total += count if shape is None else shape[0] * shape[1]
+        if (
+            count
+            and not form_of(module)
+            and not type(module).__module__.startswith(("sparsecl_kernels.", "torch.nn.utils."))
+        ):
+            left[name or "the model"] = count
+    return left, total
 
 
 def _address(parameter: nn.Parameter) -> object:

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import sparsecl_kernels as sk
+
 from .layers import LAYERS, train_step
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
@@ -53,13 +55,8 @@ def check_ddp(entry):
 
 
 def sharded(model):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh("cpu", (2,))
-    for module in model.layer, model:
-        fully_shard(module, mesh=mesh)
-    return model
+    shard_whole(model.layer)
+    return shard_whole(model)
 
 
 def check_fsdp2(entry):
@@ -88,6 +85,32 @@ def check_seeds_drawn_after_sharding(entry):
     assert_ranks_agree(model.eval()(batch_and_share(entry)[0]).detach())
 
 
+def check_patterns_that_drift(wrap):
+    """Every rank raises, so that none is left waiting."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(sk.nn.MaskedLinear(8, 8))
+    wrapped, x = wrap(model), torch.ones(2, 8)
+    model[0].set_mask(torch.rand(8, 8) < 0.5)
+    wrapped(x).sum().backward()
+    model[0].set_mask(torch.arange(64).view(8, 8) > dist.get_rank())
+    with pytest.raises(RuntimeError, match="on every rank"):
+        wrapped(x)
+
+
+def check_a_task_begun_after_wrapping():
+    torch.manual_seed(dist.get_rank())
+    DistributedDataParallel(model := sk.methods.SupSup(sk.nn.SupermaskLinear(8, 8), 4))
+    model.begin_task()
+    assert_ranks_agree(model.task_state())
+
+
+def shard_whole(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+
 DRAWN = ["SparseLinear", "SparseConv2d", "MaskedLinear", "SupermaskLinear", "SupermaskConv2d"]
 CHECKS = {
     f"{title}-{name}": partial(check, LAYERS[name])
@@ -98,6 +121,10 @@ CHECKS = {
         ("meta", check_seeds_drawn_after_sharding, DRAWN),
     )
     for name in names
+} | {
+    "drift-DDP": partial(check_patterns_that_drift, DistributedDataParallel),
+    "drift-FSDP2": partial(check_patterns_that_drift, shard_whole),
+    "begin_task": check_a_task_begun_after_wrapping,
 }
 
 

@@ -241,3 +241,11 @@ def test_joint_is_copied_in_a_task_and_goes_back_to_an_earlier_state():
     method = copy.deepcopy(method)
     method.load_state_dict(earlier)
     assert method.learn(task(1)) == 1
+
+
+def test_a_frozen_backbone_keeps_its_statistics():
+    backbone = nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6)).requires_grad_(False)
+    method = Continual(backbone, nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 4)))
+    method.learn(TensorDataset(torch.randn(32, 8) + 3, torch.randint(4, (32,))))
+    assert not backbone[1].running_mean.any()
+    assert method.heads[0][0].running_mean.any()

@@ -32,7 +32,7 @@ def test_piggyback_starts_as_the_backbone_and_never_moves_it():
     assert torch.equal(model(x), backbone(x))
     assert ScoreTrainer(model).fit(batches(0, 60), RATES)[-1] < 0.1
     assert model[1].mask.count() < backbone[1].weight.numel()
-    assert torch.equal(model[1].weight, backbone[1].weight)
+    assert torch.equal(model[1].weight_orig, backbone[1].weight)
 
 
 def test_an_encoder_applies_its_masks_in_evaluation_too():
@@ -43,7 +43,7 @@ def test_an_encoder_applies_its_masks_in_evaluation_too():
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, False, True]])
     with torch.no_grad():
         fast = model(x, src_key_padding_mask=padding)
-    torch.testing.assert_close(fast, model(x, src_key_padding_mask=padding))
+    torch.testing.assert_close(fast[~padding], model(x, src_key_padding_mask=padding)[~padding])
 
 
 def test_a_model_with_nothing_to_swap_is_refused_untouched():

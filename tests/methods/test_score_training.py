@@ -36,7 +36,7 @@ def check_steps(widths, batch, background, threshold=0.0):
         for layer, score, square in zip(model[1::2], scores, trainer.squares, strict=True):
             optimizer.state[score] = {"step": torch.zeros(()), "square_avg": exact(square)}
             mask = (score >= threshold) + score - score.detach()
-            out = linear(out if layer is model[1] else out.relu(), exact(layer.weight) * mask)
+            out = linear(out if layer is model[1] else out.relu(), exact(layer.weight_orig) * mask)
         loss = cross_entropy(out, labels)
         loss.backward()
         optimizer.step()

@@ -81,7 +81,7 @@ def test_searches_follow_the_float_formulas(device, objective):
 
     def outputs(alpha):
         first, last = (
-            exact(model[2 * i].weight) * sum(a * m[i] for a, m in zip(alpha, masks, strict=True))
+            exact(model[2 * i].weight_orig) * sum(a * m[i] for a, m in zip(alpha, masks, strict=True))
             for i in (0, 1)
         )
         return linear(linear(exact(x), first).relu(), last)

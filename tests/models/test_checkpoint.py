@@ -151,7 +151,7 @@ def test_views_of_one_storage_are_saved(path):
 def test_a_layer_left_under_torchs_pruning_loads_into_a_plain_or_a_pruned_one(path):
     model, x = mlp(), torch.randn(20)
     prune.l1_unstructured(model[0], "weight", 0.9)
-    prune.l1_unstructured(model[2], "weight", 0.5)
+    prune.l1_unstructured(model[2], "weight", 0.05)
     sk.save(sk.sparsify_(model), path)
     pruned = mlp()
     prune.identity(pruned[2], "weight")
@@ -226,9 +226,9 @@ def test_a_header_of_absurd_size_is_refused(path):
 
 def test_newer_and_foreign_files_are_named(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(file_format, "FORMAT_VERSION", 2)
+        patch.setattr(file_format, "FORMAT_VERSION", 3)
         sk.save(mlp(), path)
-    assert_refused(mlp(), path, "format version 2.*newer")
+    assert_refused(mlp(), path, "format version 3.*newer")
     safetensors.torch.save_file(mlp().state_dict(), path)
     assert_refused(mlp(), path, "did not write it")
     torch.save(mlp().state_dict(), path)
@@ -242,6 +242,8 @@ def test_newer_and_foreign_files_are_named(path, monkeypatch):
     [
         (lambda file: file.tensors["2.col"][-1:].fill_(30), "between 0 and 29"),
         (lambda file: file.tensors["2.crow"][1:2].fill_(-5), "crow"),
+        (lambda file: file.tensors["0.bitmap"].zero_(), "another pattern"),
+        (lambda file: file.tensors.update({"0.bitmap": file.tensors["0.bitmap"][1:]}), "words"),
         (lambda file: file.tensors.pop("0.bias"), "0.bias"),
         (lambda file: file.tensors.update(extra=torch.ones(1)), "extra"),
         (lambda file: file.tensors.update({"2.values": torch.ones(3)}), "values"),
@@ -252,8 +254,10 @@ def test_newer_and_foreign_files_are_named(path, monkeypatch):
     ],
 )
 def test_bad_contents_under_a_right_checksum_are_refused(spoil, cause, path):
-    sk.save(sk.sparsify_(mlp(), 0.2), path)
+    sk.save(model := sk.sparsify_(mlp(), 0.2), path)
     checkpoint = file_format.read(path)
+    del checkpoint.tensors["2.bitmap"]
+    checkpoint.tensors.update(model[2].state_dict(prefix="2."))
     spoil(checkpoint)
     file_format.write(checkpoint, path)
     assert_refused(mlp(), path, cause)

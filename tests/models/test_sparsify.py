@@ -52,8 +52,8 @@ def test_global_scope_keeps_the_largest_weights_of_the_whole_model(density, dtyp
     assert model[0].values.dtype is dtype
 
 
-@pytest.mark.parametrize(("kept", "taken"), [(1, True), (180, True), (181, False)])
-def test_without_a_density_only_layers_at_most_30_percent_dense_are_swapped(kept, taken):
+@pytest.mark.parametrize(("kept", "taken"), [(1, True), (360, True), (600, False)])
+def test_without_a_density_only_layers_at_most_60_percent_dense_are_swapped(kept, taken):
     model = pruned_copy(pruned_copy(mlp(), kept / 600, ["0"]), 0.1, ["2"])
     assert swapped(sk.sparsify_(model)) == ["0", "2"][not taken :]
 
@@ -108,7 +108,7 @@ def test_masked_layers_keep_their_parameters_and_are_pruned_further_then_made_sp
         sk.sparsify_(model, density, to="masked")
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
     assert type(model[0]) is MaskedLinear
-    assert model[0].weight.equal(original[0].weight)
+    assert model[0].weight_orig.equal(original[0].weight)
     assert type(sk.sparsify_(model)[0]) is SparseLinear
     assert model[0].pattern.to_mask().equal(largest(original[0].weight, 0.2))
 
@@ -233,7 +233,8 @@ def test_torchs_encoder_really_calls_the_new_layers(to, padded, monkeypatch):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
     with pytest.warns(UserWarning, match="out_proj"):
         want = pruned_copy(model, 0.2, swapped(sk.sparsify_(copy.deepcopy(model), 0.2)))
-    sk.sparsify_(model, 0.2, to=to, filter_fn=lambda _, name: "linear" in name)
+    with pytest.warns(UserWarning, match="38% of the weights.*self_attn"):
+        sk.sparsify_(model, 0.2, to=to, filter_fn=lambda _, name: "linear" in name)
     kind, calls = type(model.layers[0].linear1), []
     forward = kind.forward  # a hook would itself turn the fused path off
     monkeypatch.setattr(kind, "forward", lambda layer, x: calls.append(1) or forward(layer, x))
@@ -279,13 +280,14 @@ def test_bad_models_are_refused():
 
 def test_scripted_parts_are_passed_over():
     model = nn.Sequential(nn.Linear(20, 20), torch.jit.trace(mlp(), torch.ones(20)))
-    assert swapped(sk.sparsify_(model, 0.1)) == ["0"]
+    with pytest.warns(UserWarning, match=r"69% of the weights.*1\.0, 1\.2"):
+        assert swapped(sk.sparsify_(model, 0.1)) == ["0"]
     with pytest.warns(UserWarning, match="found no linear"):
-        sk.sparsify_(model[1], 0.1)
+        sk.sparsify_(nn.Sequential(nn.ReLU()), 0.1)
 
 
 def test_a_layer_that_cannot_be_densified_is_named():
     model = sk.sparsify_(mlp(), 0.1, to="masked")
-    prune.identity(model[2], "weight")
+    prune.identity(model[2], "weight_orig")
     with pytest.warns(UserWarning, match=r"densify_ skipped 2 \(it is reparametrised"):
         assert swapped(sk.densify_(model)) == ["2"]

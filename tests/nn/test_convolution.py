@@ -99,6 +99,7 @@ def test_bad_settings_are_refused():
 
 
 @each_class
-def test_from_dense_refuses_a_masked_layer_whose_mask_it_would_lose(cls):
-    with pytest.raises(TypeError, match="got MaskedConv2d"):
-        cls.from_dense(MaskedConv2d(2, 2, 3))
+def test_from_dense_keeps_a_masked_layer_s_mask(cls):
+    layer = MaskedConv2d(2, 2, 3)
+    layer.set_mask(mask := torch.rand(2, 2, 3, 3) < 0.5)
+    assert cls.from_dense(layer).weight.equal(layer.weight_orig * mask)

@@ -138,8 +138,22 @@ def test_an_export_with_a_dynamic_height_can_be_saved():
 @pytest.mark.parametrize("percent_on", [0, 0.05, 0.1, 0.125, 0.3, 1])
 def test_k_is_rounded_as_python_rounds(percent_on):
     for width in range(1, 61):
-        kept = KWinners2d(1, percent_on, 1)(torch.ones(1, 1, width)).count_nonzero()
-        assert kept == round(width * percent_on)
+        layer, x = KWinners2d(1, percent_on, 1), torch.ones(1, 1, width)
+        if k := round(width * percent_on):
+            assert layer(x).count_nonzero() == k
+        else:
+            with pytest.raises(ValueError, match="at least one"):
+                layer(x)
+
+
+def test_evaluation_keeps_as_many_winners_as_nupic():
+    x = torch.arange(1.0, 31).view(1, 30, 1, 1)
+    assert KWinners2d(30, 0.1, local=True).eval()(x).count_nonzero() == 5  # round(30 * (0.1 * 1.5))
+
+
+def test_a_layer_without_winners_is_refused():
+    with pytest.raises(ValueError, match="at least one of the 10 units"):
+        KWinners(10, 0.04)
 
 
 def test_statistics_are_never_cast():

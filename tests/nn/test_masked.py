@@ -25,7 +25,7 @@ def test_a_new_mask_every_step(device, straight_through):
         mask = torch.rand(5, 11, device=device) < 0.4
         layer.set_mask(BitMask.from_bool(mask) if step % 2 else mask)
         out = layer(x)
-        assert_close(out, linear(x, layer.weight * mask, layer.bias))
+        assert_close(out, linear(x, layer.weight_orig * mask, layer.bias))
         assert_close(torch.autograd.grad(out.sum(), layer.weight)[0], x.sum(0) * (mask | straight_through))
 
 
@@ -34,14 +34,14 @@ def test_backward_uses_the_mask_of_its_forward():
     out = layer(x)
     layer.set_mask(torch.zeros(3, 4, dtype=torch.bool))
     out.sum().backward()
-    assert_close(x.grad, layer.weight.sum(0).expand(2, 4))
+    assert_close(x.grad, layer.weight_orig.sum(0).expand(2, 4))
 
 
 def test_conversions():
     dense, mask = nn.Linear(11, 5), torch.rand(5, 11) < 0.4
     layer = MaskedLinear.from_dense(dense, mask)
-    assert layer.weight.equal(dense.weight)
-    assert layer.weight.data_ptr() != dense.weight.data_ptr()
+    assert layer.weight_orig.equal(dense.weight)
+    assert layer.weight_orig.data_ptr() != dense.weight.data_ptr()
     assert layer.to_dense().weight.equal(dense.weight * mask)
     assert layer.to_sparse().values.equal(dense.weight[mask])
     assert MaskedLinear.from_dense(layer.to_dense()).mask.to_bool().equal(mask)
@@ -60,7 +60,7 @@ def test_loading_leaves_earlier_masks_alone():
 @pytest.mark.parametrize("words", [torch.zeros(3).int(), torch.zeros(2), torch.tensor([0, -1]).int()])
 def test_a_damaged_mask_is_refused(words):
     layer = MaskedLinear(11, 5)
-    with pytest.raises(ValueError, match="cannot load 'mask_words'"):
+    with pytest.raises(ValueError, match="cannot load the MaskedLinear: words must"):
         layer.load_state_dict({**layer.state_dict(), "mask_words": words})
     assert layer.mask.count() == 55
 

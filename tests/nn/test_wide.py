@@ -109,7 +109,7 @@ def test_loading_leaves_an_old_mask_as_it_was():
 
 def test_a_state_dict_of_another_width_is_refused_whole():
     layer = WideLinear(5, 9, fan_out=3, seed=1)
-    with pytest.raises(ValueError, match=r"cannot load 'sizes'.*out_features=9.*out_features=10"):
+    with pytest.raises(ValueError, match=r"cannot load the WideLinear.*out_features=9.*out_features=10"):
         layer.load_state_dict(WideLinear(5, 10, fan_out=3, seed=2).state_dict())
     assert layer.seed == 1
 

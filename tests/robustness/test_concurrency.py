@@ -69,8 +69,8 @@ def test_workers_forked_after_the_parent_used_threads():
     jobs = [(model.eval(), x) for model, x in map(workload, WORKLOADS)]
 
     def run(job):
-        # After a backward pass on a GPU, torch refuses one in any forked process.
-        return job[0](job[1]).to_dense().detach() if torch.cuda.is_available() else step(*job)
+        # After a backward pass, a build of torch for a GPU refuses one in any forked process.
+        return job[0](job[1]).to_dense().detach() if torch.accelerator.current_accelerator() else step(*job)
 
     want = list(map(run, jobs))
     loader = DataLoader(

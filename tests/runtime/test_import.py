@@ -17,6 +17,8 @@ from sparsecl_kernels.runtime import backend, extension
 print(json.dumps({
     "loaded": loaded,
     "with_command": sorted(sys.modules),
+    "hooks": len(torch.nn.modules.module._global_module_registration_hooks)
+    + len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks),
     "cuda": torch.cuda.is_initialized(),
     "backend": backend.chosen_backend(),
     "instruction_set": extension.instruction_set(),
@@ -37,14 +39,18 @@ def probe():
     return json.loads(done.stdout)
 
 
-def test_the_import_loads_only_torch_and_numpy(probe):
+def test_the_import_loads_only_torch_numpy_and_wrapt(probe):
     packages = {name.partition(".")[0] for name in probe["loaded"]}
-    assert packages - sys.stdlib_module_names <= {"sparsecl_kernels", "torch", "numpy"}
+    assert packages - sys.stdlib_module_names <= {"sparsecl_kernels", "torch", "numpy", "wrapt"}
 
 
 def test_the_import_leaves_the_compiler_the_kernels_and_cuda_alone(probe):
     assert not {"torch._dynamo", "sparsecl_kernels._cpu_baseline"} & set(probe["loaded"])
     assert not probe["cuda"]
+
+
+def test_the_import_installs_no_hook_in_torch(probe):
+    assert not probe["hooks"]
 
 
 def test_the_command_starts_without_what_its_commands_need(probe):

@@ -46,13 +46,22 @@ def test_forgetting_covers_writes_that_torch_does_not_count(indices):
     assert plan_for(indices, scaled_sum, 1).tolist() == [1, 1, 1, 1]
 
 
-@pytest.mark.parametrize("freed", [0, 1])
-def test_a_plan_is_freed_with_any_of_its_indices(freed):
+def test_a_plan_is_freed_with_its_first_index():
     indices = [torch.arange(4), torch.arange(4)]
     plan = weakref.ref(plan_for(tuple(indices), scaled_sum, 1))
     assert plan() is not None
-    del indices[freed]
+    del indices[0]
     assert plan() is None
+
+
+def test_a_plan_never_passes_to_the_next_tensor_at_its_address():
+    first, moved = torch.zeros(999), []
+    for number in range(20):
+        index = torch.full((999,), float(number))
+        assert (
+            plan_for((index, first), scaled_sum, 1)[0] == plan_for((first, index), scaled_sum, 1)[0] == number
+        )
+        moved.append(index.share_memory_())  # which frees the old memory and keeps the storage
 
 
 def test_inference_tensors_have_plans():

@@ -53,7 +53,7 @@ def dendrites_race(settings: DendriticRecipe, tasks: int, compiled: bool, device
 @torch.no_grad()
 def _plain_copy(ours: Any, theirs: Any) -> Any:
     for source, target in zip(ours[1:-1], theirs[1:-1], strict=True):
-        state = {"weight": source.synapses.weight.T, "mask": source.synapses.pattern.to_mask().T}
+        state = {"weight": source.synapses.weight.T.clone(), "mask": source.synapses.pattern.to_mask().T}
         target.load_state_dict(state | {"bias": source.bias, "segments": source.segments})
     theirs[-1].load_state_dict({"weight": ours[-1].weight.T, "bias": ours[-1].bias})
     return theirs

@@ -18,7 +18,7 @@ def training_race(
     """A changing mask reaches our layer as bools, and the rival as floats, which is its faster form."""
     layer = MaskedLinear(*features, device=device)
     assert layer.bias is not None
-    weight, bias = layer.weight, layer.bias
+    weight, bias = layer.weight_orig, layer.bias
     x = torch.randn(batch, layer.in_features, device=device, requires_grad=True)
     grad = torch.randn(batch, layer.out_features, device=device)
     masks = [torch.rand_like(weight) < density for _ in range(1 + changing)]

@@ -107,7 +107,7 @@ def _conversion(device: torch.device) -> Race:
     names = [name for name, layer in dense.named_modules() if isinstance(layer, nn.Linear)]
 
     def convert() -> nn.Module:
-        shared = {id(parameter): parameter for parameter in dense.parameters()}
+        shared = {id(parameter): nn.Parameter(parameter.detach()) for parameter in dense.parameters()}
         return sparsify_(copy.deepcopy(dense, shared), DENSITY)
 
     def saved_bytes(model: nn.Module) -> int:

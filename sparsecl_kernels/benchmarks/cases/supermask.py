@@ -60,7 +60,7 @@ def _training(device: torch.device) -> Race:
     model, layers = _network(device)
     ours = ScoreTrainer(model)
     theirs = plain_supsup.Trainer(
-        [each.weight for each in layers], [each.scores.detach().clone() for each in layers]
+        [each.weight_orig for each in layers], [each.scores.detach().clone() for each in layers]
     )
     batches, rates = [_digits(128, device) for _ in range(_STEPS)], warm_then_fall()[-_STEPS:]
 
@@ -76,7 +76,7 @@ def _training(device: torch.device) -> Race:
 
 def _inference(tasks: int, mode: str, device: torch.device) -> Race:
     model, layers = _network(device)
-    supsup, weights = SupSup(model, _CLASSES, mode=mode), [layer.weight for layer in layers]
+    supsup, weights = SupSup(model, _CLASSES, mode=mode), [layer.weight_orig for layer in layers]
     stacks, floats = zip(*(random_masks(tasks, layer.weight_shape, device) for layer in layers), strict=True)
     for masks in zip(*stacks, strict=True):
         supsup.add_task({f"{2 * depth}.mask_words": mask.words for depth, mask in enumerate(masks)})
@@ -105,14 +105,14 @@ def _inference(tasks: int, mode: str, device: torch.device) -> Race:
 
 def frozen_race(inputs: int, outputs: int, batch: int, device: torch.device) -> Race:
     layer, x = SupermaskLinear(inputs, outputs, device=device), torch.randn(batch, inputs, device=device)
-    dense = layer.weight * (layer.scores >= 0)
+    dense = layer.weight_orig * (layer.scores >= 0)
     nbytes = {"ours": sum(each.nbytes for each in layer.freeze().buffers()), "dense": dense.nbytes}
     return Race(partial(layer, x), {"dense": partial(linear, x, dense)}, nbytes=nbytes)
 
 
 def _layer(inputs: int, outputs: int, density: float | None, device: torch.device) -> Race:
     ours = SupermaskLinear(inputs, outputs, density=density, device=device)
-    theirs = baseline.SupermaskLinear(ours.weight, density=density)
+    theirs = baseline.SupermaskLinear(ours.weight_orig, density=density)
     theirs.scores = ours.scores
     x, grad = torch.randn(128, inputs, device=device), torch.randn(128, outputs, device=device)
 

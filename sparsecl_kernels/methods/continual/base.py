@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ...runtime.checks import check_callable, check_integer, check_module, checked_positive
-from ...surgery.calling import evaluating
+from ...surgery.calling import evaluating, train_unfrozen
 from ..batches import Batches, Data, accuracy
 from .memory import Memory
 
@@ -105,7 +105,7 @@ class Continual(nn.Module):
     def fit(self, batches: Batches, optimizer: Optimizer, steps: int, anneal: bool) -> None:
         """The training loop."""
         peaks = [group["lr"] for group in optimizer.param_groups]
-        self.train()
+        train_unfrozen(self)
         for step, (x, y) in enumerate(batches.repeated(steps)):
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * (1 + math.cos(math.pi * step / steps)) / 2 if anneal else peak

@@ -16,6 +16,7 @@ from ...ops.penalties import Penalty, penalised_step
 from ...runtime.bits import pack_bits, unpack_bits
 from ...runtime.checks import check_fraction, check_integer, checked_positive
 from ...runtime.torch_compat import foreach_add_
+from ...surgery.kinds import is_dense
 from ..batches import Batches, accuracy
 from .base import Continual, Criterion
 from .stages import Draft, Stages, Units
@@ -60,7 +61,7 @@ class CLNP(Continual):
     ) -> None:
         super().__init__(model, head, criterion=criterion)
         stages = self._stages(0)
-        if head is not None and not isinstance(head, nn.Linear):
+        if head is not None and not (isinstance(head, nn.Linear) and is_dense(head)):
             raise TypeError(f"head must be a torch.nn.Linear; got {type(head).__name__}")
         check_fraction("margin", margin)
         self.widths, self.margin = stages.widths, margin

@@ -1,5 +1,6 @@
 """EWC (Kirkpatrick et al., 2017), SI (Zenke et al., 2017) and MAS (Aljundi et al., 2018)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
+from ...interop.parameters import Move, followers
 from ...ops.penalties import Penalty, penalised_step
 from ...runtime.checks import check_choice, check_fraction, checked_positive
 from ...runtime.precision import widened
@@ -16,6 +18,8 @@ from .per_example import mean_gradient_sizes
 
 STRENGTHS = {"mas": 0.03, "ewc": 3000.0, "si": 100.0}
 ANCHORS = "latest", "each"
+_GROUPS = "importance", "anchor", "start", "path"  # of the memory, which hold a number for each weight
+_WEIGHT_NAMES = "weight", "weight_orig", "values"  # of a dense, a masked and a sparse layer
 
 
 class Anchored(Continual):
@@ -49,6 +53,36 @@ class Anchored(Continual):
         )
         self._l1 = 0.0
         self._unguarded: dict[str, Tensor] = {}  # the weights as the task began, until the penalty is used
+        followers.add(self)
+        self.register_load_state_dict_post_hook(_after_loading)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        followers.add(self)
+
+    def entries_moved(self, moves: Mapping[Tensor, Move]) -> None:
+        """Importances and anchors follow their weights through a swap or a rewiring."""
+        self._follow_names()
+        for name, parameter in self.model.named_parameters():
+            if (move := moves.get(parameter)) is not None:
+                places = [(self.memory.tensors, f"{group}.{name}") for group in _GROUPS]
+                for table, key in *places, (self._unguarded, name):
+                    if key in table and table[key].shape == move.old.shape:
+                        table[key] = move.carry(table[key])
+
+    def _follow_names(self) -> None:
+        """A layer's weight has another name in each form."""
+        present = dict(self.model.named_parameters())
+        for table, prefix in (
+            *((self.memory.tensors, f"{group}.") for group in _GROUPS),
+            (self._unguarded, ""),
+        ):
+            for key in [key for key in table if key.startswith(prefix) and key[len(prefix) :] not in present]:
+                layer, dot, name = key[len(prefix) :].rpartition(".")
+                for heir in (layer + dot + each for each in _WEIGHT_NAMES if name in _WEIGHT_NAMES):
+                    if heir in present:
+                        table[prefix + heir] = table.pop(key)
+                        break
 
     @property
     def importance(self) -> dict[str, Tensor]:
@@ -119,12 +153,12 @@ class Anchored(Continual):
         self._unguarded = {}
 
     def _check_still_held(self) -> None:
-        """Importances go by name, so a layer that was swapped would have none, and be forgotten."""
+        """Importances go by name, so a layer that was replaced by hand would have none, and be forgotten."""
         shapes = {name: each.shape for name, each in self.model.named_parameters()}
         if lost := [name for name, each in self.importance.items() if shapes.get(name) != each.shape]:
             raise ValueError(
                 f"earlier tasks rely on {lost[0]}, which the model no longer has in that shape; "
-                'swap layers before the first task, or prune with sparsify_(to="masked")'
+                "swap layers with sparsify_ or densify_, which the importances follow"
             )
 
     def _measured(self, weights: dict[str, nn.Parameter], data: Batches | None) -> dict[str, Tensor]:
@@ -147,6 +181,10 @@ class Anchored(Continual):
 
     def extra_repr(self) -> str:
         return f"measure={self.measure}, strength={self.strength}, {super().extra_repr()}"
+
+
+def _after_loading(method: Anchored, incompatible_keys: Any) -> None:
+    method._follow_names()  # format 1 called a masked layer's parameter `weight`
 
 
 class EWC(Anchored):

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import grad, vmap
+from torch.nn.utils import prune
 
 from ...runtime.precision import widened
 from ...surgery.calling import call_with
-from ...surgery.layers import form_of, obstacle, stored, weight_shape
+from ...surgery.kinds import PRUNABLE, form_of, is_dense
+from ...surgery.layers import obstacle, stored, weight_shape
 from ..batches import Batch
 
 Scores = Callable[[Tensor, Tensor], Tensor]
@@ -77,8 +79,9 @@ def _seen_once(model: nn.Module, example: Tensor, wanted: dict[Tensor, Tensor]) 
     layers = [
         layer
         for layer in model.modules()
-        if form_of(layer) and len(weight_shape(layer)) == 2 and not obstacle(layer)
-        if {name for name, _ in layer.named_parameters()} <= {"weight", "values", "bias"}
+        if form_of(layer) in PRUNABLE and len(weight_shape(layer)) == 2 and not obstacle(layer)
+        if {name for name, _ in layer.named_parameters()} <= {"weight", "weight_orig", "values", "bias"}
+        if not prune.is_pruned(layer)
         if all(each in wanted for each in layer.parameters())
     ]
     place = example.device.type
@@ -132,7 +135,7 @@ def _add_outer_products(
         if layer.bias is not None:
             sums[layer.bias] += delta.sum(0)
         weight = stored(layer, "weight")
-        if isinstance(layer, nn.Linear):
+        if is_dense(layer):
             torch.addmm(sums[weight], delta.T, inputs, out=sums[weight])
         else:  # its own backward pass forms the product, in its own layout
             output = layer.forward(inputs.to(weight.dtype))

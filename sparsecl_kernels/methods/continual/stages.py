@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...surgery.kinds import is_dense
 from ..pruning.narrowing import in_order, links
 
 Units = Sequence[Tensor]  # for each hidden layer, a bool a unit
@@ -20,7 +21,7 @@ class Stages:
 
     def __init__(self, network: nn.Module) -> None:
         chain = in_order(network)
-        starts = [place for place, each in enumerate(chain) if isinstance(each, nn.Linear | nn.Conv2d)]
+        starts = [place for place, each in enumerate(chain) if is_dense(each)]
         joined = {link.source for link in links(network)}
         ends = [*chain[: starts[0]], *chain[starts[-1] + 1 :]] if starts else []
         if (

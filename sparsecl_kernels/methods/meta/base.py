@@ -13,7 +13,7 @@ from ...nn.winners import WinnersLinear
 from ...ops.selection import select_winners
 from ...runtime.checks import check_choice, check_integer, check_module, checked_positive
 from ...runtime.torch_compat import foreach_add_
-from ...surgery.calling import evaluating
+from ...surgery.calling import evaluating, train_unfrozen
 from ..batches import Batches, Data
 from .episodes import Episode, Episodes
 from .online import OnlineClassifier, new_head
@@ -95,7 +95,7 @@ class MetaLearner(nn.Module, ABC):
                 f"head must have an output for each of the {episodes.num_classes} classes; "
                 f"got {self.head.out_features}"
             )
-        self.train()
+        train_unfrozen(self)
         for _ in range(check_integer("steps", steps, 0)):
             self.meta_step(episodes.sample(), optimizer)
 
@@ -116,7 +116,7 @@ class MetaLearner(nn.Module, ABC):
     def pretrain(self, data: Data, optimizer: Optimizer, epochs: int, batch_size: int = 256) -> None:
         """The cheap route: ordinary training, with all of the outputs reset before each epoch."""
         batches = Batches(data, batch_size, self.head.weight.device)
-        self.train()
+        train_unfrozen(self)
         for _ in range(check_integer("epochs", epochs, 0)):
             if self.reset:
                 self.reset_outputs(torch.arange(self.head.out_features, device=batches.device))

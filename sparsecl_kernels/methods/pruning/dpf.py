@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
-from ...compress.sparsify import sparsify_
 from ...runtime.checks import check_fraction, check_integer
+from ...surgery.pruning import candidates, prune_
 from .ranking import Filter, checked_density, largest_overall, make_sparse_, prunable_layers
 
 
@@ -35,7 +36,10 @@ class DPF:
         self.model, self.density = model, checked_density(density)
         self.steps, self.every = check_integer("steps", steps, 1), check_integer("every", every, 1)
         chosen = prunable_layers(model, filter_fn)
-        sparsify_(model, 1.0, to="masked", filter_fn=lambda layer, _: layer in chosen.values())
+        everything = (
+            (layer, torch.ones_like(candidates(layer), dtype=torch.bool)) for layer in chosen.values()
+        )
+        prune_(model, everything, "masked")
         self.layers: dict[str, Any] = {name: model.get_submodule(name) for name in chosen}
         for layer in self.layers.values():
             layer.straight_through = True
@@ -52,12 +56,12 @@ class DPF:
     def finish(self) -> nn.Module:
         """Swaps the layers for sparse ones at the final density, and returns the model."""
         layers = list(self.layers.values())
-        wanted = max(round(self.density * sum(layer.weight.numel() for layer in layers)), len(layers))
+        wanted = max(round(self.density * sum(layer.weight_orig.numel() for layer in layers)), len(layers))
         if sum(layer.mask.count() for layer in layers) != wanted:  # else keep the masks that were trained
             self._mask_to(self.density)
         return make_sparse_(self.model, layers, [layer.mask for layer in layers])
 
     def _mask_to(self, density: float) -> None:
-        masks = largest_overall({name: layer.weight for name, layer in self.layers.items()}, density)
+        masks = largest_overall({name: layer.weight_orig for name, layer in self.layers.items()}, density)
         for layer, mask in zip(self.layers.values(), masks, strict=True):
             layer.set_mask(mask)

@@ -9,7 +9,7 @@ from ...nn.k_winners import KWinners, KWinners2d
 from ...nn.sparse import SparseLinear
 from ...ops.selection import k_winners
 from ...runtime.checks import check_batch, check_integer, check_module, checked_list
-from ...surgery.tree import replace
+from ...surgery.swap import replace
 from .ranking import Model, checked_density
 
 _KERNEL = 5

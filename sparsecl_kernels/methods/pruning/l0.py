@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compress.sparsify import is_sparse_enough
 from ...nn.l0 import GatedLayer
 from ...runtime.checks import check_module, checked_numbers
 from ...surgery.calling import evaluating
-from ...surgery.layers import converted, kept_weights
-from ...surgery.tree import replace
+from ...surgery.layers import SURELY_FASTER, converted, is_sparse_enough
+from ...surgery.swap import replace
 from .narrowing import remove_dead_units_
 
 _LARGEST_LOG_ALPHA = math.log(100)
@@ -80,6 +79,6 @@ def export_l0(model: nn.Module) -> nn.Module:
             raise ValueError(f"every gate of layer {name!r} is closed; train with a weaker penalty on it")
     replace(exported, folded)
     remove_dead_units_(exported)
-    sparse = [layer for layer in folded.values() if is_sparse_enough(kept_weights(layer))]
+    sparse = [layer for layer in folded.values() if is_sparse_enough(layer, SURELY_FASTER)]
     replace(exported, {layer: converted(layer, "sparse") for layer in sparse})
     return exported[0].eval()

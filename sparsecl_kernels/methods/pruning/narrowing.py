@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 
+from ...surgery.kinds import is_dense
 from ...surgery.tree import obstacles
 
 NORMS = nn.BatchNorm1d, nn.BatchNorm2d
@@ -83,7 +84,7 @@ def links(model: nn.Module) -> Iterator[Link]:
     uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     stuck = obstacles(model)
     for chain in _chains(model):
-        places = [place for place, module in enumerate(chain) if isinstance(module, nn.Linear | nn.Conv2d)]
+        places = [place for place, module in enumerate(chain) if is_dense(module)]
         for first, last in pairwise(places):
             link = Link(chain[first], tuple(chain[first + 1 : last]), chain[last])
             changed = link.source, link.target, *link.norms

@@ -2,21 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from ...formats.bit_mask import BitMask
 from ...ops.selection import topk_mask
-from ...runtime.checks import check_callable, check_module, check_real
-from ...surgery.layers import converted
-from ...surgery.optimizers import hand_over
-from ...surgery.tree import named_layers, obstacles, replace
+from ...runtime.checks import check_real
+from ...surgery.pruning import prune_
+from ...surgery.tree import Filter as Filter
+from ...surgery.tree import choose
 
 Model = TypeVar("Model", bound=nn.Module)
-Filter = Callable[[nn.Module, str], bool]
 
 
 def checked_density(density: float) -> float:
@@ -28,27 +26,21 @@ def checked_density(density: float) -> float:
 
 def prunable_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:
     """By name, the layers that `sparsify_` would take."""
-    check_module("model", model)
-    if filter_fn is not None:
-        check_callable("filter_fn", filter_fn)
-    stuck = obstacles(model)
-    chosen = {
-        names[0]: layer
-        for layer, names in named_layers(model).items()
-        if layer is not model and (not filter_fn or all(filter_fn(layer, name) for name in names))
-    }
-    layers = {name: layer for name, layer in chosen.items() if layer not in stuck}
-    if not layers:
+    choice = choose(model, filter_fn)
+    if not choice.layers:
         raise ValueError("model must hold a linear or convolutional layer that can be swapped")
-    if skipped := [f"{name} ({stuck[layer]})" for name, layer in chosen.items() if layer in stuck]:
-        warnings.warn(f"these layers are not pruned: {', '.join(skipped)}", stacklevel=3)
-    return layers
+    choice.warn_of_the_rest("pruning")
+    return {choice.names[layer]: layer for layer in choice.layers}
 
 
-def largest_overall(scores: Mapping[str, Tensor], density: float) -> list[BitMask]:
-    """Masks of the largest absolute scores under one threshold. A layer below it keeps its best, loudly."""
+def largest_overall(scores: Mapping[str, Tensor], density: float, total: int | None = None) -> list[BitMask]:
+    """Masks of the largest absolute scores under one threshold. A layer below it keeps its best, loudly.
+
+    `density` is a share of `total` weights: by default, of those that have scores.
+    """
     tensors = list(scores.values())
-    count = round(density * sum(each.numel() for each in tensors))
+    scored = sum(each.numel() for each in tensors)
+    count = min(round(density * (total or scored)), scored)
     masks = topk_mask(tensors, count, magnitude=True)
     emptied = [name for name, mask in zip(scores, masks, strict=True) if not mask.words.count_nonzero()]
     if not emptied:
@@ -66,10 +58,7 @@ def _with_best_on_top(scores: Tensor) -> Tensor:
     return sizes.index_fill_(0, sizes.argmax(), math.inf).view(scores.shape)
 
 
-@torch.no_grad()
 def make_sparse_(model: Model, layers: Sequence[nn.Module], masks: Sequence[Tensor | BitMask]) -> Model:
     """Swaps each layer for a sparse one under its mask. Optimisers carry on."""
-    successors = {layer: converted(layer, "sparse", mask) for layer, mask in zip(layers, masks, strict=True)}
-    hand_over(successors, with_state=True)
-    replace(model, successors)
+    prune_(model, zip(layers, masks, strict=True), "sparse")
     return model

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.checks import check_choice, check_integer, check_module, checked_numbers
-from ...surgery.layers import converted, effective_weight, form_of, kept_weights
+from ...surgery.kinds import form_of
+from ...surgery.layers import converted, kept_weights, weight_shape
+from ...surgery.pruning import candidates, present
 from ...surgery.tree import named_layers
 from .ranking import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
@@ -62,16 +64,14 @@ def prune_and_rewind_(
     if not isinstance(start, RewindPoint | None):
         raise TypeError(f"start must be a RewindPoint; got {type(start).__name__}")
     scores = {name: _survivors_sizes(layer) for name, layer in layers.items()}
-    masks = {}
-    for (name, layer), largest in zip(layers.items(), largest_overall(scores, density), strict=True):
-        masks[name] = largest.to_bool() & (form_of(layer) == "dense" or kept_weights(layer))
-    make_sparse_(model, list(layers.values()), list(masks.values()))
+    total = sum(math.prod(weight_shape(layer)) for layer in layers.values())
+    make_sparse_(model, list(layers.values()), largest_overall(scores, density, total))
     if start is not None:
-        start.restore(model, masks)
+        start.restore(model, {name: kept_weights(model.get_submodule(name)) for name in layers})
     return model
 
 
 def _survivors_sizes(layer: nn.Module) -> Tensor:
     """Above 0 even for a survivor that is 0, so that it outranks the pruned weights."""
-    sizes = effective_weight(layer).abs()
-    return sizes if form_of(layer) == "dense" else sizes + torch.finfo(sizes.dtype).tiny * kept_weights(layer)
+    sizes = candidates(layer).abs()
+    return sizes if form_of(layer) == "dense" else sizes + torch.finfo(sizes.dtype).tiny * present(layer)

@@ -9,7 +9,8 @@ from ...nn.sparse import SparseLayer
 from ...ops.sparse import sparse_linear
 from ...runtime.checks import check_finite, check_integer, check_module
 from ...runtime.torch_compat import foreach_add_
-from ...surgery.layers import form_of, stored
+from ...surgery.kinds import form_of, is_dense
+from ...surgery.layers import stored
 from .ranking import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 
@@ -17,7 +18,7 @@ def orthogonal_init_(model: Model) -> Model:
     """Orthogonal weights and zero biases, under which sensitivities compare across layers."""
     check_module("model", model)
     for layer in model.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if is_dense(layer):
             with torch.no_grad():  # `orthogonal_` takes neither half precision nor channels last
                 layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape)))
             if layer.bias is not None:

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from ...nn.convolution import convolution_settings
-from ...nn.supermask import SupermaskConv2d, SupermaskLinear
-from ...runtime.checks import check_callable, check_fraction, check_module
-from ...surgery.tree import named_layers, obstacles, replace
+from ...nn.parts import mode_of
+from ...runtime.checks import check_fraction
+from ...surgery.kinds import kind_of
+from ...surgery.layers import as_plain, stored, succeeding, weight_shape
+from ...surgery.swap import replace
+from ...surgery.tree import choose
 from ..pruning.ranking import Filter, Model
 
 
@@ -21,12 +23,11 @@ def edge_popup_(model: Model, density: float = 0.5, *, filter_fn: Filter | None 
     check_fraction("density", density)
 
     def seeded(layer: Any) -> nn.Module:
-        options = {"density": density, "device": layer.weight.device, "dtype": layer.weight.dtype}
-        if isinstance(layer, nn.Conv2d):
-            return SupermaskConv2d(**convolution_settings(layer), **options).train(layer.training)
-        return SupermaskLinear(layer.in_features, layer.out_features, **options).train(layer.training)
+        kind, weight = kind_of(layer), stored(layer, "weight")
+        options = {"density": density, "device": weight.device, "dtype": weight.dtype}
+        return kind.forms["supermask"].cls(**kind.arguments(layer, weight_shape(layer)), **options)
 
-    return _swap(model, seeded, filter_fn)
+    return _swap("edge_popup_", model, seeded, filter_fn)
 
 
 def piggyback_(model: Model, *, filter_fn: Filter | None = None) -> Model:
@@ -37,33 +38,22 @@ def piggyback_(model: Model, *, filter_fn: Filter | None = None) -> Model:
     """
 
     def masked(layer: Any) -> nn.Module:
-        return (SupermaskConv2d if isinstance(layer, nn.Conv2d) else SupermaskLinear).from_dense(layer)
+        return kind_of(layer).forms["supermask"].cls.from_dense(as_plain(layer))
 
-    return _swap(model, masked, filter_fn)
+    return _swap("piggyback_", model, masked, filter_fn)
 
 
-def _swap(model: Model, convert: Callable[[Any], nn.Module], filter_fn: Filter | None) -> Model:
+def _swap(caller: str, model: Model, convert: Callable[[Any], nn.Module], filter_fn: Filter | None) -> Model:
     """Layers that cannot be swapped, such as tied ones, are frozen with the rest."""
-    check_module("model", model)
-    if filter_fn is not None:
-        check_callable("filter_fn", filter_fn)
-    layers, stuck = named_layers(model), obstacles(model)
-    refused = [each for each, names in layers.items() if filter_fn and not filter_fn(each, names[0])]
-    successors: dict[nn.Module, nn.Module] = {
-        layer: convert(layer)
-        for layer in layers
-        if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in (model, *stuck, *refused)
-    }
-    if not successors:
+    choice = choose(model, filter_fn)
+    layers = [layer for layer in choice.layers if "supermask" in kind_of(layer).forms]
+    if not layers:
         raise ValueError("model must hold a torch.nn.Linear or torch.nn.Conv2d that can be swapped")
-    spared = {parameter for layer in refused for parameter in layer.parameters()}
+    with mode_of(model):
+        successors = {layer: succeeding(layer, convert(layer)) for layer in layers}
+    choice.warn_of_the_rest(caller)
+    spared = {parameter for layer in choice.refused for parameter in layer.parameters()}
     for parameter in set(model.parameters()) - spared:
         parameter.requires_grad_(False)
     replace(model, successors)
-    for module in model.modules():
-        # Their fused path reads the weights and never calls the layers, so it would miss the masks.
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
     return model

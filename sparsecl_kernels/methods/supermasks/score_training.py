@@ -77,7 +77,7 @@ class ScoreTrainer:
     ) -> Tensor:
         scores, losses = [layer.scores for layer in layers], []
         thresholds = [layer.threshold or 0 for layer in layers]
-        network = Perceptron(scores, self.squares, [layer.weight for layer in layers], thresholds)
+        network = Perceptron(scores, self.squares, [layer.weight_orig for layer in layers], thresholds)
         flatten = layers[0] is not next(self.model.children())
         try:
             for rate, (x, labels) in steps:

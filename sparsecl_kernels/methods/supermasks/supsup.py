@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...formats.mask_stack import MaskStack
-from ...nn.patterned import check_entries
-from ...nn.supermask import SupermaskLayer, share_state
+from ...interop.wrappers import broadcast_state, process_groups
+from ...nn.parts import check_entries
+from ...nn.supermask import SupermaskLayer
+from ...ops.fingerprint import CANARY, is_only
 from ...runtime.checks import check_choice, check_integer, check_module, check_real, check_tensor, moved
 from ...surgery.calling import call_with, evaluating, turn_at
 from .task_bank import TaskBank, Tensors
@@ -48,7 +51,7 @@ class SupSup(nn.Module):
         if not self._layers:
             raise ValueError("model must have a SupermaskLinear or SupermaskConv2d that is not frozen")
         masks = {
-            name: MaskStack.empty(each.weight_shape, each.weight.device)
+            name: MaskStack.empty(each.weight_shape, each.weight_orig.device)
             for name, each in self._layers.items()
         }
         self._bank = TaskBank(masks, {})
@@ -77,6 +80,8 @@ class SupSup(nn.Module):
                 shares = self._bank.mean_mask(name)
                 shares = shares + (torch.rand_like(shares) - 0.5) / (2 * self.num_tasks)
             layer.reset_scores(shares)
+            if (group := process_groups.get(self)) is not None:  # DDP sends parameters only as it wraps
+                dist.broadcast(layer.scores.detach(), dist.get_global_rank(group, 0), group)
         self.model.zero_grad()
         self.task_is_open = True
 
@@ -227,6 +232,8 @@ class SupSup(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "task_is_open"] = torch.tensor(self.task_is_open)
+        destination[prefix + "canary"] = torch.tensor(CANARY)
+        destination[prefix + "fingerprint"] = self._bank.fingerprint()
         for name, stacked in self._bank.stacked().items():  # copies leave a stack's reserved room behind
             destination[f"{prefix}tasks.{name}"] = stacked.clone()
         destination.update({f"{prefix}initial.{name}": tensor for name, tensor in self._initial.items()})
@@ -242,6 +249,11 @@ class SupSup(nn.Module):
     ) -> None:
         check_entries(state, prefix, metadata, next(iter(self._layers.values()))._like)
         tasks, initial = (_take(state, prefix + group) for group in ("tasks.", "initial."))
+        canary, mixture = (state.pop(prefix + name, None) for name in ("canary", "fingerprint"))
+        if canary is not None and mixture is not None and not canary.is_meta and canary.tolist() != CANARY:
+            if not is_only(mixture, self._bank.fingerprint().to(mixture.device)):
+                raise ValueError("the saved tasks' masks were averaged or cast, and are not this model's")
+            tasks |= {name: stack.words for name, stack in self._bank.masks.items()}
         is_open = state.pop(prefix + "task_is_open", None)
         if is_open is None:
             missing.append(prefix + "task_is_open")
@@ -259,7 +271,7 @@ class SupSup(nn.Module):
             return saved.clone() if assign else saved.to(like.device, copy=True, **options)
 
         masks = {
-            name: MaskStack(copy(tasks[name], each.weight), each.weight_shape)
+            name: MaskStack(copy(tasks[name], each.weight_orig), each.weight_shape)
             for name, each in self._layers.items()
         }
         counts = {len(stack) for stack in masks.values()}
@@ -273,19 +285,12 @@ class SupSup(nn.Module):
             masks, {name: copy(tasks[name], live[name], dtype=live[name].dtype) for name in initial}
         )
 
+    def _share_state(self, group: Any) -> None:
+        """DDP itself sends only parameters and buffers, and finished tasks are neither."""
+        broadcast_state(self, group)
+
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, num_tasks={self.num_tasks}"
-
-
-def _join_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """DDP sends only parameters and buffers, and finished tasks are neither."""
-    if isinstance(parent, nn.parallel.DistributedDataParallel) and module is not None:
-        for each in module.modules():
-            if isinstance(each, SupSup):
-                share_state(each, parent.process_group)
-
-
-nn.modules.module.register_module_module_registration_hook(_join_data_parallel)
 
 
 def _take(state: dict[str, Any], prefix: str) -> Tensors:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...formats.bit_mask import BitMask
 from ...formats.mask_stack import MaskStack
+from ...ops.fingerprint import fingerprint_of
 from ...ops.supermask import superpose
 from ...runtime.precision import sparing
 
@@ -66,6 +67,10 @@ class TaskBank:
                     self._stacked[name] = torch.stack(values)
                     values[:] = self._stacked[name].unbind()
         return {name: stack.words for name, stack in self.masks.items()} | self._stacked
+
+    def fingerprint(self) -> Tensor:
+        """Of all the masks."""
+        return fingerprint_of([stack.words for stack in self.masks.values()])
 
     def subset(self, numbers: Sequence[int]) -> "TaskBank":
         stacked = self.stacked()

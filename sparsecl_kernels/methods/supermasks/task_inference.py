@@ -94,13 +94,15 @@ class Search:
             trained = [name for name, _ in self.model.named_parameters() if name in bank]
             leaves = [mixture[name].requires_grad_() for name in trained]
             for name, layer in self.layers.items():
-                leaves.append((layer.weight * bank.mean_mask(name)).to(layer.weight.dtype).requires_grad_())
-                mixture[name.removesuffix("mask_words") + "weight"] = leaves[-1]
+                leaves.append(
+                    (layer.weight_orig * bank.mean_mask(name)).to(layer.weight_orig.dtype).requires_grad_()
+                )
+                mixture[name.removesuffix("mask_words") + "weight_orig"] = leaves[-1]
                 mixture[name] = torch.full_like(stacked[name][0], -1)
             outputs = call_with(self.model, mixture, x.detach().clone())
             grads = torch.autograd.grad(self._objective(outputs), leaves, materialize_grads=True)
         pairs = zip(self.layers.items(), grads[len(trained) :], strict=True)
-        terms = [masked_sums(layer.weight, grad, bank.masks[name]) for (name, layer), grad in pairs]
+        terms = [masked_sums(layer.weight_orig, grad, bank.masks[name]) for (name, layer), grad in pairs]
         for name, grad in zip(trained, grads, strict=False):
             terms.append((stacked[name] * grad).reshape(len(bank), -1).sum(1))
         return sum(terms[1:], terms[0])

@@ -55,12 +55,12 @@ def dendritic(draw: Draw) -> Drawn:
         # The rival's input and weight are dense already, and it leaves its gradient unmasked.
         both = [
             each.detach().contiguous().requires_grad_()
-            for each in (given.to_dense(), layer.synapses.weight.T)
+            for each in (given.to_dense(), layer.synapses.weight.T.clone())
         ]
         rival = Call(plain, both, [*both, *layer.parameters(recurse=False)])
         ours = Call.of(lambda x: layer(x, context), given, layer)
         return Contest(
-            ours, {"dense": rival}, answer=lambda: plain(given.to_dense(), layer.synapses.weight.T)
+            ours, {"dense": rival}, answer=lambda: plain(given.to_dense(), layer.synapses.weight.T.clone())
         )
 
     words = [

@@ -40,13 +40,13 @@ def supermask(draw: Draw) -> Drawn:
     def build() -> Contest:
         ours = SupermaskLinear(inputs, outputs, density=density, **draw.like)
         if draw.way == "function":
-            both = ours.weight, ours.scores
+            both = ours.weight_orig, ours.scores
             mine, plain = (
                 Call(partial(way, density=density), both, both[1:])
                 for way in (functional.supermask, baseline.supermask)
             )
             return Contest(mine, {"eager": plain})
-        theirs, x = baseline.SupermaskLinear(ours.weight, density=density), draw.normal(batch, inputs)
+        theirs, x = baseline.SupermaskLinear(ours.weight_orig, density=density), draw.normal(batch, inputs)
         theirs.scores = ours.scores
         return Contest(Call.of(ours, x), {"eager": Call.of(theirs, x)})
 

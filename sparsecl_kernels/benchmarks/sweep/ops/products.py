@@ -97,7 +97,7 @@ def masked(draw: Draw) -> Drawn:
     def build() -> Contest:
         layer, x = MaskedLinear(inputs, outputs, **draw.like), draw.normal(batch, inputs)
         layer.set_mask(mask := draw.mask(layer.weight.shape, density, skewed))
-        weight, bits, bias = layer.weight, layer.mask, layer.bias
+        weight, bits, bias = layer.weight_orig, layer.mask, layer.bias
         ours = Call.of(draw.call(layer, lambda x: functional.masked_linear(x, weight, bits, bias)), x, layer)
         rival = Call(baseline.masked_linear, (x, weight, mask.to(draw.dtype), bias), ours.leaves)
         return Contest(ours, {"weight * mask": rival})
@@ -130,7 +130,7 @@ def convolution(draw: Draw) -> Drawn:
         if is_masked:
             layer = MaskedConv2d.from_dense(dense, mask)
             arguments, factors = (
-                (layer.weight, layer.mask, layer.bias, *sizes),
+                (layer.weight_orig, layer.mask, layer.bias, *sizes),
                 torch.empty_like(dense.weight),
             )
             factors.copy_(mask)

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from ....compress.sparsify import is_sparse_enough
 from ....methods import warm_then_fall
 from ....methods.batches import Batch
 from ....methods.pruning.ranking import checked_density
 from ....runtime.timer import time_contenders
 from ....runtime.units import format_number
-from ....surgery.layers import converted, effective_weight, kept_weights
-from ....surgery.tree import named_layers, replace
+from ....surgery.layers import SURELY_FASTER, converted, effective_weight, is_sparse_enough
+from ....surgery.swap import replace
+from ....surgery.tree import named_layers
 from ...data.scenarios import Scenario, Task
 from .learner import Learner, Tensors, perceptron
 
@@ -120,7 +120,7 @@ class Pruner(Learner):
         self.model = densified(self._built([len(state[f"{place}.weight"]) for place in places[:-1]])).eval()
         self.model.load_state_dict(state)
         if self.on_kernels:
-            sparse = [layer for layer in named_layers(self.model) if is_sparse_enough(kept_weights(layer))]
+            sparse = [layer for layer in named_layers(self.model) if is_sparse_enough(layer, SURELY_FASTER)]
             replace(self.model, {layer: converted(layer, "sparse") for layer in sparse})
 
     def predict(self, x: Tensor, task: int) -> Tensor:

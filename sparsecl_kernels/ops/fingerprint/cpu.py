@@ -1,0 +1,3 @@
+"""A pattern is hashed once, which needs no kernel."""
+
+from .reference import fingerprint as fingerprint
