@@ -165,10 +165,10 @@ class SparseConv2d(Convolution, SparseLayer, nn.Conv2d):
         x, padding = self._padded(input)
         return sparse_conv2d(
             x,
-            self.values,
+            self._parameter("values"),
             self.pattern,
             self.kernel_size,
-            self.bias,
+            self._parameter("bias"),
             self.stride,
             padding,
             self.dilation,
@@ -227,9 +227,8 @@ class MaskedConv2d(Convolution, MaskedLayer, nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         x, padding = self._padded(input)
         sizes = self.stride, padding, self.dilation, self.groups
-        return masked_conv2d(
-            x, self.weight_orig, self.mask, self.bias, *sizes, straight_through=self.straight_through
-        )
+        weight, bias = self._parameter("weight_orig"), self._parameter("bias")
+        return masked_conv2d(x, weight, self.mask, bias, *sizes, straight_through=self.straight_through)
 
     def extra_repr(self) -> str:
         return f"{self._describe()}, straight_through={self.straight_through}"

@@ -156,9 +156,8 @@ class MaskedLinear(MaskedLayer, nn.Linear):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return masked_linear(
-            input, self.weight_orig, self.mask, self.bias, straight_through=self.straight_through
-        )
+        weight, bias = self._parameter("weight_orig"), self._parameter("bias")
+        return masked_linear(input, weight, self.mask, bias, straight_through=self.straight_through)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -87,6 +87,11 @@ class PatternedLayer(nn.Module):
             "bias", nn.Parameter(like.new_empty(self.weight_shape[0])) if wanted else None
         )
 
+    def _parameter(self, name: str) -> Any:
+        """Half a microsecond sooner than `Module.__getattr__`. A wrapper may have made it an attribute."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
+
     def _draw_uniform(self, weights: Tensor, fan_in: float) -> None:
         """torch's default for linear and convolutional layers."""
         bound = 1 / math.sqrt(fan_in) if fan_in else 0

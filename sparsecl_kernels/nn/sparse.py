@@ -277,7 +277,7 @@ class SparseLinear(SparseLayer, nn.Linear):
         return dense_linear(self._dense_parameter(), self.bias, self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_linear(input, self.values, self.pattern, self.bias)
+        return sparse_linear(input, self._parameter("values"), self.pattern, self._parameter("bias"))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
