@@ -20,7 +20,9 @@ from sparsecl_kernels.ops.gaussian import gpu as gaussian
 from sparsecl_kernels.ops.masked import gpu as masked
 from sparsecl_kernels.ops.selection import gpu as selection
 from sparsecl_kernels.ops.sparse import gpu as sparse
+from sparsecl_kernels.ops.sparse_sparse import gpu as sparse_sparse
 from sparsecl_kernels.ops.supermask import gpu as supermask
+from sparsecl_kernels.ops.temporal_memory import gpu as temporal_memory
 from sparsecl_kernels.ops.wide import gpu as wide
 from sparsecl_kernels.ops.winners import gpu as winners
 from sparsecl_kernels.runtime.bits import word_count
@@ -142,6 +144,23 @@ def call_winners(dtype):
         wide.wide_outer(values, indices, None, out, *wiring, indices.flatten() if k > 1 else None)
 
 
+def call_sparse_sparse(dtype):
+    for (units, columns), has_bias in ((301, 785), True), ((2048, 2048), False):
+        values, indices = meta(99_999, dtype=dtype), meta(3, 20, dtype=torch.int64)
+        operands = meta(3, 20, dtype=dtype), indices, values, meta(units + 1, dtype=torch.int32)
+        col, bias = meta(len(values), dtype=torch.int16), meta(columns, dtype=dtype) if has_bias else None
+        out = sparse_sparse.fanout_product(*operands, col, bias, columns)
+        sparse_sparse.fanout_product_backward(out, *operands, col)
+
+
+def call_temporal_memory(dtype):
+    for synapses in 32, 255:
+        memory = sk.methods.TemporalMemory(synapses=synapses, segments=1024, device="meta")
+        with mock.patch.object(temporal_memory, "reference"):  # it cannot run on meta tensors
+            temporal_memory.advance(memory._segments(), memory.rules, meta(1, 2048, dtype=torch.bool), True)
+            temporal_memory.predictive_cells(memory._segments(), memory.rules)
+
+
 def plan_once(plans, indices, build, *settings):
     """Meta tensors have no address to keep a plan under, and planning on them is slow."""
     key = build, *settings, *map(len, indices)
@@ -150,7 +169,16 @@ def plan_once(plans, indices, build, *settings):
     return plans[key]
 
 
-CALLS = [call_gates, call_gaussian, call_selection, call_sparse, call_masks, call_winners]
+CALLS = [
+    call_gates,
+    call_gaussian,
+    call_selection,
+    call_sparse,
+    call_masks,
+    call_winners,
+    call_sparse_sparse,
+    call_temporal_memory,
+]
 
 
 class Launch(NamedTuple):

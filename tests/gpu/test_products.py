@@ -17,10 +17,12 @@ from sparsecl_kernels.functional import (
     winners_linear,
 )
 
+from ..ops.test_sparse_sparse import check_product
 from ..support import DTYPES, assert_rounded, exact, on_reference, relaid
 
 gpu = pytest.importorskip("sparsecl_kernels.ops.sparse.gpu")
 winners_gpu = pytest.importorskip("sparsecl_kernels.ops.winners.gpu")
+sparse_sparse = pytest.importorskip("sparsecl_kernels.ops.sparse_sparse.gpu")
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
 
@@ -214,6 +216,14 @@ def test_winners_routes_add_up_repeated_units(device, winners_route, batch, k, u
         torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, wide, exact(grad)), strict=True
     ):
         assert_rounded(*pair)
+
+
+@pytest.mark.parametrize(("reads_rows", "dtype"), [(True, torch.float16), (False, torch.float32)])
+def test_winners_times_a_sparse_weight(device, reads_rows, dtype):
+    with mock.patch.object(sparse_sparse, "_reads_rows", return_value=reads_rows):
+        check_product(
+            (2,), 9, 3, 400 if reads_rows else 20, 0.8, layout="stepped", dtype=dtype, device=device
+        )
 
 
 def test_a_losers_row_never_reaches_the_result(device, winners_route):

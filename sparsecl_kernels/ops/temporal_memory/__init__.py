@@ -1,15 +1,12 @@
-"""The steps of a temporal memory. They change their arguments and have no gradient, so they are no `Op`.
+"""The steps of a temporal memory. They change their arguments and have no gradient, so they are no `Op`."""
 
-A GPU runs the reference: a step is a chain of small choices, each waiting on the last.
-"""
-
+from importlib import import_module
 from types import ModuleType
 
 from torch import Tensor
 
 from ...formats.segments import Rules, Segments
 from ...runtime.backend import backend_module
-from . import cpu, reference
 
 
 def advance(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> Tensor:
@@ -23,4 +20,4 @@ def predictive_cells(segments: Segments, rules: Rules) -> Tensor:
 
 
 def _backend(segments: Segments) -> ModuleType:
-    return cpu if backend_module(segments.permanence) == "cpu" else reference
+    return import_module(f"{__name__}.{backend_module(segments.permanence)}")

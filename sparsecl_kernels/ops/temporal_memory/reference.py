@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...formats.segments import Rules, Segments
 
-_CLOCK_STRIDE, _SEGMENT_STRIDE = 40503, 25717  # arbitrary, and odd
+CLOCK_STRIDE, SEGMENT_STRIDE = 40503, 25717  # arbitrary, and odd
 
 
 def advance(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> Tensor:
@@ -77,7 +77,7 @@ def _step(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> Ten
 
 
 def _lots(segments: Segments, keys: Tensor) -> Tensor:
-    return segments.lots[(keys + segments.counters[0] * _CLOCK_STRIDE) % len(segments.lots)]
+    return segments.lots[(keys + segments.counters[0] * CLOCK_STRIDE) % len(segments.lots)]
 
 
 def _least_used(segments: Segments, columns: Tensor) -> Tensor:
@@ -123,9 +123,7 @@ def _grow(
     presynaptic, permanence = segments.presynaptic[rows], segments.permanence[rows]
     present, busy = (winners[:, None] == presynaptic[:, None]).any(2), active[presynaptic]
     width = min(len(winners), presynaptic.shape[1])
-    lots = _lots(segments, winners + rows[:, None] * _SEGMENT_STRIDE).masked_fill_(
-        present, len(segments.lots)
-    )
+    lots = _lots(segments, winners + rows[:, None] * SEGMENT_STRIDE).masked_fill_(present, len(segments.lots))
     chosen = lots.topk(width, largest=False).indices
     places = permanence.masked_fill(busy, math.inf).argsort(dim=1, stable=True)[:, :width]
     grown = (

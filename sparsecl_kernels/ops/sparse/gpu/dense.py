@@ -1,13 +1,14 @@
 """Between values and the dense matrix, for the products that cuBLAS does best."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from ....runtime.bits import count_bits as count_word_bits
 from ....runtime.bits import word_count
 from ....runtime.gpu.launch import ceil_div, kernel, tile_for
-from ....runtime.gpu.primitives import Pointer, Scalar, count_bits, left_in, program, span
+from ....runtime.gpu.primitives import Pointer, Scalar, Tile, count_bits, left_in, program, span
 from .matrix import Matrix, coordinates, row_bounds, within
 
 
@@ -37,6 +38,13 @@ def _copy_rows(
             tl.store(values + at, tl.load(in_row, inside), inside)
 
 
+@triton.jit
+def value_at(values: Pointer, packed: Tile, column: Tile) -> Tile:
+    """The element in `column`, given the bitmap's word for it."""
+    up_to_own = packed.to(tl.int32) << (31 - column % 32)
+    return tl.load(values + ((packed >> 32).to(tl.int32) + count_bits(up_to_own)), up_to_own < 0, 0.0)
+
+
 @kernel()
 def _expand(dense: Pointer, values: Pointer, bitmap: Pointer, columns: Scalar, TILE: tl.constexpr) -> None:
     words, tiles = tl.cdiv(columns, 32), tl.cdiv(columns, TILE)
@@ -44,8 +52,7 @@ def _expand(dense: Pointer, values: Pointer, bitmap: Pointer, columns: Scalar, T
     word, offsets = span(tile, TILE // 32)[None, :], tl.arange(0, TILE)[None, :]
     by_word = tl.load(bitmap + row * words + word, word < words, 0)[:, :, None]
     packed = tl.reshape(tl.broadcast_to(by_word, (1, TILE // 32, 32)), (1, TILE))
-    up_to_own = packed.to(tl.int32) << (31 - offsets % 32)
-    value = tl.load(values + ((packed >> 32).to(tl.int32) + count_bits(up_to_own)), up_to_own < 0, 0.0)
+    value = value_at(values, packed, offsets)
     tl.store(dense + row * columns + tile * TILE + offsets, value, offsets < left_in(columns, tile, TILE))
 
 
@@ -57,6 +64,10 @@ def _bitmap(col: Tensor, crow: Tensor, columns: int) -> Tensor:
     bits.index_add_(0, row * words + (column >> 5), 1 << (column & 31).int())
     counts = count_word_bits(bits)
     return (counts.cumsum(0) - counts - 1) << 32 | bits.long() & 0xFFFFFFFF
+
+
+def bitmap_of(matrix: Matrix) -> Tensor:
+    return matrix.plan(_bitmap)
 
 
 def _launch_rows(dense: Tensor, values: Tensor, matrix: Matrix, scatter: bool) -> None:
@@ -78,7 +89,7 @@ def scatter(values: Tensor, matrix: Matrix) -> Tensor:
     dense = values.new_empty(rows, columns)
     if _bitmap_pays(matrix):
         tile = tile_for(columns, 512, 2048)
-        _expand(rows * ceil_div(columns, tile), dense, values, matrix.plan(_bitmap), columns, TILE=tile)
+        _expand(rows * ceil_div(columns, tile), dense, values, bitmap_of(matrix), columns, TILE=tile)
     else:
         _launch_rows(dense, values, matrix, True)
     return dense
