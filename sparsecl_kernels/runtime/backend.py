@@ -52,6 +52,8 @@ def backend_module(lead: torch.Tensor) -> str:
         return "cpu"
     if _chosen == "triton" and (_on_served_gpu(lead) or os.environ.get("TRITON_INTERPRET") == "1"):
         return "gpu"
+    if _chosen == "triton" and lead.is_cpu and torch.cuda.is_available():  # as while a model is being built
+        return "cpu"
     raise ValueError(
         f'the "{chosen_backend()}" back end cannot run a tensor on {lead.device}; "auto" runs any'
     )

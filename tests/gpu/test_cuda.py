@@ -1,6 +1,7 @@
 """What only a real GPU can show: graphs, streams, synchronisation, races and offsets past 32 bits."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from sparsecl_kernels import functional
 from ..integration.layers import LAYERS, train_step
 from ..support import assert_rounded, on_reference
 
+two_four = pytest.importorskip("sparsecl_kernels.ops.sparse.gpu.two_four")
 pytestmark = pytest.mark.cuda
 
 # Choosing a task returns a Python int.
@@ -115,6 +117,47 @@ def test_compiled_graphs_keep_their_plans():
     compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
     outs = [compiled(x).clone() for _ in range(4)]
     assert all(torch.equal(out, layer(x)) for out in outs)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_replay_reads_no_freed_memory_once_the_pattern_has_changed(route):
+    build, batch = ROUTES[route]
+    layer = build().requires_grad_(False)
+    x = torch.randn(batch, layer.in_features).to(layer.values)
+    graph, out = captured(lambda: layer(x))
+    graph.replay()
+    before = out.clone()
+    other = sparse_layer(layer.values.dtype, density=0.001)
+    layer.load_state_dict(other.state_dict() | {"bias": layer.bias})
+    _over_freed_memory = [
+        torch.full((1 << power,), -1, device="cuda") for power in range(8, 24) for _ in range(8)
+    ]
+    graph.replay()
+    assert torch.equal(out, before)
+
+
+def test_a_large_two_four_layer_reaches_the_sparse_tensor_cores_without_waiting():
+    mask = torch.rand(8192, 2048, 4, device="cuda").argsort(2).view(8192, 8192) < 2
+    dense = torch.nn.Linear(8192, 8192, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    layer, x = sk.nn.SparseLinear.from_dense(dense, mask), torch.randn(8191, 8192).to(dense.weight)
+    with no_synchronisation():
+        first = layer(x)
+    torch.cuda.synchronize()
+    with mock.patch.object(two_four, "multiply", wraps=two_four.multiply) as multiply:
+        with no_synchronisation():
+            second = layer(x)
+        graph, replayed = captured(lambda: layer(x))
+    graph.replay()
+    assert multiply.call_count == 3
+    assert torch.equal(replayed, second)
+    assert_rounded(second[-64:], first[-64:], scale=100)
+
+
+def test_a_temporal_memory_steps_without_waiting():
+    memory, stream = sk.methods.TemporalMemory(device="cuda"), torch.rand(8, 2048, device="cuda") < 0.02
+    with sk.use_backend("triton"), no_synchronisation():
+        scores = memory(stream.repeat(12, 1))
+    assert scores[:8].mean() == 1 > scores[-8:].mean()
 
 
 def test_each_replay_draws_fresh_noise():

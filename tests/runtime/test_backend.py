@@ -33,6 +33,9 @@ def test_triton_takes_cpu_tensors_only_in_its_interpreter(monkeypatch):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         assert backend_module(torch.ones(1)) == "gpu"
         monkeypatch.delenv("TRITON_INTERPRET")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        assert backend_module(torch.ones(1)) == "cpu"
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         with pytest.raises(ValueError, match='"triton" back end cannot run a tensor on cpu'):
             backend_module(torch.ones(1))
 

@@ -1,19 +1,45 @@
 """The cases for a GPU, at sizes that overflow its cache."""
 
+import copy
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...baselines import selection as baseline
+from ...experiments.learners.dendrites import DendriticRecipe
+from ...methods import TemporalMemory
+from ...nn.sparse import SparseLinear
 from ...ops.selection import k_winners, topk_mask
 from ...ops.supermask import masked_sums
+from ...runtime.backend import use_backend
 from ...runtime.timer import Contender
 from ..case import Case, Race, assert_matches
-from . import gates, masked, sparse, supermask
+from . import dendritic, gates, masked, sparse, supermask
 
 _WIDE, _HALF = (8192, 8192), torch.bfloat16
+
+
+def _two_four(batch: int, device: torch.device) -> Race:
+    dense = nn.Linear(*_WIDE, device=device, dtype=_HALF).requires_grad_(False)
+    mask = torch.rand_like(dense.weight.view(-1, 4).float()).argsort(1).view(_WIDE) < 2
+    layer, x = SparseLinear.from_dense(dense, mask), dense.weight.new_empty(batch, _WIDE[0]).normal_()
+    compressed = torch.sparse.to_sparse_semi_structured(dense.weight.mul_(mask))
+    rivals = {
+        "dense": partial(dense, x),
+        "torch 2:4": partial(nn.functional.linear, x, compressed, dense.bias),
+    }
+    layer(x)  # so that the call that is checked knows the pattern to be 2:4
+    torch.cuda.synchronize(device)
+    return Race(partial(layer, x), rivals)
+
+
+def _temporal_memory(steps: int, device: torch.device) -> Race:
+    ours, stream = TemporalMemory(device=device), torch.rand(steps, 2048, device=device) < 0.02
+    theirs = copy.deepcopy(ours)
+    return Race(partial(ours, stream), {"plain PyTorch": use_backend("reference")(partial(theirs, stream))})
 
 
 def _k_winners(shape: tuple[int, int], k: int, dtype: torch.dtype, device: torch.device) -> Race:
@@ -29,7 +55,7 @@ def _k_winners(shape: tuple[int, int], k: int, dtype: torch.dtype, device: torch
         out = ours()
         assert_matches((out.sort().values, out), (unsorted().sort().values, x * (out != 0)))
 
-    return Race(ours, {"topk": unsorted, "sorted topk": by_sorted_topk}, check)
+    return Race(ours, {"topk": unsorted, "sorted topk": by_sorted_topk, "copy": x.clone}, check)
 
 
 def _topk_mask(count: int, device: torch.device) -> Race:
@@ -63,9 +89,9 @@ def _task_gradients(tasks: int, shape: tuple[int, int], device: torch.device) ->
     return Race(partial(masked_sums, weight, grad, stack), rivals, nbytes=nbytes)
 
 
-def _k_winners_case(rows: int, n: int, k: int, target: float = 0, dtype: torch.dtype = torch.float32) -> Case:
+def _k_winners_case(rows: int, n: int, k: int, target: float = 5, dtype: torch.dtype = torch.float32) -> Case:
     label = f"k_winners {rows}x{n}, k={k}" + ", bfloat16" * (dtype is _HALF)
-    targets = dict.fromkeys(["topk", "sorted topk"], target) if target else {}
+    targets = dict.fromkeys(["topk", "sorted topk"], target)
     return Case("selection", label, partial(_k_winners, (rows, n), k, dtype), targets)
 
 
@@ -75,27 +101,36 @@ def _on_host(case: Case) -> Case:
     )
 
 
+_HOST = 1 / 1.5
+# Over cuBLAS, by batch and density, where it is more than 0.9.
+_TARGETS = {(1, 0.5): 1.2, (1, 0.1): 4.5, (16, 0.1): 2.5, (64, 0.1): 1.6, (256, 0.1): 1.0}
 _CASES = [
-    sparse.layer_case(_WIDE, 1, 0.5, {"dense": 1.2}, dtype=_HALF),
-    sparse.layer_case(_WIDE, 1, 0.1, {"dense": 3}, dtype=_HALF),
-    *(sparse.layer_case(_WIDE, batch, 0.1, {}, dtype=_HALF) for batch in (4, 16, 64, 128, 256)),
+    *(
+        sparse.layer_case(_WIDE, *each, {"dense": _TARGETS.get(each, 0.9)}, dtype=_HALF)
+        for each in product((1, 4, 16, 64, 256, 1024, 4096), (0.005, 0.03, 0.1, 0.5, 0.9))
+    ),
+    *(
+        Case(
+            "sparse",
+            f"8192->8192, batch {batch}, 2:4, bfloat16",
+            partial(_two_four, batch),
+            {"dense": 1.4, "torch 2:4": 1},
+        )
+        for batch in (64, 4096)
+    ),
     sparse.layer_case(_WIDE, 2048, 0.05, {"dense": 2.5, "CSR": 2}),
     sparse.layer_case(_WIDE, 2048, 0.05, {}, backward=True),
-    sparse.layer_case(_WIDE, 4096, 0.1, {"dense": 5}, backward=True, block=(64, 64), dtype=_HALF),
-    *(
-        sparse.layer_case(_WIDE, 4096, each, {"dense": 0.8}, dtype=_HALF)
-        for each in (0.005, 0.03, 0.1, 0.5, 0.9)
-    ),
-    _on_host(sparse.layer_case((512, 512), 1, 0.1, {}, dtype=_HALF)),
-    _on_host(sparse.layer_case((512, 512), 256, 0.1, {}, dtype=_HALF)),
+    sparse.layer_case(_WIDE, 4096, 0.1, {"dense": 6}, backward=True, block=(64, 64), dtype=_HALF),
+    _on_host(sparse.layer_case((512, 512), 1, 0.1, {"dense": _HOST}, dtype=_HALF)),
+    _on_host(sparse.layer_case((512, 512), 256, 0.1, {"dense": _HOST}, dtype=_HALF)),
     Case("masked", "8192->8192, batch 1, with backward", partial(masked.training_race, _WIDE, 1, 0.5, False)),
-    _k_winners_case(65536, 1024, 32, 5),
-    _k_winners_case(4096, 16384, 64, 5),
-    _k_winners_case(4096, 8192, 400, 5),
+    _k_winners_case(65536, 1024, 32),
+    _k_winners_case(4096, 16384, 64),
+    _k_winners_case(4096, 8192, 400),
     _k_winners_case(16384, 3001, 100, dtype=_HALF),
     _k_winners_case(1024, 50257, 50),
     _k_winners_case(8, 1 << 22, 1000),
-    _on_host(_k_winners_case(64, 512, 32)),
+    _on_host(_k_winners_case(64, 512, 32, _HOST)),
     Case(
         "selection",
         "topk_mask, 100M scores",
@@ -123,5 +158,11 @@ _CASES = [
         Case("supermask", f"frozen 8192->8192, batch {batch}", partial(supermask.frozen_race, *_WIDE, batch))
         for batch in (1, 32)
     ),
+    Case(
+        "dendritic",
+        "dendrites step, 784-2048-2048, 10 segments",
+        partial(dendritic.dendrites_race, DendriticRecipe(), 10, False),
+    ),
+    Case("continual", "temporal memory, 2048x32 cells, 50 steps", partial(_temporal_memory, 50)),
 ]
 CASES = [replace(case, device_type="cuda", quick=True) for case in _CASES]

@@ -137,7 +137,7 @@ CASES = [
         "winners",
         "autoencoder 768->65536->768, k=32, batch 8192, with backward, bfloat16",
         partial(_autoencoder, 65536, 8192, ["dense", "embedding_bag"], dtype=torch.bfloat16),
-        {"dense": 3, "embedding_bag": 1.3},
+        {"dense": 3, "embedding_bag": 1.5},
         "cuda",
     ),
 ]

@@ -19,7 +19,7 @@ _COLUMNS = 128
 
 
 @kernel("k", "units")
-def _sum_rows(
+def _sum_sparse_rows(
     out: Pointer,
     active: Pointer,
     indices: Pointer,
@@ -51,7 +51,7 @@ def _sum_rows(
 
 
 @kernel("k", "units", "nnz")
-def _dot_rows(
+def _dot_sparse_rows(
     out: Pointer,
     grad: Pointer,
     indices: Pointer,
@@ -76,7 +76,7 @@ def _dot_rows(
 
 
 @kernel("k", "units", "nnz")
-def _sum_buckets(
+def _sum_sparse_buckets(
     out: Pointer,
     grad: Pointer,
     active: Pointer,
@@ -115,7 +115,7 @@ def _reads_rows(active: Tensor, matrix: Matrix) -> bool:
     writing = matrix.rows * matrix.columns * active.element_size() / card.memory_bytes
     multiplying = dense_microseconds(card, batch, matrix.rows, matrix.columns, precision_of(active.dtype))
     quicker = 4 * active.numel() * matrix.columns / card.cache_bytes < writing + multiplying
-    return quicker and may_run(_sum_rows.name, _dot_rows.name, _sum_buckets.name)
+    return quicker and may_run(_sum_sparse_rows.name, _dot_sparse_rows.name, _sum_sparse_buckets.name)
 
 
 def fanout_product(
@@ -139,7 +139,7 @@ def fanout_product(
         contiguous(bias),
     )
     programs = active.numel() // k * ceil_div(columns, _COLUMNS)
-    _sum_rows(programs, out, *inputs, k, matrix.rows, columns, WINNERS=8, COLUMNS=_COLUMNS)
+    _sum_sparse_rows(programs, out, *inputs, k, matrix.rows, columns, WINNERS=8, COLUMNS=_COLUMNS)
     return out
 
 
@@ -152,7 +152,9 @@ def fanout_product_backward(
     grad, active, indices, values = (each.contiguous() for each in (grad, active, indices, values))
     grad_active, grad_values = new_like(active), new_like(values)
     shared = crow, col, active.shape[-1], matrix.rows, matrix.columns, matrix.nnz
-    _dot_rows(active.numel(), grad_active, grad, indices, values, *shared, ENTRIES=256, num_warps=1)
+    _dot_sparse_rows(active.numel(), grad_active, grad, indices, values, *shared, ENTRIES=256, num_warps=1)
     by_unit = buckets(indices, matrix.rows)
-    _sum_buckets(matrix.rows, grad_values, grad, active, indices, *by_unit, *shared, WINNERS=4, ENTRIES=256)
+    _sum_sparse_buckets(
+        matrix.rows, grad_values, grad, active, indices, *by_unit, *shared, WINNERS=4, ENTRIES=256
+    )
     return grad_active, grad_values

@@ -290,7 +290,7 @@ def _described(segments: Segments) -> tuple[Segments, Sizes, dict[str, int]]:
     )
     sizes = Sizes(*segments.presynaptic.shape, *segments.active.shape, segments.active.numel())
     width = 32 if sizes.synapses <= 32 else 256
-    return memory, sizes, {"ROWS": _TILE // width, "SYNAPSES": width}
+    return memory, sizes, {"ROWS": _TILE // width, "SYNAPSES": width, "num_warps": 8}
 
 
 def advance(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> Tensor:
