@@ -288,9 +288,9 @@ def _described(segments: Segments) -> tuple[Segments, Sizes, dict[str, int]]:
     memory = segments._replace(
         active=segments.active.view(torch.uint8), winners=segments.winners.view(torch.uint8)
     )
-    sizes = Sizes(*segments.presynaptic.shape, *segments.active.shape, segments.active.numel())
+    sizes = Sizes._make((*segments.presynaptic.shape, *segments.active.shape, segments.active.numel()))
     width = 32 if sizes.synapses <= 32 else 256
-    return memory, sizes, {"ROWS": _TILE // width, "SYNAPSES": width, "num_warps": 8}
+    return memory, sizes, {"ROWS": _TILE // width, "SYNAPSES": width, "maxnreg": 128}
 
 
 def advance(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> Tensor:
@@ -300,8 +300,11 @@ def advance(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> T
     width, by_segment = tile["SYNAPSES"], ceil_div(sizes.capacity, tile["ROWS"])
     new = memory.counters.new_empty
     zeroed, bursts = new(2 + sizes.columns + sizes.cells), memory.counters.new_zeros(len(columns))
+    lengths, best, loads = zeroed.split([2, sizes.columns, sizes.cells])
     scratch = Scratch(
-        *zeroed.split([2, sizes.columns, sizes.cells]),
+        lengths,
+        best,
+        loads,
         merits=new(sizes.capacity),
         overlaps=new(sizes.capacity),
         was_active=torch.empty_like(memory.active),
