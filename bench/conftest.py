@@ -1,5 +1,6 @@
 import pytest
 import torch
+from targets import FIXED
 
 from sparsecl_kernels.benchmarks.cases import CASES
 from sparsecl_kernels.benchmarks.environment import describe_environment
@@ -16,9 +17,10 @@ def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
     cases = select_cases(CASES, option("--case"), option("--device"), option("--all"))
     rows = [
-        pytest.param(case, contender, id=f"{case.family}: {case.label}: {contender}")
+        pytest.param(case, contender, id=f"{name}: {contender}")
         for case in cases
-        for contender in ("ours", *case.targets)
+        for name in [f"{case.family}: {case.label}"]
+        for contender in ("ours", *FIXED[case.device_type].get(name, ()))
     ]
     metafunc.parametrize(("case", "contender"), rows)
 

@@ -1,1 +1,1 @@
-"""The plain-PyTorch rivals that everything is timed against."""
+"""The plain-PyTorch baselines that everything is timed against."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
+from ..ops.dense import quick_linear
 from ..runtime.torch_compat import onednn_linear, onednn_packed
 from .sparse import csr_linear, to_csr
 
@@ -58,6 +59,17 @@ class PackedLinear(nn.Module):
         return onednn_linear(x, self.packed, self.bias)
 
 
+class QuickLinear(nn.Module):
+    """A dense layer that trains on oneDNN, forward and backward, where that beats torch's choice of MKL."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return quick_linear(x, self.weight, self.bias)
+
+
 def to_csr_(model: nn.Module) -> nn.Module:
     return _swap(_swap(model, nn.Linear, CsrLinear), nn.Conv2d, CsrConv2d)
 
@@ -66,8 +78,8 @@ def to_onednn_(model: nn.Module, rows: int) -> nn.Module:
     return _swap(model, nn.Linear, lambda linear: PackedLinear(linear, rows))
 
 
-def _swap(model: nn.Module, kind: type, rival: Callable[[Any], nn.Module]) -> nn.Module:
+def _swap(model: nn.Module, kind: type, baseline: Callable[[Any], nn.Module]) -> nn.Module:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, kind):
-            model.set_submodule(name, rival(layer))
+            model.set_submodule(name, baseline(layer))
     return model

@@ -1,5 +1,6 @@
 """Top-k selection as a careful user writes it."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,17 @@ def k_winners(x: Tensor, k: int, dim: int = -1, boost: Tensor | None = None) -> 
 def topk_mask(scores: Tensor, k: int) -> Tensor:
     """Keeps more than `k` when the k-th largest score has equals."""
     return scores >= scores.flatten().kthvalue(scores.numel() - k + 1).values
+
+
+def partitioned_k_winners(x: Tensor, k: int) -> Tensor:
+    """Along the last dimension, by NumPy's vectorised partition. It keeps every tie with the k-th."""
+    place = x.shape[-1] - k
+    return x * (x >= torch.from_numpy(np.partition(x.numpy(), place)[..., place, None]))
+
+
+def partitioned_topk_mask(scores: Tensor, k: int) -> Tensor:
+    place = scores.numel() - k
+    return scores >= float(np.partition(scores.numpy().ravel(), place)[place])
 
 
 class KWinners(nn.Module):

@@ -10,21 +10,21 @@ from torch import Tensor
 from ..runtime.timer import Contender, time_contenders
 from ..runtime.torch_compat import tree_leaves
 
-# The relative error allowed against a rival, which has rounding errors of its own.
+# The relative error allowed against a baseline, which has rounding errors of its own.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
 class Race:
-    """Our public call and its rivals, on the same inputs. Each returns a tensor or a sequence of them.
+    """Our public call and its baselines, on the same inputs. Each returns a tensor or a sequence of them.
 
-    Ours must equal the first rival, unless there is a `check`, which raises AssertionError on a wrong answer.
-    `nbytes` is the memory that each contender keeps, under "ours" and the rivals' names. `on_host` times
+    Ours must equal the first baseline, unless there is a `check`, which raises AssertionError if it is wrong.
+    `nbytes` is the memory that each contender keeps, under "ours" and the baselines' names. `on_host` times
     how long a GPU call keeps the host, instead of the device.
     """
 
     ours: Contender
-    rivals: Mapping[str, Contender]
+    baselines: Mapping[str, Contender]
     check: Callable[[], None] | None = None
     nbytes: Mapping[str, int] = field(default_factory=dict)
     on_host: bool = False
@@ -33,27 +33,23 @@ class Race:
         if self.check is not None:
             self.check()
         else:
-            assert_matches(self.ours(), next(iter(self.rivals.values()))())
+            assert_matches(self.ours(), next(iter(self.baselines.values()))())
 
 
 @dataclass(frozen=True)
 class Case:
-    """A race that is built only when it is run.
-
-    `targets` is the least speed-up wanted over each rival. Only `quick` cases run by default.
-    """
+    """A race that is built only when it is run. Only `quick` cases run by default."""
 
     family: str
     label: str
     build: Callable[[torch.device], Race]
-    targets: Mapping[str, float] = field(default_factory=dict)
     device_type: str = "cpu"
     quick: bool = True
 
 
 @dataclass(frozen=True)
 class Speedup:
-    """A rival's time over ours: the median of the rounds, and their quartiles."""
+    """A baseline's time over ours: the median of the rounds, and their quartiles."""
 
     median: float
     low: float
@@ -62,6 +58,8 @@ class Speedup:
 
 @dataclass(frozen=True)
 class Result:
+    """`speedups` has the fastest baseline first."""
+
     case: Case
     seconds: Mapping[str, float]
     speedups: Mapping[str, Speedup]
@@ -71,10 +69,10 @@ class Result:
 def assert_matches(ours: object, theirs: object) -> None:
     for got, want in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
         if got.shape != want.shape:
-            raise AssertionError(f"shape {tuple(got.shape)} where the rival has {tuple(want.shape)}")
+            raise AssertionError(f"shape {tuple(got.shape)} where the baseline has {tuple(want.shape)}")
         error = _relative_error(got, want)
         if not error <= _TOLERANCE.get(got.dtype, 0):
-            raise AssertionError(f"a relative error of {error:.2g} against the rival")
+            raise AssertionError(f"a relative error of {error:.2g} against the baseline")
 
 
 def _relative_error(got: Tensor, want: Tensor) -> float:
@@ -98,12 +96,12 @@ def describe_failure(error: Exception) -> str:
 
 def time_race(case: Case, race: Race, device: torch.device, budget: float) -> Result:
     clock = torch.device("cpu") if race.on_host else device
-    rounds = time_contenders({"ours": race.ours, **race.rivals}, clock, budget)
+    rounds = time_contenders({"ours": race.ours, **race.baselines}, clock, budget)
     speedups = {}
-    for rival in race.rivals:
-        ratios = [theirs / ours for theirs, ours in zip(rounds[rival], rounds["ours"], strict=True)]
+    for baseline in sorted(race.baselines, key=lambda name: statistics.median(rounds[name])):
+        ratios = [theirs / ours for theirs, ours in zip(rounds[baseline], rounds["ours"], strict=True)]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
-        speedups[rival] = Speedup(median, low, high)
+        speedups[baseline] = Speedup(median, low, high)
     return Result(
         case, {name: statistics.median(each) for name, each in rounds.items()}, speedups, race.nbytes
     )

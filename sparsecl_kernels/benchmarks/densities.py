@@ -79,10 +79,10 @@ class Workload:
             layer.requires_grad_(self.train)
         step(sparse)  # builds the plans, which count as memory
         nbytes = {"ours": held_bytes(sparse), "dense": held_bytes(dense)}
-        rivals = {"dense": partial(step, dense)}
+        baselines = {"dense": partial(step, dense)}
         if self.packed and not self.train and PackedLinear.suits(x):
-            rivals["oneDNN"] = partial(step, PackedLinear(dense, self.batch))
-        return Race(partial(step, sparse), rivals, check, nbytes)
+            baselines["oneDNN"] = partial(step, PackedLinear(dense, self.batch))
+        return Race(partial(step, sparse), baselines, check, nbytes)
 
     def at_every_batch(self) -> list["Workload"]:
         """Each races oneDNN on a packed weight too, where that can run."""

@@ -19,16 +19,16 @@ from .densities import Workload, break_even, savings, speedups
 from .environment import summarise_hardware
 from .report import Report
 from .sweep.report import SweepReport
-from .sweep.table import LARGE, SMALL, SMALL_CALL
+from .sweep.trial import SMALL_CALL
 
-_FASTER, _SLOWER, _MISSED = "#2a7ab0", "#8c8c8c", "#d1603d"
+_FASTER, _SLOWER, _WARM = "#2a7ab0", "#8c8c8c", "#d1603d"
 _LABEL_WIDTH = 60
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @rc_context(STYLE)
 def plot_speedups(report: Report, path: Path) -> None:
-    """A bar for each case and rival, from 1x on a logarithmic axis."""
+    """A bar for each case and baseline, from 1x on a logarithmic axis."""
     figure = Figure()
     axes = figure.subplots()
     labels, top = {}, 0.0
@@ -37,9 +37,9 @@ def plot_speedups(report: Report, path: Path) -> None:
         height = max(len(result.speedups), 0.8 * len(lines)) + 0.4
         middle, top = top + height / 2, top + height
         labels[middle] = "\n".join(lines)
-        for place, (rival, speedup) in enumerate(result.speedups.items()):
+        for place, (baseline, speedup) in enumerate(result.speedups.items()):
             row = middle + place - (len(result.speedups) - 1) / 2
-            _draw_bar(axes, row, rival, speedup, result.case.targets.get(rival, 0))
+            _draw_bar(axes, row, baseline, speedup)
     figure.set_size_inches(6, 0.2 + 0.18 * top)
     figure.subplots_adjust(bottom=0, top=1)
     axes.set_xscale("log")
@@ -49,7 +49,7 @@ def plot_speedups(report: Report, path: Path) -> None:
     axes.set_yticks(list(labels), labels.values(), fontsize=8)
     axes.tick_params(axis="y", length=0)
     axes.set_ylim(top, 0)
-    axes.set_xlabel("speed-up over the rival named (line: quartiles; diamond: target; orange: missed)")
+    axes.set_xlabel("speed-up over the baseline named (line: quartiles)")
     axes.set_title(summarise_hardware(report.device), fontsize=9)
     figure.savefig(path, dpi=130, bbox_inches="tight")
 
@@ -79,7 +79,7 @@ def plot_densities(
         axes.axhline(1, color="black", linewidth=0.8)
         if (density := break_even(gains)) not in (None, 1):
             axes.axvline(
-                density, color=_MISSED, linestyle="--", linewidth=1, label=f"break-even at {density:.2g}"
+                density, color=_WARM, linestyle="--", linewidth=1, label=f"break-even at {density:.2g}"
             )
             axes.legend(loc="best", framealpha=1, edgecolor="none")
         axes.set(xlabel="density", ylabel=label)
@@ -101,7 +101,7 @@ def plot_regions(
     ]
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes = figure.subplots()
-    stops = [(0, _MISSED), (0.2, "#f8e3da"), (0.2, "#e9f2f8"), (1, _FASTER)]  # the step is at 1x
+    stops = [(0, _WARM), (0.2, "#f8e3da"), (0.2, "#e9f2f8"), (1, _FASTER)]  # the step is at 1x
     colours = LinearSegmentedColormap.from_list("gain", stops, 250)
     axes.imshow(gains, colours, LogNorm(0.5, 16), aspect="auto", origin="lower")
     for row, line in enumerate(gains):
@@ -122,7 +122,7 @@ def plot_regions(
 
 @rc_context(STYLE)
 def plot_sweep(report: SweepReport, path: Path) -> None:
-    """A panel a family: each case's speed-up over its best rival, against that rival's time."""
+    """A panel a family: each case's speed-up over its best baseline, against that baseline's time."""
     families = sorted({outcome.family for outcome in report.results})
     columns = min(len(families), {5: 3, 6: 3, 9: 3, 10: 5}.get(len(families), 4))
     rows = -(-len(families) // columns)
@@ -133,8 +133,7 @@ def plot_sweep(report: SweepReport, path: Path) -> None:
     for axes, family in zip(panels, families, strict=False):
         members = [outcome for outcome in report.results if outcome.family == family]
         for outcome in members:
-            missed = any(each.margin < 1 for each in outcome.verdicts if each.row in (LARGE, SMALL))
-            colour = _MISSED if missed else _FASTER if outcome.speedup >= 1 else _SLOWER
+            colour = _FASTER if outcome.speedup >= 1 else _SLOWER
             marker = "^" if "backward" in outcome.label else "o"
             axes.loglog(
                 outcome.seconds[outcome.best] * 1e6,
@@ -152,23 +151,20 @@ def plot_sweep(report: SweepReport, path: Path) -> None:
         _plain_logarithmic(axes.xaxis, subs=(1,))
         _plain_logarithmic(axes.yaxis, "x", subs=(1, 3))
     figure.supxlabel(
-        "the best rival's time in microseconds\n"
-        "(triangle: with backward; grey: slower, but within its allowance; orange: beyond it)",
+        "the best baseline's time in microseconds\n(triangle: with backward; grey: slower)",
         fontsize=9,
     )
-    figure.supylabel("speed-up over the best rival (titles: geometric mean)", fontsize=9)
+    figure.supylabel("speed-up over the best baseline (titles: geometric mean)", fontsize=9)
     figure.suptitle(f"Sweep {report.seed}: {summarise_hardware(report.device)}", fontsize=9)
     figure.savefig(path, dpi=130)
 
 
-def _draw_bar(axes: Axes, row: float, rival: str, speedup: Speedup, target: float) -> None:
-    colour = _MISSED if speedup.median < target else _FASTER if speedup.median >= 1 else _SLOWER
+def _draw_bar(axes: Axes, row: float, baseline: str, speedup: Speedup) -> None:
+    colour = _FASTER if speedup.median >= 1 else _SLOWER
     axes.barh(row, speedup.median - 1, left=1, height=0.8, color=colour)
     axes.plot([speedup.low, speedup.high], [row, row], color="black", linewidth=0.8)
-    if target:
-        axes.plot(target, row, "d", markersize=4, markerfacecolor="white", markeredgecolor="black")
-    end = max(speedup.high, target, 1) * 1.07
-    axes.text(end, row, f"{format_number(speedup.median)}x {rival}", va="center", fontsize=8)
+    end = max(speedup.high, 1) * 1.07
+    axes.text(end, row, f"{format_number(speedup.median)}x {baseline}", va="center", fontsize=8)
 
 
 def _plain_logarithmic(axis: Axis, unit: str = "", subs: tuple[int, ...] = (1, 2, 5)) -> None:

@@ -17,7 +17,6 @@ from ..runtime.units import format_bytes, format_number, format_seconds
 from .case import Case, Result, describe_failure, measure
 from .environment import describe_environment, summarise_hardware
 from .smtx import FAMILY as PATTERNS
-from .smtx import MEAN_TARGETS
 
 
 @dataclass
@@ -37,20 +36,13 @@ class Report:
         gc.collect()
 
     def pattern_means(self) -> dict[str, float]:
-        """The geometric mean of the speed-ups over each rival, on the real patterns."""
+        """The geometric mean of the speed-ups over each baseline, on the real patterns."""
         speedups = [result.speedups for result in self.results if result.case.family == PATTERNS]
-        rivals = speedups[0] if speedups else ()
-        return {rival: statistics.geometric_mean(each[rival].median for each in speedups) for rival in rivals}
-
-    def targets_met(self) -> list[bool]:
-        met = [
-            result.speedups[rival].median >= target
-            for result in self.results
-            for rival, target in result.case.targets.items()
-            if rival in result.speedups
-        ]
-        means = self.pattern_means()
-        return met + [means[rival] >= target for rival, target in MEAN_TARGETS.items() if rival in means]
+        baselines = speedups[0] if speedups else ()
+        return {
+            baseline: statistics.geometric_mean(each[baseline].median for each in speedups)
+            for baseline in baselines
+        }
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -61,8 +53,7 @@ class Report:
                     "family": result.case.family,
                     "label": result.case.label,
                     "seconds": dict(result.seconds),
-                    "speedups": {rival: asdict(speedup) for rival, speedup in result.speedups.items()},
-                    "targets": dict(result.case.targets),
+                    "speedups": {baseline: asdict(speedup) for baseline, speedup in result.speedups.items()},
                     "bytes": dict(result.nbytes),
                 }
                 for result in self.results
@@ -78,45 +69,40 @@ class Report:
         yield Text(summarise_hardware(self.device))
         if self.results:
             yield self._speed_table()
+            yield Text("Each case's fastest baseline comes first.")
         if any(result.nbytes for result in self.results):
             yield self._bytes_table()
         for case, reason in self.failures:
             yield Text(f"{case.family}: {case.label}: {reason}", style="red")
-        met = self.targets_met()
         yield Text(
-            f"Cases checked and timed: {len(self.results)} of {len(self.results) + len(self.failures)}. "
-            f"Targets met: {sum(met)} of {len(met)}."
+            f"Cases checked and timed: {len(self.results)} of {len(self.results) + len(self.failures)}."
         )
 
     def _speed_table(self) -> Table:
-        table = _table("ours", "rival", "speed-up", "quartiles", "target")
+        table = _table("ours", "baseline", "speed-up", "quartiles")
         for result in _under_headings(table, self.results):
             rows = [
                 (
-                    rival,
+                    baseline,
                     f"{format_number(speedup.median)}x",
                     f"{format_number(speedup.low)}-{format_number(speedup.high)}",
-                    _verdict(speedup.median, result.case.targets.get(rival)),
                 )
-                for rival, speedup in result.speedups.items()
+                for baseline, speedup in result.speedups.items()
             ]
             _add_rows(table, result.case.label, format_seconds(result.seconds["ours"]), rows)
         if means := self.pattern_means():
-            rows = [
-                (rival, f"{format_number(mean)}x", "", _verdict(mean, MEAN_TARGETS.get(rival)))
-                for rival, mean in means.items()
-            ]
+            rows = [(baseline, f"{format_number(mean)}x", "") for baseline, mean in means.items()]
             _add_rows(table, "geometric mean of the patterns", "", rows)
         return table
 
     def _bytes_table(self) -> Table:
-        table = _table("our bytes", "rival", "its bytes", "ours / its")
+        table = _table("our bytes", "baseline", "its bytes", "ours / its")
         for result in _under_headings(table, [result for result in self.results if result.nbytes]):
             ours = result.nbytes["ours"]
             rows = [
-                (rival, format_bytes(theirs), f"{ours / theirs:.1%}" if theirs else "")
-                for rival, theirs in result.nbytes.items()
-                if rival != "ours"
+                (baseline, format_bytes(theirs), f"{ours / theirs:.1%}" if theirs else "")
+                for baseline, theirs in result.nbytes.items()
+                if baseline != "ours"
             ]
             _add_rows(table, result.case.label, format_bytes(ours), rows)
         return table
@@ -124,7 +110,8 @@ class Report:
 
 def _table(*headers: str) -> Table:
     columns = [
-        Column(header, justify="left" if header == "rival" else "right", no_wrap=True) for header in headers
+        Column(header, justify="left" if header == "baseline" else "right", no_wrap=True)
+        for header in headers
     ]
     return Table(
         Column("case", overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
@@ -140,12 +127,6 @@ def _under_headings(table: Table, results: Iterable[Result]) -> Iterator[Result]
 
 
 def _add_rows(table: Table, label: str, ours: str, rows: Iterable[tuple[str | Text, ...]]) -> None:
-    """One line a rival, inside one row, so that a long label wraps beside them."""
+    """One line a baseline, inside one row, so that a long label wraps beside them."""
     cells = [Text("\n").join(map(Text.assemble, column)) for column in zip(*rows, strict=True)]
     table.add_row(Text(label), ours, *cells)
-
-
-def _verdict(speedup: float, target: float | None) -> Text:
-    if target is None:
-        return Text()
-    return Text(f"{target:g}x met", "green") if speedup >= target else Text(f"{target:g}x MISSED", "red")

@@ -14,11 +14,10 @@ from .case import Case
 from .cases.sparse import pattern_case
 
 FAMILY = "patterns"
-MEAN_TARGETS = {"CSR": 2.0, "CSR in chunks": 2.0}
 
 _BATCH = 256
 _SUFFIXES = (".smtx", ".smtx.gz")
-# The dense rival needs the whole matrix: 4 GB at this size.
+# The dense baseline needs the whole matrix: 4 GB at this size.
 _MOST_ELEMENTS = 1 << 30
 # Of text: no more is unpacked than the header can account for.
 _MOST_BYTES, _BYTES_A_NUMBER, _SPARE_BYTES = 1 << 28, 24, 1 << 16

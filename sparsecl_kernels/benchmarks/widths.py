@@ -56,18 +56,18 @@ def _lone_contender(name: str, width: int) -> Contender:
 
 def _race(names: list[str], width: int, device: torch.device) -> Race:
     built = {name: _contender(name, width) for name in names}
-    rivals = {name: run for name, (run, _) in built.items()}
-    ours = rivals.pop("ours")
+    baselines = {name: run for name, (run, _) in built.items()}
+    ours = baselines.pop("ours")
 
     def check() -> None:
-        for rival in rivals.values():
-            assert_matches(ours().sort().values, rival().sort().values)
+        for baseline in baselines.values():
+            assert_matches(ours().sort().values, baseline().sort().values)
 
-    return Race(ours, rivals, check, {name: nbytes for name, (_, nbytes) in built.items()})
+    return Race(ours, baselines, check, {name: nbytes for name, (_, nbytes) in built.items()})
 
 
 def costs_at(width: int, seconds: float) -> dict[str, Cost]:
-    """Ours, and each rival whose weights take at most a fifth of the machine's memory."""
+    """Ours, and each baseline whose weights take at most a fifth of the machine's memory."""
     room = machine_bytes() // 5
     needs = {"ours": 0, "stored": 8 * width * FAN_OUT, "dense": 4 * width * width}
     names = [name for name, needed in needs.items() if needed <= room]

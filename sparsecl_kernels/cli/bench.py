@@ -91,7 +91,7 @@ def bench(
 def _sweep(
     trials: "list[Trial]", seconds: float, time_import: bool, json_file: Path | None, plot: Path | None
 ) -> None:
-    from ..benchmarks.sweep.processes import import_verdict
+    from ..benchmarks.sweep.processes import import_seconds
     from ..benchmarks.sweep.report import SweepReport
     from .terminal import console, with_progress
 
@@ -102,7 +102,7 @@ def _sweep(
     try:
         report.measure(with_progress(trials, lambda trial: trial.draw()[2]), seconds)
         if time_import:
-            report.others.append(import_verdict())
+            report.import_seconds = import_seconds()
     finally:  # Ctrl-C, or a time limit, still gives what was finished
         signal.signal(signal.SIGTERM, previous)
         console(widest=190).print(report)

@@ -19,14 +19,14 @@ CPU = torch.device("cpu")
     ],
     ids=["autoencoder", "decoder", "frozen"],
 )
-def test_every_rival_gives_our_answer(build):
+def test_every_baseline_gives_our_answer(build):
     race = build(CPU)
     race.verify()
-    for rival in race.rivals.values():
-        assert_matches(race.ours(), rival())
+    for baseline in race.baselines.values():
+        assert_matches(race.ours(), baseline())
 
 
-def test_the_trainable_rival_gives_our_gradients():
+def test_the_trainable_baseline_gives_our_gradients():
     wide._trainable(1000, 30, 20, 3, CPU).verify()
 
 

@@ -24,8 +24,8 @@ def broken(device):
 
 
 TABLE = [
-    Case("sparse", "batch 1, density 0.1", right, {"dense": 2}),
-    Case("sparse", "batch 16, density 0.1", right, {"dense": 4}),
+    Case("sparse", "batch 1, density 0.1", right),
+    Case("sparse", "batch 16, density 0.1", right),
     Case("sparse", "batch 4096", right, quick=False),
     Case("sparse", "on a GPU", right, device_type="cuda"),
     Case("masked", f"sparse enough {ODD}", right),
@@ -59,23 +59,28 @@ def test_cases_are_picked_by_family_or_whole_words(sparsecl, arguments, rows):
     assert listed == [f"{TABLE[row].family}: {TABLE[row].label}" for row in rows]
 
 
-def test_the_table_has_ratios_verdicts_bytes_and_labels_as_typed(sparsecl):
+def test_the_table_has_ratios_bytes_and_labels_as_typed(sparsecl):
     status, out, _ = sparsecl("bench")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert status == 0
-    assert "batch 1, density 0.1 1.00 ms dense 3.00x 3.00-3.00 2x met" in lines
-    assert "batch 16, density 0.1 1.00 ms dense 3.00x 3.00-3.00 4x MISSED" in lines
+    assert "batch 1, density 0.1 1.00 ms dense 3.00x 3.00-3.00" in lines
+    assert "batch 16, density 0.1 1.00 ms dense 3.00x 3.00-3.00" in lines
     assert f"sparse enough {ODD} 160 B dense 1.00 kB 16.0%" in lines
-    assert "Targets met: 1 of 2" in out
+
+
+def test_the_fastest_baseline_comes_first(monkeypatch):
+    monkeypatch.setattr(case_module, "time_contenders", lambda *_: {"ours": [1, 1], "a": [9, 9], "b": [2, 2]})
+    race = Race(int, {"a": int, "b": int})
+    assert list(case_module.time_race(TABLE[0], race, torch.device("cpu"), 0).speedups) == ["b", "a"]
 
 
 def test_a_narrow_terminal_wraps_labels_and_keeps_every_figure(sparsecl, monkeypatch):
-    monkeypatch.setattr(cases, "CASES", [Case("sparse", "x" * 150, right, {"dense": 4})])
+    monkeypatch.setattr(cases, "CASES", [Case("sparse", "x" * 150, right)])
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "dumb")  # 80 columns, and no colours
     out = sparsecl("bench").out
     assert max(map(len, out.splitlines())) <= 80
-    assert "4x MISSED" in out
+    assert "3.00-3.00" in out
     assert "…" not in out
 
 
@@ -89,7 +94,6 @@ def test_json_and_plot(sparsecl, tmp_path):
         "label": "batch 1, density 0.1",
         "seconds": {"ours": 0.001, "dense": 0.003},
         "speedups": {"dense": {"median": 3, "low": 3, "high": 3}},
-        "targets": {"dense": 2},
         "bytes": {"ours": 160, "dense": 1000},
     }
     assert ODD in (tmp_path / "a.svg").read_text()
@@ -111,16 +115,16 @@ def test_a_bad_case_is_shown_fails_the_command_and_loses_no_other(
 def test_real_patterns_are_checked_and_get_a_geometric_mean(sparsecl, monkeypatch, tmp_path):
     times = iter([2.0, 8.0])
 
-    def rivals_take_longer_each_time(contenders, device, budget):
+    def baselines_take_longer_each_time(contenders, device, budget):
         return dict.fromkeys(contenders, [next(times)] * 2) | {"ours": [1.0] * 2}
 
-    monkeypatch.setattr(case_module, "time_contenders", rivals_take_longer_each_time)
+    monkeypatch.setattr(case_module, "time_contenders", baselines_take_longer_each_time)
     for name in "ab":
         (tmp_path / f"{name}.smtx").write_text("3, 5, 4\n0 3 3 4\n0 2 4 1\n")
     status, out, _ = sparsecl("bench", "--smtx", tmp_path, "--json", tmp_path / "a.json")
     assert status == 0
     assert "geometric mean" in out
-    assert "Cases checked and timed: 2 of 2. Targets met: 2 of 2." in out
+    assert "Cases checked and timed: 2 of 2." in out
     assert math.isclose(json.loads((tmp_path / "a.json").read_text())["pattern_means"]["CSR"], 4)
 
 

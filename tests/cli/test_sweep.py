@@ -1,13 +1,15 @@
 import json
-from dataclasses import replace
+import runpy
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from sparsecl_kernels.benchmarks import case
 from sparsecl_kernels.benchmarks.case import assert_matches
-from sparsecl_kernels.benchmarks.sweep import table
-from sparsecl_kernels.benchmarks.sweep.contest import Call, Contest
+from sparsecl_kernels.benchmarks.cases import CASES
+from sparsecl_kernels.benchmarks.sweep.comparison import Call, Comparison
 from sparsecl_kernels.benchmarks.sweep.draw import Drawn
 from sparsecl_kernels.benchmarks.sweep.ops import OPS
 from sparsecl_kernels.benchmarks.sweep.processes import Avx2Process
@@ -15,6 +17,7 @@ from sparsecl_kernels.benchmarks.sweep.trial import choose_trials
 from sparsecl_kernels.runtime.extension import instruction_set
 
 CPU = torch.device("cpu")
+TARGETS = runpy.run_path(str(Path(__file__).parents[2] / "bench/targets.py"))
 
 
 def trials(*queries, count=100, seed=5, without=("compiled avx2",), scale=0.2):
@@ -60,7 +63,7 @@ def test_every_way_of_calling_is_drawn_and_can_be_left_out():
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("passes", ["forward", "backward"])
-def test_each_op_is_checked_and_its_rivals_run(monkeypatch, op, passes):
+def test_each_op_is_checked_and_its_baselines_run(monkeypatch, op, passes):
     takes(monkeypatch, 1e-5, 1e-5)
     query = op if op in ("topk_mask", "sparse_tenth") else f"{op} {passes}"
     for trial in trials(query, count=2):
@@ -71,34 +74,37 @@ def test_each_op_is_checked_and_its_rivals_run(monkeypatch, op, passes):
     "op",
     ["sparse_linear", "masked_linear", "conv2d", "winners_linear", "frozen_mask", "superpose", "dendrites"],
 )
-def test_rivals_do_our_job(op):
+def test_baselines_do_our_job(op):
     for trial in trials(f"{op} float32 forward", count=3):
-        contest = trial.draw()[1].build()
-        ours, *rivals = (call.forward(*call.inputs) for call in (contest.ours, *contest.rivals.values()))
-        for theirs in rivals:
+        comparison = trial.draw()[1].build()
+        ours, *baselines = (
+            call.forward(*call.inputs) for call in (comparison.ours, *comparison.baselines.values())
+        )
+        for theirs in baselines:
             assert_matches(ours, theirs)
 
 
 @pytest.mark.parametrize(
     ("ours", "others", "query", "margins"),
     [
-        (25e-6, 5e-6, "masked forward", {table.SMALL: 0.8}),
-        (25e-6, 25e-6, "masked backward", {table.SMALL: 3}),
-        (400e-6, 160e-6, "masked", {table.LARGE: 0.5}),
-        (100e-6, 400e-6, "sparse_tenth", {table.LARGE: 5, table.AT_A_TENTH: 2}),
+        (25e-6, 5e-6, "masked forward", [0.8]),
+        (25e-6, 25e-6, "masked backward", [3]),
+        (400e-6, 160e-6, "masked", [0.5]),
+        (100e-6, 400e-6, "sparse_tenth", [5, 2, 4 / 3.5]),
     ],
 )
-def test_a_case_is_judged_by_its_rows(monkeypatch, ours, others, query, margins):
+def test_a_record_is_judged_by_the_targets(monkeypatch, ours, others, query, margins):
     takes(monkeypatch, ours, others)
-    monkeypatch.setattr(table, "AVX2_SHARE", 1)
-    verdicts = trials(query, count=1)[0].run(0).verdicts
-    assert {verdict.row: verdict.margin for verdict in verdicts} == pytest.approx(margins)
+    results = [asdict(trials(query, count=1)[0].run(0))]
+    for name, share in ("avx512", 1), ("avx2", 0.75 if others > 1e-4 else 1):
+        record = {"seed": 5, "device": "cpu", "environment": {"instruction_set": name}}
+        judged = TARGETS["judge"](record | {"results": results}).values()
+        assert [margin * share for (margin,) in judged] == pytest.approx(margins)
 
 
-def test_the_mean_is_of_the_ratios_measured_and_allows_for_avx2():
-    cases = [table.ratio_verdict(table.AT_A_TENTH, *each, "dense") for each in ((2, 2 * 0.75), (8, 2 * 0.75))]
-    mean = table.mean_at_a_tenth(cases)
-    assert (mean.figure, mean.margin) == ("4.00x dense", pytest.approx(4 / (3.5 * 0.75)))
+def test_every_target_belongs_to_a_case():
+    named = {(each.device_type, f"{each.family}: {each.label}") for each in CASES}
+    assert {(device, name) for device, names in TARGETS["FIXED"].items() for name in names} <= named
 
 
 class WrongGradient(torch.autograd.Function):
@@ -111,8 +117,8 @@ def test_failures_are_reported_and_the_rest_come_worst_first(sparsecl, monkeypat
         def draw_case(draw):
             draw.way, draw.backward, draw.avx2 = "function", True, False
             x = draw.normal(50)
-            contest = Contest(Call.of(forward, x), {"twice": Call.of(lambda x: x * 2, x)})
-            return Drawn("50", lambda: replace(contest, answer=lambda: x * 2))
+            comparison = Comparison(Call.of(forward, x), {"twice": Call.of(lambda x: x * 2, x)})
+            return Drawn("50", lambda: replace(comparison, answer=lambda: x * 2))
 
         return "toy", draw_case
 
@@ -132,7 +138,7 @@ def test_failures_are_reported_and_the_rest_come_worst_first(sparsecl, monkeypat
     )
 
     assert status == 1
-    assert out.index("right #1") < out.index("MISS 0.6") < out.index("right #0") < out.index("1 of 2")
+    assert out.index("right #1") < out.index("0.50") < out.index("right #0") < out.index("3.16x")
     written = json.loads(files[0].read_text())
     assert [each["speedup"] for each in written["results"]] == pytest.approx([0.5, 20])
     reasons = [each["reason"].split(":")[0] for each in written["failures"]]

@@ -43,7 +43,7 @@ def test_the_divergence_is_that_of_the_weights_that_were_used():
     assert_close(divergence, want)
 
 
-def test_the_plain_rival_has_the_same_mean_divergence():
+def test_the_plain_baseline_has_the_same_mean_divergence():
     ours, theirs = (
         BayesianLinear(300, 300, rho_init=-4),
         plain.BayesianLinear(300, 300, (0.25, 1, math.exp(-6)), -4),

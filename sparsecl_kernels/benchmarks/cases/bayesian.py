@@ -32,15 +32,15 @@ def sample_race(count: int, device: torch.device) -> Race:
         return *outputs, *torch.autograd.grad(outputs, inputs, grads)
 
     def check() -> None:
-        # The rivals draw other noise, so the answer comes from the reference, under the same seed.
+        # The baselines draw other noise, so the answer comes from the reference, under the same seed.
         seeded = partial(gaussian_sample, seed=1)
         with use_backend("reference"):
             expected = step(seeded)
         assert_matches(step(seeded), expected)
 
-    rivals = {"eager": plain.gaussian_sample, "compiled": _compiled(plain.gaussian_sample, device)}
+    baselines = {"eager": plain.gaussian_sample, "compiled": _compiled(plain.gaussian_sample, device)}
     return Race(
-        partial(step, gaussian_sample), {name: partial(step, each) for name, each in rivals.items()}, check
+        partial(step, gaussian_sample), {name: partial(step, each) for name, each in baselines.items()}, check
     )
 
 
@@ -72,8 +72,8 @@ def ucb_race(widths: tuple[int, ...], batch: int, device: torch.device) -> Race:
         assert_matches(stepper(UCB, 1e-12)(), stepper(PlainUCB, 1e-12)())
 
     sigma = BayesianRecipe.sigma
-    rivals = {"eager": stepper(PlainUCB, sigma), "compiled": stepper(PlainUCB, sigma, compiled=True)}
-    return Race(stepper(UCB, sigma), rivals, check)
+    baselines = {"eager": stepper(PlainUCB, sigma), "compiled": stepper(PlainUCB, sigma, compiled=True)}
+    return Race(stepper(UCB, sigma), baselines, check)
 
 
 CASES = [
@@ -81,14 +81,12 @@ CASES = [
         "bayesian",
         "1M weights, with backward",
         partial(sample_race, 1 << 20),
-        {"eager": 5, "compiled": 3},
         quick=False,
     ),
     Case(
         "bayesian",
         "ucb step, 784-1200, batch 128",
         partial(ucb_race, (784, 1200), 128),
-        {"eager": 2.5, "compiled": 2},
         quick=False,
     ),
     Case("bayesian", "16M weights, with backward", partial(sample_race, 16 << 20), device_type="cuda"),

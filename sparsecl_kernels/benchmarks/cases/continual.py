@@ -58,7 +58,7 @@ def _anchored_step(
     ours.begin_task()
     plain.load_state_dict(ours.state_dict())
     steps = _stepper(ours, batch), _stepper(plain, batch, "reference")
-    rivals = {"by hand": steps[1]}
+    baselines = {"by hand": steps[1]}
     if plain.measure != "si":
         usual = deepcopy(plain)
         optimizer = usual.optimizer(_RATE)
@@ -69,8 +69,8 @@ def _anchored_step(
             optimizer.step()
             return loss
 
-        rivals["autograd"] = through_autograd
-    return Race(steps[0], rivals, _agreeing(*steps))
+        baselines["autograd"] = through_autograd
+    return Race(steps[0], baselines, _agreeing(*steps))
 
 
 def _fisher(device: torch.device) -> Race:
@@ -125,26 +125,22 @@ def _clnp_step(device: torch.device) -> Race:
 
 
 _case = partial(Case, "continual", quick=False)
-_NO_SLOWER = {"by hand": 1}
 CASES = [
     _case(
         "mas or ewc step, 784-256-256, batch 128",
         partial(_anchored_step, (MAS, MAS), (256, 256), 128),
-        _NO_SLOWER,
     ),
     _case(
         "mas or ewc step, 784-2000-2000, batch 32",
         partial(_anchored_step, (MAS, MAS), (2000, 2000), 32),
-        _NO_SLOWER,
     ),
-    _case("si step, 784-256-256, batch 128", partial(_anchored_step, (SI, SI), (256, 256), 128), _NO_SLOWER),
+    _case("si step, 784-256-256, batch 128", partial(_anchored_step, (SI, SI), (256, 256), 128)),
     _case(
         "selfless step, 784-128-128, batch 200",
         partial(_anchored_step, (Selfless, PlainSelfless), (128, 128), 200),
-        _NO_SLOWER,
     ),
-    _case("per-example Fisher, 784-256-256, batch 128", _fisher, {"vmap": 1}),
-    _case("clnp step, tenth task", _clnp_step, {"masked": 1}),
-    _case("clnp inference, ninth task, batch 256", partial(_clnp_inference, 256), {"masked": 3}, quick=True),
-    _case("clnp inference, ninth task, batch 1", partial(_clnp_inference, 1), {"masked": 3}),
+    _case("per-example Fisher, 784-256-256, batch 128", _fisher),
+    _case("clnp step, tenth task", _clnp_step),
+    _case("clnp inference, ninth task, batch 256", partial(_clnp_inference, 256), quick=True),
+    _case("clnp inference, ninth task, batch 1", partial(_clnp_inference, 1)),
 ]

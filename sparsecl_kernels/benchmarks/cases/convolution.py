@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ...baselines import convolution as baseline
+from ...baselines import convolution as stock
 from ...nn.convolution import MaskedConv2d, SparseConv2d
 from ..case import Case, Race, assert_matches
 
@@ -55,7 +55,7 @@ def _masked(device: torch.device) -> Race:
     dense, mask, x = _pruned(device)
     layer, grad = MaskedConv2d.from_dense(dense, mask), torch.randn_like(x)
     factors = mask.float().contiguous(memory_format=torch.channels_last)
-    plain = partial(baseline.masked_conv2d, layer=dense, mask=factors)
+    plain = partial(stock.masked_conv2d, layer=dense, mask=factors)
 
     def with_new_mask(x: Tensor) -> Tensor:
         layer.set_mask(mask)
@@ -68,10 +68,8 @@ def _masked(device: torch.device) -> Race:
 _LAYER = "256->256 3x3, 32x14x14, density 0.1"
 CASES = [
     *(
-        Case(
-            "convolution", f"{_LAYER}, {name}{suffix}", partial(_sparse, backward, layout), {"dense": target}
-        )
-        for backward, suffix, target in ((False, "", 2.5), (True, ", with backward", 2))
+        Case("convolution", f"{_LAYER}, {name}{suffix}", partial(_sparse, backward, layout))
+        for backward, suffix in ((False, ""), (True, ", with backward"))
         for name, layout in _FORMATS.items()
     ),
     Case("convolution", f"{_LAYER}, training with a new mask every step", _masked, quick=False),

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from ...baselines import selection as baseline
+from ...baselines import selection as plain
 from ...experiments.learners.dendrites import DendriticRecipe
 from ...methods import TemporalMemory
 from ...nn.sparse import SparseLinear
@@ -27,13 +27,13 @@ def _two_four(batch: int, device: torch.device) -> Race:
     mask = torch.rand_like(dense.weight.view(-1, 4).float()).argsort(1).view(_WIDE) < 2
     layer, x = SparseLinear.from_dense(dense, mask), dense.weight.new_empty(batch, _WIDE[0]).normal_()
     compressed = torch.sparse.to_sparse_semi_structured(dense.weight.mul_(mask))
-    rivals = {
+    baselines = {
         "dense": partial(dense, x),
         "torch 2:4": partial(nn.functional.linear, x, compressed, dense.bias),
     }
     layer(x)  # so that the call that is checked knows the pattern to be 2:4
     torch.cuda.synchronize(device)
-    return Race(partial(layer, x), rivals)
+    return Race(partial(layer, x), baselines)
 
 
 def _temporal_memory(steps: int, device: torch.device) -> Race:
@@ -44,7 +44,7 @@ def _temporal_memory(steps: int, device: torch.device) -> Race:
 
 def _k_winners(shape: tuple[int, int], k: int, dtype: torch.dtype, device: torch.device) -> Race:
     x = torch.randn(shape, device=device, dtype=dtype)
-    ours, unsorted = partial(k_winners, x, k), partial(baseline.k_winners, x, k)
+    ours, unsorted = partial(k_winners, x, k), partial(plain.k_winners, x, k)
 
     def by_sorted_topk() -> Tensor:
         top = x.topk(k)
@@ -60,9 +60,9 @@ def _k_winners(shape: tuple[int, int], k: int, dtype: torch.dtype, device: torch
 
 def _topk_mask(count: int, device: torch.device) -> Race:
     scores, k = torch.randn(count, device=device), count // 10
-    rivals: dict[str, Contender] = {
+    baselines: dict[str, Contender] = {
         "topk": lambda: scores >= scores.topk(k, sorted=False).values.min(),
-        "kthvalue": partial(baseline.topk_mask, scores, k),
+        "kthvalue": partial(plain.topk_mask, scores, k),
         "sort": lambda: scores >= scores.sort().values[-k],
     }
 
@@ -71,28 +71,27 @@ def _topk_mask(count: int, device: torch.device) -> Race:
         want[scores.argsort(descending=True, stable=True)[:k]] = True
         assert_matches(topk_mask(scores, k).to_bool(), want)
 
-    return Race(partial(topk_mask, scores, k), rivals, check)
+    return Race(partial(topk_mask, scores, k), baselines, check)
 
 
 def _gates(count: int, device: torch.device) -> Race:
     race = gates.gates_race(count, True, device)
     # Forward and backward read five tensors of this size and write three.
     source, target = torch.empty(2, 4 * count, device=device)
-    return replace(race, rivals={**race.rivals, "copy": partial(target.copy_, source)})
+    return replace(race, baselines={**race.baselines, "copy": partial(target.copy_, source)})
 
 
 def _task_gradients(tasks: int, shape: tuple[int, int], device: torch.device) -> Race:
     stack, floats = supermask.random_masks(tasks, shape, device)
     weight, grad = torch.randn(2, *shape, device=device)
-    rivals = {"float matrix": lambda: floats @ (weight * grad).flatten()}
+    baselines = {"float matrix": lambda: floats @ (weight * grad).flatten()}
     nbytes = {"ours": stack.nbytes, "float matrix": floats.nbytes}
-    return Race(partial(masked_sums, weight, grad, stack), rivals, nbytes=nbytes)
+    return Race(partial(masked_sums, weight, grad, stack), baselines, nbytes=nbytes)
 
 
-def _k_winners_case(rows: int, n: int, k: int, target: float = 5, dtype: torch.dtype = torch.float32) -> Case:
+def _k_winners_case(rows: int, n: int, k: int, dtype: torch.dtype = torch.float32) -> Case:
     label = f"k_winners {rows}x{n}, k={k}" + ", bfloat16" * (dtype is _HALF)
-    targets = dict.fromkeys(["topk", "sorted topk"], target)
-    return Case("selection", label, partial(_k_winners, (rows, n), k, dtype), targets)
+    return Case("selection", label, partial(_k_winners, (rows, n), k, dtype))
 
 
 def _on_host(case: Case) -> Case:
@@ -101,12 +100,9 @@ def _on_host(case: Case) -> Case:
     )
 
 
-_HOST = 1 / 1.5
-# Over cuBLAS, by batch and density, where it is more than 0.9.
-_TARGETS = {(1, 0.5): 1.2, (1, 0.1): 4.5, (16, 0.1): 2.5, (64, 0.1): 1.6, (256, 0.1): 1.0}
 _CASES = [
     *(
-        sparse.layer_case(_WIDE, *each, {"dense": _TARGETS.get(each, 0.9)}, dtype=_HALF)
+        sparse.layer_case(_WIDE, *each, dtype=_HALF)
         for each in product((1, 4, 16, 64, 256, 1024, 4096), (0.005, 0.03, 0.1, 0.5, 0.9))
     ),
     *(
@@ -114,15 +110,14 @@ _CASES = [
             "sparse",
             f"8192->8192, batch {batch}, 2:4, bfloat16",
             partial(_two_four, batch),
-            {"dense": 1.4, "torch 2:4": 1},
         )
         for batch in (64, 4096)
     ),
-    sparse.layer_case(_WIDE, 2048, 0.05, {"dense": 2.5, "CSR": 2}),
-    sparse.layer_case(_WIDE, 2048, 0.05, {}, backward=True),
-    sparse.layer_case(_WIDE, 4096, 0.1, {"dense": 6}, backward=True, block=(64, 64), dtype=_HALF),
-    _on_host(sparse.layer_case((512, 512), 1, 0.1, {"dense": _HOST}, dtype=_HALF)),
-    _on_host(sparse.layer_case((512, 512), 256, 0.1, {"dense": _HOST}, dtype=_HALF)),
+    sparse.layer_case(_WIDE, 2048, 0.05),
+    sparse.layer_case(_WIDE, 2048, 0.05, backward=True),
+    sparse.layer_case(_WIDE, 4096, 0.1, backward=True, block=(64, 64), dtype=_HALF),
+    _on_host(sparse.layer_case((512, 512), 1, 0.1, dtype=_HALF)),
+    _on_host(sparse.layer_case((512, 512), 256, 0.1, dtype=_HALF)),
     Case("masked", "8192->8192, batch 1, with backward", partial(masked.training_race, _WIDE, 1, 0.5, False)),
     _k_winners_case(65536, 1024, 32),
     _k_winners_case(4096, 16384, 64),
@@ -130,24 +125,21 @@ _CASES = [
     _k_winners_case(16384, 3001, 100, dtype=_HALF),
     _k_winners_case(1024, 50257, 50),
     _k_winners_case(8, 1 << 22, 1000),
-    _on_host(_k_winners_case(64, 512, 32, _HOST)),
+    _on_host(_k_winners_case(64, 512, 32)),
     Case(
         "selection",
         "topk_mask, 100M scores",
         partial(_topk_mask, 10**8),
-        {"topk": 4, "kthvalue": 4, "sort": 4},
     ),
     Case(
         "gates",
         "64M gates, with backward",
         partial(_gates, 64 << 20),
-        {"eager": 5, "compiled": 1.2, "copy": 0.7},
     ),
     Case(
         "supermask",
         "task gradients, 2,500 x 1024x1024",
         partial(_task_gradients, 2500, (1024, 1024)),
-        {"float matrix": 8},
     ),
     Case(
         "supermask",

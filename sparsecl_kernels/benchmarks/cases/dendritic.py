@@ -14,7 +14,7 @@ _FEATURES, _CLASSES = 784, 10
 
 
 def dendrites_race(settings: DendriticRecipe, tasks: int, compiled: bool, device: torch.device) -> Race:
-    """The rivals train whole segments by fused Adam, but for "distances", which has our one number each."""
+    """The baselines train whole segments by fused Adam, but "distances" has our one number each."""
     x = torch.randn(settings.batch, _FEATURES, device=device) + torch.randn(_FEATURES, device=device) / 2
     labels = torch.randint(_CLASSES, (settings.batch,), device=device)
     ours = OnKernels.network_for(_FEATURES, _CLASSES, tasks, settings).to(device)
@@ -38,16 +38,16 @@ def dendrites_race(settings: DendriticRecipe, tasks: int, compiled: bool, device
 
         return step
 
-    rivals = {"eager": stepper(Plain, True), "distances": stepper(Plain, False)}
+    baselines = {"eager": stepper(Plain, True), "distances": stepper(Plain, False)}
     if compiled:
-        rivals["compiled"] = stepper(Plain, True, compile_loss=True)
+        baselines["compiled"] = stepper(Plain, True, compile_loss=True)
     step = stepper(OnKernels, False)
 
     def check() -> None:
         for _ in range(2):
-            assert_matches(step(), rivals["eager"]())
+            assert_matches(step(), baselines["eager"]())
 
-    return Race(step, rivals, check)
+    return Race(step, baselines, check)
 
 
 @torch.no_grad()
@@ -64,7 +64,6 @@ CASES = [
         "dendritic",
         "dendrites step, 784-2048-2048, 10 segments",
         partial(dendrites_race, DendriticRecipe(), 10, True),
-        {"eager": 2, "distances": 2, "compiled": 2},
         quick=False,
     ),
 ]

@@ -7,15 +7,16 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from ...baselines import sparse as baseline
+from ...baselines import sparse as plain
 from ...nn.masked import MaskedLinear
+from ...ops.dense import quick_linear
 from ..case import Case, Race
 
 
 def training_race(
     features: tuple[int, int], batch: int, density: float, changing: bool, device: torch.device
 ) -> Race:
-    """A changing mask reaches our layer as bools, and the rival as floats, which is its faster form."""
+    """A changing mask reaches our layer as bools, and the baseline as floats, which is its faster form."""
     layer = MaskedLinear(*features, device=device)
     assert layer.bias is not None
     weight, bias = layer.weight_orig, layer.bias
@@ -34,8 +35,10 @@ def training_race(
         out = forward()
         return out, *torch.autograd.grad(out, (x, weight, bias), grad)
 
-    rival = partial(step, lambda: baseline.masked_linear(x, weight, next(floats), bias))
-    return Race(partial(step, ours), {"weight * mask": rival})
+    baselines = {"weight * mask": partial(step, lambda: plain.masked_linear(x, weight, next(floats), bias))}
+    if x.is_cpu:
+        baselines["the same on oneDNN"] = partial(step, lambda: quick_linear(x, weight * next(floats), bias))
+    return Race(partial(step, ours), baselines)
 
 
 CASES = [
@@ -43,7 +46,6 @@ CASES = [
         "masked",
         f"4096->4096, batch 256, density {density}, with backward" + ", a new mask every step" * changing,
         partial(training_race, (4096, 4096), 256, density, changing),
-        {"weight * mask": 0.9 if changing else 2},
         quick=not changing,
     )
     for density, changing in [(0.1, False), (0.1, True), (0.5, True), (0.9, True)]

@@ -68,7 +68,7 @@ def _dpf_update(widths: tuple[int, ...], device: torch.device) -> Race:
     theirs = partial(plain.keep_largest, layers, [each.layer.weight for each in layers], _DENSITY)
 
     def check() -> None:
-        # The rival keeps every weight that ties with the last one kept.
+        # The baseline keeps every weight that ties with the last one kept.
         dpf.update(1)
         theirs()
         kept = [each.mask.to_bool() for each in dpf.layers.values()]
@@ -107,7 +107,7 @@ def _snip_step(widths: tuple[int, ...], device: torch.device) -> Race:
         return out
 
     def nbytes(name: str) -> int:
-        """Weights, gradients and momentum. Our indices and plans count, and the rivals' masks do not."""
+        """Weights, gradients and momentum. Our indices and plans count, and the baselines' masks do not."""
         step(name)
         parameters = sum(each.nbytes for each in models[name].parameters())
         return 2 * parameters + (held_bytes(ours) if name == "ours" else parameters)
@@ -121,13 +121,11 @@ CASES = [
         "methods",
         "l0 step, a gate a weight, 784-300-100",
         partial(_l0_step, (784, 300, 100, 10)),
-        {"eager": 2},
     ),
-    Case("methods", "dpf mask update, 25M weights", partial(_dpf_update, (2048,) * 7), {"kthvalue": 10}),
+    Case("methods", "dpf mask update, 25M weights", partial(_dpf_update, (2048,) * 7)),
     Case(
         "methods",
         "snip step, 784-2048-2048-10, density 0.05",
         partial(_snip_step, (784, 2048, 2048, 10)),
-        {"masked weights": 4, "masked gradients": 4},
     ),
 ]

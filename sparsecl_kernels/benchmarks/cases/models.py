@@ -53,10 +53,10 @@ def _tokens(model: Any, shape: tuple[int, int]) -> Tensor:
 def _distilbert(shape: tuple[int, int], device: torch.device) -> Race:
     dense = _pruned(DISTILBERT, device)
     x = _tokens(dense, shape)
-    rivals = {"dense": _inference(dense, x), "CSR": _inference(to_csr_(copy.deepcopy(dense)), x)}
+    baselines = {"dense": _inference(dense, x), "CSR": _inference(to_csr_(copy.deepcopy(dense)), x)}
     if torch.backends.mkldnn.is_available():
-        rivals["oneDNN"] = _inference(to_onednn_(copy.deepcopy(dense), x.numel()), x)
-    return Race(_inference(sparsify_(copy.deepcopy(dense)), x), rivals)
+        baselines["oneDNN"] = _inference(to_onednn_(copy.deepcopy(dense), x.numel()), x)
+    return Race(_inference(sparsify_(copy.deepcopy(dense)), x), baselines)
 
 
 def _distilbert_training(shape: tuple[int, int], device: torch.device) -> Race:
@@ -89,16 +89,16 @@ def _distilbert_training(shape: tuple[int, int], device: torch.device) -> Race:
 
 
 def _resnet(batch: int, layout: torch.memory_format, device: torch.device) -> Race:
-    """`layout` is that of our input. Each rival gets the one that suits it."""
+    """`layout` is that of our input. Each baseline gets the one that suits it."""
     dense = _pruned(RESNET, device)
     x = torch.randn(batch, 3, 224, 224, device=device)
     ours, csr = sparsify_(copy.deepcopy(dense)), to_csr_(copy.deepcopy(dense))
     dense.to(memory_format=torch.channels_last)
-    rivals = {
+    baselines = {
         "dense": _inference(dense, x.contiguous(memory_format=torch.channels_last)),
         "CSR": _inference(csr, x),
     }
-    return Race(_inference(ours, x.contiguous(memory_format=layout)), rivals)
+    return Race(_inference(ours, x.contiguous(memory_format=layout)), baselines)
 
 
 def _conversion(device: torch.device) -> Race:
@@ -128,14 +128,12 @@ def _conversion(device: torch.device) -> Race:
 _case = partial(Case, "models", quick=False)
 
 CASES = [
-    _case(
-        "DistilBERT, 8x128 tokens", partial(_distilbert, (8, 128)), {"dense": 2.4, "oneDNN": 2.4, "CSR": 1.6}
-    ),
-    _case("DistilBERT, 1x16 tokens", partial(_distilbert, (1, 16)), {"dense": 2.4, "oneDNN": 2.4, "CSR": 1}),
-    _case("DistilBERT, 8x128 tokens, training step", partial(_distilbert_training, (8, 128)), {"dense": 2}),
-    _case("DistilBERT, sparsify_ and save", _conversion, {"forward": 0.1}),
+    _case("DistilBERT, 8x128 tokens", partial(_distilbert, (8, 128))),
+    _case("DistilBERT, 1x16 tokens", partial(_distilbert, (1, 16))),
+    _case("DistilBERT, 8x128 tokens, training step", partial(_distilbert_training, (8, 128))),
+    _case("DistilBERT, sparsify_ and save", _conversion),
     *(
-        _case(f"ResNet-50, batch {batch}, {name}", partial(_resnet, batch, layout), {"dense": 1.7})
+        _case(f"ResNet-50, batch {batch}, {name}", partial(_resnet, batch, layout))
         for batch in (1, 8)
         for name, layout in (("NCHW", torch.contiguous_format), ("channels-last", torch.channels_last))
     ),

@@ -1,13 +1,12 @@
 """`SparseLinear` against the dense layer, `torch.sparse` CSR and, if it is installed, SparseProp."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ...baselines import sparse as baseline
-from ...baselines.models import PackedLinear
+from ...baselines import sparse as plain
+from ...baselines.models import PackedLinear, QuickLinear
 from ...formats.pattern import Pattern
 from ...nn.sparse import SparseLinear
 from ...profiling.profile import held_bytes
@@ -34,18 +33,18 @@ def pattern_case(
 def _forward(layer: SparseLinear, batch: int) -> Race:
     dense = layer.requires_grad_(False).to_dense()
     x = dense.weight.new_empty(batch, layer.in_features).normal_()
-    rivals: dict[str, Contender] = {"dense": partial(dense, x)}
+    baselines: dict[str, Contender] = {"dense": partial(dense, x)}
     layer(x)  # builds its plans, which count as memory
     nbytes = {"ours": held_bytes(layer), "dense": held_bytes(dense)}
     if x.dtype is torch.float32:  # torch has no half-precision CSR product on the CPU
-        csr = baseline.to_csr(dense.weight)
-        rivals["CSR"] = partial(baseline.csr_linear, x, csr, dense.bias)
+        csr = plain.to_csr(dense.weight)
+        baselines["CSR"] = partial(plain.csr_linear, x, csr, dense.bias)
         nbytes["CSR"] = csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
-        if x.is_cpu and batch > baseline.CSR_CHUNK:
-            rivals["CSR in chunks"] = partial(baseline.chunked_csr_linear, x, csr, dense.bias)
+        if x.is_cpu and batch > plain.CSR_CHUNK:
+            baselines["CSR in chunks"] = partial(plain.chunked_csr_linear, x, csr, dense.bias)
         if PackedLinear.suits(x):
-            rivals["oneDNN"] = partial(PackedLinear(dense, batch), x)
-    return Race(partial(layer, x), rivals, nbytes=nbytes)
+            baselines["oneDNN"] = partial(PackedLinear(dense, batch), x)
+    return Race(partial(layer, x), baselines, nbytes=nbytes)
 
 
 def _training(layer: SparseLinear, batch: int) -> Race:
@@ -61,17 +60,18 @@ def _training(layer: SparseLinear, batch: int) -> Race:
         out, grad_x, grad_weight, grad_bias = step(dense)
         assert_matches(step(layer), (out, grad_x, grad_weight[layer.pattern.to_mask()], grad_bias))
 
-    rivals: dict[str, Contender] = {"dense": partial(step, dense)}
-    if x.is_cpu and x.dtype is torch.float32 and (theirs := baseline.sparseprop_linear(dense)):
-        rivals["SparseProp"] = partial(step, theirs)
-    return Race(partial(step, layer), rivals, check)
+    baselines: dict[str, Contender] = {"dense": partial(step, dense)}
+    if PackedLinear.suits(x):
+        baselines["oneDNN"] = partial(step, QuickLinear(dense))
+    if x.is_cpu and x.dtype is torch.float32 and (theirs := plain.sparseprop_linear(dense)):
+        baselines["SparseProp"] = partial(step, theirs)
+    return Race(partial(step, layer), baselines, check)
 
 
 def layer_case(
     features: tuple[int, int],
     batch: int,
     density: float,
-    targets: Mapping[str, float],
     *,
     backward: bool = False,
     block: tuple[int, int] | None = None,
@@ -85,30 +85,20 @@ def layer_case(
     label = f"{features[0]}->{features[1]}, batch {batch}, density {density}"
     label += f", {block[0]}x{block[1]} blocks" if block else ""
     label += "" if dtype is torch.float32 else f", {str(dtype).removeprefix('torch.')}"
-    return Case("sparse", label + ", with backward" * backward, build, targets, quick=quick)
+    return Case("sparse", label + ", with backward" * backward, build, quick=quick)
 
 
-_OVER_CSR = {"CSR": 2.0, "CSR in chunks": 2.0}
-_TRAINING = {"dense": 3.8, "SparseProp": 3.0}
 CASES = [
     *(
-        layer_case(features, 256, density, targets, quick=features == _SMALL or density == 0.1)
+        layer_case(features, 256, density, quick=features == _SMALL or density == 0.1)
         for features in (_SMALL, _LARGE)
-        for density, targets in [
-            (0.5, {"dense": 1.1}),
-            (0.3, {"dense": 1.9, **_OVER_CSR}),
-            (0.1, {"dense": 4.5, **_OVER_CSR}),
-            (0.02, {"dense": 13.0, **_OVER_CSR}),
-        ]
+        for density in (0.5, 0.3, 0.1, 0.02)
     ),
-    layer_case(_SMALL, 256, 0.1, _TRAINING, backward=True, quick=True),
-    layer_case(_LARGE, 256, 0.1, _TRAINING, backward=True),
-    *(
-        layer_case(_LARGE, 1, density, {"dense": target}, quick=density < 0.5)
-        for density, target in [(0.5, 1.4), (0.1, 3.5), (0.02, 9)]
-    ),
-    layer_case(_SMALL, 4, 0.1, {"dense": 2}),
-    layer_case(_SMALL, 16, 0.1, {"dense": 2}, quick=True),
-    layer_case(_SMALL, 256, 0.1, {"dense": 4.5}, block=(16, 16)),
-    layer_case(_SMALL, 256, 0.1, {"dense": 0.8}, dtype=torch.bfloat16),
+    layer_case(_SMALL, 256, 0.1, backward=True, quick=True),
+    layer_case(_LARGE, 256, 0.1, backward=True),
+    *(layer_case(_LARGE, 1, density, quick=density < 0.5) for density in (0.5, 0.1, 0.02)),
+    layer_case(_SMALL, 4, 0.1),
+    layer_case(_SMALL, 16, 0.1, quick=True),
+    layer_case(_SMALL, 256, 0.1, block=(16, 16)),
+    layer_case(_SMALL, 256, 0.1, dtype=torch.bfloat16),
 ]

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ...baselines import supermask as baseline
+from ...baselines import supermask as plain
 from ...baselines import supsup as plain_supsup
+from ...baselines.models import PackedLinear
 from ...formats.mask_stack import MaskStack
 from ...methods import ScoreTrainer, SupSup, warm_then_fall
 from ...nn.supermask import SupermaskLinear
 from ...ops.supermask import superpose
+from ...profiling.profile import held_bytes
 from ...runtime.bits import word_count
+from ...runtime.timer import Contender
 from ..case import Case, Race, assert_matches
 
 _WIDTHS, _CLASSES = (784, 300, 100, 500), 10
@@ -39,9 +42,9 @@ def superposition_race(tasks: int, shape: tuple[int, ...], device: torch.device)
         out = mix(weight, masks, alpha)
         return out, torch.autograd.grad(out, alpha, grad)
 
-    rivals = {"float matrix": partial(step, baseline.superpose, floats)}
+    baselines = {"float matrix": partial(step, plain.superpose, floats)}
     nbytes = {"ours": stack.nbytes, "float matrix": floats.nbytes}
-    return Race(partial(step, superpose, stack), rivals, nbytes=nbytes)
+    return Race(partial(step, superpose, stack), baselines, nbytes=nbytes)
 
 
 def _network(device: torch.device) -> tuple[nn.Sequential, list[SupermaskLinear]]:
@@ -69,7 +72,7 @@ def _training(device: torch.device) -> Race:
         assert_matches(ours.fit(batches, rates[:1]), theirs.fit(batches, rates[:1]))
         for layer, scores in zip(layers, theirs.scores, strict=True):
             if ((layer.scores - scores).abs() < rates[0] / 10).float().mean() < 0.999:
-                raise AssertionError("the scores differ from the rival's after one step")
+                raise AssertionError("the scores differ from the baseline's after one step")
 
     return Race(partial(ours.fit, batches, rates), {"eager": partial(theirs.fit, batches, rates)}, check)
 
@@ -96,23 +99,26 @@ def _inference(tasks: int, mode: str, device: torch.device) -> Race:
         if found != right:
             raise AssertionError(f"task {found} where float masks give {right}")
 
-    rivals = {"float matrix": one_shot, "broadcast": partial(one_shot, baseline.superpose_by_broadcast)}
+    baselines = {"float matrix": one_shot, "broadcast": partial(one_shot, plain.superpose_by_broadcast)}
     nbytes = {"ours": sum(each.nbytes for each in stacks)} | dict.fromkeys(
-        rivals, sum(each.nbytes for each in floats)
+        baselines, sum(each.nbytes for each in floats)
     )
-    return Race(partial(supsup.infer_task, x), rivals, check, nbytes)
+    return Race(partial(supsup.infer_task, x), baselines, check, nbytes)
 
 
 def frozen_race(inputs: int, outputs: int, batch: int, device: torch.device) -> Race:
     layer, x = SupermaskLinear(inputs, outputs, device=device), torch.randn(batch, inputs, device=device)
     dense = layer.weight_orig * (layer.scores >= 0)
-    nbytes = {"ours": sum(each.nbytes for each in layer.freeze().buffers()), "dense": dense.nbytes}
-    return Race(partial(layer, x), {"dense": partial(linear, x, dense)}, nbytes=nbytes)
+    nbytes = {"ours": held_bytes(layer.freeze()), "dense": dense.nbytes}
+    baselines: dict[str, Contender] = {"dense": partial(linear, x, dense)}
+    if PackedLinear.suits(x):
+        baselines["oneDNN"] = partial(PackedLinear(layer.to_dense(), batch), x)
+    return Race(partial(layer, x), baselines, nbytes=nbytes)
 
 
 def _layer(inputs: int, outputs: int, density: float | None, device: torch.device) -> Race:
     ours = SupermaskLinear(inputs, outputs, density=density, device=device)
-    theirs = baseline.SupermaskLinear(ours.weight_orig, density=density)
+    theirs = plain.SupermaskLinear(ours.weight_orig, density=density)
     theirs.scores = ours.scores
     x, grad = torch.randn(128, inputs, device=device), torch.randn(128, outputs, device=device)
 
@@ -124,25 +130,22 @@ def _layer(inputs: int, outputs: int, density: float | None, device: torch.devic
 
 
 _case = partial(Case, "supermask")
-_INFERENCE_TARGETS = {"float matrix": 15, "broadcast": 200}
 CASES = [
     _case("superpose 250 x 300x784, with backward", partial(superposition_race, 250, (300, 784))),
     _case(
         "superpose 2,500 x 300x784, with backward",
         partial(superposition_race, 2500, (300, 784)),
-        {"float matrix": 12},
         quick=False,
     ),
-    _case("infer_task, 2,500 tasks", partial(_inference, 2500, "auto"), _INFERENCE_TARGETS, quick=False),
+    _case("infer_task, 2,500 tasks", partial(_inference, 2500, "auto"), quick=False),
     _case(
         "infer_task, 2,500 tasks, one-shot",
         partial(_inference, 2500, "one-shot"),
-        _INFERENCE_TARGETS,
         quick=False,
     ),
-    _case(f"{_STEPS} SupSup training steps, batch 128", _training, {"eager": 3}),
+    _case(f"{_STEPS} SupSup training steps, batch 128", _training),
     _case("edge-popup 784->300, batch 128, training", partial(_layer, 784, 300, 0.5)),
-    _case("frozen 4096->4096, batch 1", partial(frozen_race, 4096, 4096, 1), {"dense": 6}),
-    _case("frozen 4096->4096, batch 16", partial(frozen_race, 4096, 4096, 16), {"dense": 0.9}),
-    _case("frozen 4096->4096, batch 256", partial(frozen_race, 4096, 4096, 256), {"dense": 0.9}, quick=False),
+    _case("frozen 4096->4096, batch 1", partial(frozen_race, 4096, 4096, 1)),
+    _case("frozen 4096->4096, batch 16", partial(frozen_race, 4096, 4096, 16)),
+    _case("frozen 4096->4096, batch 256", partial(frozen_race, 4096, 4096, 256), quick=False),
 ]

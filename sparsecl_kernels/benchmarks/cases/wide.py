@@ -17,7 +17,6 @@ from ..case import Case, Race, assert_matches
 from ..peaks import measure_peak
 
 MILLION = 1 << 20
-_STACK_BUDGET = 1_500_000_000
 
 
 def random_winners(batch: int, k: int, width: int, device: torch.device) -> Winners:
@@ -48,11 +47,11 @@ def _frozen(width: int, fan_out: int, active: int, batch: int, device: torch.dev
     ways = {"stored": stored_wide} | (
         {"stored, in chunks": stored_wide_in_chunks} if device.type == "cpu" else {}
     )
-    rivals = {
+    baselines = {
         name: partial(way, winners.values, winners.indices, *stored, width) for name, way in ways.items()
     }
     nbytes = {"ours": held_bytes(layer), "stored": sum(each.nbytes for each in stored)}
-    return Race(partial(layer, winners), rivals, nbytes=nbytes)
+    return Race(partial(layer, winners), baselines, nbytes=nbytes)
 
 
 def _trainable(width: int, fan_out: int, k: int, batch: int, device: torch.device) -> Race:
@@ -95,7 +94,7 @@ def _lone_stack(width: int, depth: int, batch: int) -> Contender:
 
 def _three_layers(device: torch.device) -> Race:
     """Nothing else fits: stored indices would take 26 GB. The bytes are the whole process's peak."""
-    nbytes = {"ours": measure_peak(partial(_lone_stack, MILLION, 3, 64)).run, "the target": _STACK_BUDGET}
+    nbytes = {"ours": measure_peak(partial(_lone_stack, MILLION, 3, 64)).run}
     model, winners = _stack(MILLION, 3, 64, device)
     return Race(partial(model, winners), {}, partial(_check_stack, model, winners), nbytes)
 
@@ -103,8 +102,8 @@ def _three_layers(device: torch.device) -> Race:
 def _ten_times_wider(device: torch.device) -> Race:
     (wide, winners), (narrow, fewer) = _stack(1_000_000, 1, 8, device), _stack(100_000, 1, 8, device)
     nbytes = {"ours": held_bytes(wide), "a tenth as wide": held_bytes(narrow)}
-    rivals = {"a tenth as wide": partial(narrow, fewer)}
-    return Race(partial(wide, winners), rivals, partial(_check_stack, wide, winners), nbytes)
+    baselines = {"a tenth as wide": partial(narrow, fewer)}
+    return Race(partial(wide, winners), baselines, partial(_check_stack, wide, winners), nbytes)
 
 
 CASES = [
@@ -112,7 +111,6 @@ CASES = [
         "wide",
         "frozen 262144 wide, fan-out 1024, 2048 active, batch 8",
         partial(_frozen, 262144, 1024, 2048, 8),
-        {"stored": 8},
         quick=False,
     ),
     Case(
@@ -129,7 +127,6 @@ CASES = [
         "wide",
         "frozen 1000000 wide, fan-out 1024, k=4096, batch 8",
         _ten_times_wider,
-        {"a tenth as wide": 0.1},
     ),
     Case(
         "wide", "three frozen layers 1048576 wide, fan-out 1024, k=4096, batch 64", _three_layers, quick=False

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...baselines import winners as baseline
+from ...baselines import winners as plain
 from ...formats.winners import Winners
 from ...ops.selection import select_winners
 from ...ops.winners import topk_linear, winners_linear
@@ -22,12 +22,12 @@ def _autoencode(x: Tensor, encoding: Tensor, encoding_bias: Tensor, *decoder: Te
     return winners_linear(topk_linear(x, encoding, _K, encoding_bias), *decoder)
 
 
-# The first two rivals have the dense product that our encoder has.
+# The first two baselines have the dense product that our encoder has.
 _AUTOENCODERS: dict[str, Callable[..., Tensor]] = {
     "ours": _autoencode,
-    "dense": partial(baseline.dense_autoencoder, k=_K, matmul=baseline.encoder_matmul),
-    "embedding_bag": partial(baseline.sparse_autoencoder, k=_K, matmul=baseline.encoder_matmul),
-    "embedding_bag, stock GEMM": partial(baseline.sparse_autoencoder, k=_K, matmul=baseline.stock_matmul),
+    "dense": partial(plain.dense_autoencoder, k=_K, matmul=plain.encoder_matmul),
+    "embedding_bag": partial(plain.sparse_autoencoder, k=_K, matmul=plain.encoder_matmul),
+    "embedding_bag, stock GEMM": partial(plain.sparse_autoencoder, k=_K, matmul=plain.stock_matmul),
 }
 
 
@@ -42,7 +42,7 @@ def _step(autoencode: Callable[..., Tensor], inputs: list[Tensor]) -> object:
 
 
 def _autoencoder(
-    width: int, batch: int, rivals: list[str], device: torch.device, dtype: torch.dtype = torch.float32
+    width: int, batch: int, baselines: list[str], device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Race:
     inputs = _inputs(width, batch, dtype, device)
 
@@ -56,16 +56,16 @@ def _autoencoder(
         )
         assert_matches(winners.values.sort(descending=True).values, scores.topk(_K).values)
         return (
-            baseline.decode(scores.gather(1, winners.indices).float(), winners.indices, decoding.float()).to(
+            plain.decode(scores.gather(1, winners.indices).float(), winners.indices, decoding.float()).to(
                 dtype
             )
             + bias
         )
 
-    ours, *theirs = (partial(_step, _AUTOENCODERS[name], inputs) for name in ("ours", *rivals))
+    ours, *theirs = (partial(_step, _AUTOENCODERS[name], inputs) for name in ("ours", *baselines))
     return Race(
         ours,
-        dict(zip(rivals, theirs, strict=True)),
+        dict(zip(baselines, theirs, strict=True)),
         lambda: assert_matches(ours(), _step(with_our_winners, inputs)),
     )
 
@@ -98,8 +98,8 @@ def _decoder(batch: int, units: int, features: int, k: int, backward: bool, devi
         out = decode(winners, inputs[1])
         return (out, torch.autograd.grad(out, inputs, grad)) if backward else out
 
-    rival = partial(step, lambda winners, weight: baseline.decode(winners.values, winners.indices, weight))
-    return Race(partial(step, winners_linear), {"embedding_bag": rival})
+    baseline = partial(step, lambda winners, weight: plain.decode(winners.values, winners.indices, weight))
+    return Race(partial(step, winners_linear), {"embedding_bag": baseline})
 
 
 CASES = [
@@ -107,7 +107,6 @@ CASES = [
         "winners",
         "autoencoder 768->16384->768, k=32, batch 1024, with backward",
         partial(_autoencoder, 16384, 1024, list(_AUTOENCODERS)[1:]),
-        {"dense": 5, "embedding_bag": 1.4},
         quick=False,
     ),
     Case(
@@ -125,7 +124,6 @@ CASES = [
         "winners",
         "winners_linear 256x2048->2048, k=100",
         partial(_decoder, 256, 2048, 2048, 100, False),
-        {"embedding_bag": 2},
     ),
     Case(
         "winners",
@@ -137,7 +135,6 @@ CASES = [
         "winners",
         "autoencoder 768->65536->768, k=32, batch 8192, with backward, bfloat16",
         partial(_autoencoder, 65536, 8192, ["dense", "embedding_bag"], dtype=torch.bfloat16),
-        {"dense": 3, "embedding_bag": 1.5},
         "cuda",
     ),
 ]

@@ -1,1 +1,1 @@
-"""Cases drawn afresh from a seed, for every op, and judged by the targets that hold at any size."""
+"""Cases drawn afresh from a seed, for every op."""

@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ...formats.winners import Winners
 from ...runtime.extension import available_instruction_sets
 from ..cases.wide import random_winners
-from .contest import Contest
+from .comparison import Comparison
 
 Choice = TypeVar("Choice")
 
@@ -24,11 +24,10 @@ _EMULATED_COST = 16
 
 @dataclass(frozen=True)
 class Drawn:
-    """What an op makes of a `Draw`. `targets` are the least speed-ups over dense, by row of the table."""
+    """What an op makes of a `Draw`."""
 
     sizes: str
-    build: Callable[[], Contest]
-    targets: Mapping[str, float] = field(default_factory=dict)
+    build: Callable[[], Comparison]
 
 
 class Draw:

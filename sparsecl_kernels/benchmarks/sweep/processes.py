@@ -8,8 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from unittest.mock import patch
 
-from ...runtime.units import format_seconds
-from .table import IMPORT, Verdict
 from .trial import Outcome, Trial
 
 # Each library reads its own when it loads.
@@ -46,6 +44,6 @@ class Avx2Process:
             self._pool = None
 
 
-def import_verdict() -> Verdict:
-    seconds = float(subprocess.check_output([sys.executable, "-c", _TIMED_IMPORT]))
-    return Verdict(IMPORT, 0.3 / seconds, format_seconds(seconds))
+def import_seconds() -> float:
+    """On top of torch's."""
+    return float(subprocess.check_output([sys.executable, "-c", _TIMED_IMPORT]))

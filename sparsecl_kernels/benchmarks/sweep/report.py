@@ -1,5 +1,6 @@
 """A sweep's outcomes, worst first, as tables and as JSON."""
 
+import statistics
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -13,21 +14,19 @@ from rich.text import Text
 
 from ...runtime.units import format_number, format_seconds
 from ..environment import describe_environment, summarise_hardware
-from . import table
 from .processes import Avx2Process
-from .table import Verdict
-from .trial import Outcome, Trial
+from .trial import SMALL_CALL, Outcome, Trial
 
 
 @dataclass
 class SweepReport:
-    """`others` are the verdicts that belong to no case. Print it with rich."""
+    """Print it with rich."""
 
     seed: int
     device: torch.device
     results: list[Outcome] = field(default_factory=list)
     failures: list[Outcome] = field(default_factory=list)
-    others: list[Verdict] = field(default_factory=list)
+    import_seconds: float | None = None
 
     def measure(self, trials: Iterable[Trial], budget: float) -> None:
         with closing(Avx2Process()) as avx2:
@@ -36,25 +35,14 @@ class SweepReport:
                 (self.failures if outcome.failure else self.results).append(outcome)
 
     def worst_first(self) -> list[Outcome]:
-        return sorted(self.results, key=lambda outcome: _worst(outcome.verdicts).margin)
-
-    def rows(self) -> dict[str, list[Verdict]]:
-        """The verdicts under each row of the table that has any."""
-        verdicts = [verdict for outcome in self.results for verdict in outcome.verdicts] + self.others
-        if tenths := [each for each in verdicts if each.row == table.AT_A_TENTH]:
-            verdicts.append(table.mean_at_a_tenth(tenths))
-        rows = {row: [verdict for verdict in verdicts if verdict.row == row] for row in table.ROWS}
-        return {row: members for row, members in rows.items() if members}
+        return sorted(self.results, key=lambda outcome: outcome.speedup)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "environment": describe_environment(),
             "device": str(self.device),
             "seed": self.seed,
-            "rows": [
-                {"row": row, "cases": len(verdicts), "met": _met(verdicts), "worst": _worst(verdicts).figure}
-                for row, verdicts in self.rows().items()
-            ],
+            "import_seconds": self.import_seconds,
             "results": [asdict(outcome) for outcome in self.worst_first()],
             "failures": [
                 {"family": each.family, "label": each.label, "reason": each.failure} for each in self.failures
@@ -65,7 +53,7 @@ class SweepReport:
         yield Text(f"Seed {self.seed}: {summarise_hardware(self.device)}")
         if self.results:
             yield self._cases_table()
-            yield self._rows_table()
+            yield self._summary_table()
         for each in self.failures:
             yield Text(f"{each.label}: {each.failure}", style="red")
         yield Text(
@@ -73,25 +61,27 @@ class SweepReport:
         )
 
     def _cases_table(self) -> Table:
-        cases = _table("case", "ours", "best rival", "margin", "because")
+        cases = _table("case", "ours", "best baseline", "speed-up", "two threads")
         for outcome in self.worst_first():
-            worst = _worst(outcome.verdicts)
-            shown = [each for each in outcome.verdicts if each.margin < 1] or [worst]
+            speedup = Text(f"{format_number(outcome.speedup)}x", "green" if outcome.speedup >= 1 else "red")
+            threads = f"{format_number(outcome.two_threads)}x one" if outcome.two_threads else ""
             cases.add_row(
-                outcome.label,
-                format_seconds(outcome.seconds["ours"]),
-                f"{format_number(outcome.speedup)}x",
-                _margin(worst),
-                "\n".join(each.figure for each in shown),
+                outcome.label, format_seconds(outcome.seconds["ours"]), outcome.best, speedup, threads
             )
         return cases
 
-    def _rows_table(self) -> Table:
-        rows = _table("target (on AVX2, 75% of a ratio to a rival)", "met", "margin", "worst")
-        for row, verdicts in self.rows().items():
-            worst = _worst(verdicts)
-            rows.add_row(row, f"{_met(verdicts)} of {len(verdicts)}", _margin(worst), worst.figure)
-        return rows
+    def _summary_table(self) -> Table:
+        summary = _table("the best baseline takes", "cases", "slower", "worst", "geometric mean")
+        for name, large in ("over 100 us", True), ("less", False):
+            ratios = [
+                each.speedup for each in self.results if (each.seconds[each.best] > SMALL_CALL) is large
+            ]
+            if ratios:
+                figures = (
+                    f"{format_number(each)}x" for each in (min(ratios), statistics.geometric_mean(ratios))
+                )
+                summary.add_row(name, str(len(ratios)), str(sum(each < 1 for each in ratios)), *figures)
+        return summary
 
 
 def _table(first: str, *others: str) -> Table:
@@ -99,16 +89,3 @@ def _table(first: str, *others: str) -> Table:
     return Table(
         Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
     )
-
-
-def _worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=lambda verdict: verdict.margin)
-
-
-def _met(verdicts: Iterable[Verdict]) -> int:
-    return sum(verdict.margin >= 1 for verdict in verdicts)
-
-
-def _margin(verdict: Verdict) -> Text:
-    margin = format_number(verdict.margin)
-    return Text(margin, "green") if verdict.margin >= 1 else Text(f"MISS {margin}", "red")

@@ -1,4 +1,4 @@
-"""One drawn case: how it is named, chosen, run and judged."""
+"""One drawn case: how it is named, chosen and run."""
 
 import gc
 import statistics
@@ -10,15 +10,13 @@ from itertools import islice
 
 import torch
 
-from ...runtime.extension import instruction_set
 from ...runtime.timer import Contender, time_contenders
-from ...runtime.units import format_number
 from ..case import Case, describe_failure, time_race
 from ..select import words_of
-from . import table
 from .draw import Draw, Drawn
 from .ops import OPS
-from .table import Verdict
+
+SMALL_CALL = 100e-6  # below this, the cost of calling matters as much as the kernel
 
 _DRAWS_AN_OP = 1000
 _WORTH_TWO_THREADS = 500e-6
@@ -26,14 +24,20 @@ _WORTH_TWO_THREADS = 500e-6
 
 @dataclass(frozen=True)
 class Outcome:
-    """`speedup` is over the `best` rival. A case with a `failure` has no figures."""
+    """`speedup` is over the `best` baseline. A case with a `failure` has no figures.
+
+    `two_threads` is a large CPU case's gain over one thread, and `host_seconds` what a small GPU case
+    costs the host.
+    """
 
     family: str
     label: str
     seconds: Mapping[str, float] = field(default_factory=dict)
     best: str = ""
     speedup: float = 0
-    verdicts: Sequence[Verdict] = ()
+    first_call: float = 0
+    two_threads: float | None = None
+    host_seconds: Mapping[str, float] | None = None
     failure: str = ""
 
 
@@ -70,31 +74,19 @@ class Trial:
 
     def _measure(self, draw: Draw, drawn: Drawn, label: str, budget: float) -> Outcome:
         torch.manual_seed(self.number)
-        contest, on_cpu = drawn.build(), self.device.type == "cpu"
-        race = contest.race(draw.backward, draw.way == "compiled")
-        # The rows for sparse layers and k-winners are about eager calls on a CPU.
-        targets = drawn.targets if on_cpu and draw.way != "compiled" else {}
-        first_call = _once(race.ours) if table.AT_BATCH_256 in targets else None
+        comparison, on_cpu = drawn.build(), self.device.type == "cpu"
+        race = comparison.race(draw.backward, draw.way == "compiled")
+        first_call = _once(race.ours)
         race.verify()
         result = time_race(Case(self.family, label, lambda _: race), race, self.device, budget)
-        best = min(contest.rivals.keys() & result.speedups.keys(), key=result.seconds.__getitem__)
-        share = table.AVX2_SHARE if on_cpu and instruction_set() != "avx512" else 1
-        verdicts = list(table.judge(result, best, targets, draw.backward, share))
-
-        if first_call is not None:
-            forwards = first_call / result.seconds["dense"]
-            verdicts.append(
-                Verdict(table.FIRST_CALL, 20 / forwards, f"first call {format_number(forwards)} dense")
-            )
+        best = min(comparison.baselines.keys() & result.speedups.keys(), key=result.seconds.__getitem__)
+        outcome = Outcome(self.family, label, result.seconds, best, result.speedups[best].median, first_call)
         if on_cpu and torch.get_num_threads() > 1 and result.seconds["ours"] > _WORTH_TWO_THREADS:
-            gain = _gain_from_two_threads(race.ours, budget)
-            verdicts.append(table.ratio_verdict(table.TWO_THREADS, gain, 1.7, "one thread"))
-        if not on_cpu and result.seconds[best] <= table.SMALL_CALL:
-            host = time_race(result.case, replace(race, on_host=True), self.device, budget).seconds
-            verdicts.append(
-                table.overhead_verdict(table.ON_HOST, host["ours"], host[best], "on the host", draw.backward)
-            )
-        return Outcome(self.family, label, result.seconds, best, result.speedups[best].median, verdicts)
+            return replace(outcome, two_threads=_gain_from_two_threads(race.ours, budget))
+        if not on_cpu and result.seconds[best] <= SMALL_CALL:
+            host = time_race(result.case, replace(race, on_host=True), self.device, budget)
+            return replace(outcome, host_seconds=host.seconds)
+        return outcome
 
 
 def choose_trials(

@@ -7,27 +7,27 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .... import functional
-from ....baselines import bayesian as baseline
+from ....baselines import bayesian as stock
 from ....nn.bayesian import BayesianLinear, with_divergence
 from ....nn.dendritic import DendriticLinear, gates_from
 from ....ops.gaussian import PRIOR
-from ..contest import Call, Contest
+from ..comparison import Call, Comparison
 from ..draw import Draw, Drawn
 
 
 def bayesian(draw: Draw) -> Drawn:
     batch, inputs, outputs = draw.product(passes=8)
 
-    def build() -> Contest:
+    def build() -> Comparison:
         layer = BayesianLinear(inputs, outputs, **draw.like)
         if draw.way == "layer":
-            theirs = baseline.BayesianLinear(inputs, outputs, PRIOR, layer.rho_init).to(**draw.like)
+            theirs = stock.BayesianLinear(inputs, outputs, PRIOR, layer.rho_init).to(**draw.like)
             x = draw.normal(batch, inputs)
-            rival = Call.of(partial(baseline.with_divergence, theirs), x, theirs)
-            return Contest(Call.of(partial(with_divergence, layer), x, layer), {"eager": rival})
+            baseline = Call.of(partial(stock.with_divergence, theirs), x, theirs)
+            return Comparison(Call.of(partial(with_divergence, layer), x, layer), {"eager": baseline})
         both = layer.weight_mu, layer.weight_rho
         ours = Call(partial(functional.gaussian_sample, seed=draw.noise_seed), both, both)
-        return Contest(ours, {"eager": Call(partial(baseline.gaussian_sample, prior=PRIOR), both, both)})
+        return Comparison(ours, {"eager": Call(partial(stock.gaussian_sample, prior=PRIOR), both, both)})
 
     return Drawn(f"{inputs}->{outputs}" + f", batch {batch}" * (draw.way == "layer"), build)
 
@@ -41,7 +41,7 @@ def dendritic(draw: Draw) -> Drawn:
         segments = segments // 2 or 1
     active = draw.k(inputs) if draw.chance(0.5) else None
 
-    def build() -> Contest:
+    def build() -> Comparison:
         layer = DendriticLinear(
             inputs, outputs, density=density, segments=segments, context_features=features, **draw.like
         )
@@ -52,15 +52,15 @@ def dendritic(draw: Draw) -> Drawn:
             responses = linear(context, layer.segments.flatten(0, 1)).view(outputs, segments)
             return linear(x, weight, layer.bias) * gates_from(responses)
 
-        # The rival's input and weight are dense already, and it leaves its gradient unmasked.
+        # The baseline's input and weight are dense already, and it leaves its gradient unmasked.
         both = [
             each.detach().contiguous().requires_grad_()
             for each in (given.to_dense(), layer.synapses.weight.T.clone())
         ]
-        rival = Call(plain, both, [*both, *layer.parameters(recurse=False)])
+        baseline = Call(plain, both, [*both, *layer.parameters(recurse=False)])
         ours = Call.of(lambda x: layer(x, context), given, layer)
-        return Contest(
-            ours, {"dense": rival}, answer=lambda: plain(given.to_dense(), layer.synapses.weight.T.clone())
+        return Comparison(
+            ours, {"dense": baseline}, answer=lambda: plain(given.to_dense(), layer.synapses.weight.T.clone())
         )
 
     words = [

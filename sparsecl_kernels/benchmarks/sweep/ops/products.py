@@ -1,37 +1,31 @@
 """Sparse and masked products and convolutions."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .... import functional
-from ....baselines import sparse as baseline
+from ....baselines import sparse as stock
 from ....baselines.convolution import masked_conv2d
-from ....baselines.models import PackedLinear
+from ....baselines.models import PackedLinear, QuickLinear
 from ....nn import MaskedConv2d, MaskedLinear, SparseConv2d, SparseLinear
-from ..contest import Call, Contest
+from ..comparison import Call, Comparison
 from ..draw import Draw, Drawn
-from ..table import AT_A_TENTH, AT_BATCH_256, LEAST_AT_A_TENTH, TRAINING
-
-_OVER_DENSE_AT_BATCH_256 = {0.5: 1.1, 0.3: 1.9, 0.1: 4.5, 0.02: 13}
 
 
 def sparse(draw: Draw) -> Drawn:
-    return _sparse(draw, *draw.product(), draw.density(), draw.chance(0.3), {})
+    return _sparse(draw, *draw.product(), draw.density(), draw.chance(0.3))
 
 
 def sparse_at_a_tenth(draw: Draw) -> Drawn:
     draw.dtype, draw.backward = torch.float32, False
-    return _sparse(draw, *_from_512(draw, None), 0.1, False, {AT_A_TENTH: LEAST_AT_A_TENTH})
+    return _sparse(draw, *_from_512(draw, None), 0.1, False)
 
 
 def sparse_at_batch_256(draw: Draw) -> Drawn:
     draw.dtype, draw.backward = torch.float32, draw.chance(0.2)
-    density = 0.1 if draw.backward else draw.pick(list(_OVER_DENSE_AT_BATCH_256))
-    targets = {TRAINING: 3.8} if draw.backward else {AT_BATCH_256: _OVER_DENSE_AT_BATCH_256[density]}
-    return _sparse(draw, *_from_512(draw, 256), density, False, targets)
+    density = 0.1 if draw.backward else draw.pick([0.5, 0.3, 0.1, 0.02])
+    return _sparse(draw, *_from_512(draw, 256), density, False)
 
 
 def _from_512(draw: Draw, rows: int | None) -> tuple[int, int, int]:
@@ -48,59 +42,61 @@ def _sparse(
     outputs: int,
     density: float,
     skewed: bool,
-    targets: Mapping[str, float],
 ) -> Drawn:
-    def build() -> Contest:
+    def build() -> Comparison:
         dense, x = nn.Linear(inputs, outputs, **draw.like), draw.normal(batch, inputs)
         mask = draw.mask(dense.weight.shape, density, skewed)
         dense.weight.data *= mask
         layer = SparseLinear.from_dense(dense, mask)
         arguments = layer.values, layer.pattern, layer.bias
         ours = draw.call(layer, lambda x: functional.sparse_linear(x, *arguments))
-        rivals = dense_rivals(draw, dense, x)
+        baselines = dense_baselines(draw, dense, x)
         if not draw.backward:
-            rivals |= _csr_rivals(dense, x)
-        yardsticks = {}
-        if TRAINING in targets and x.is_cpu and (theirs := baseline.sparseprop_linear(dense)):
-            yardsticks["SparseProp"] = Call.of(theirs, x)
-        return Contest(
-            Call.of(ours, x, layer), rivals, yardsticks, answer=lambda: linear(x, layer.weight, layer.bias)
+            baselines |= _csr_baselines(dense, x)
+        references = {}
+        if (
+            draw.backward
+            and x.is_cpu
+            and x.dtype is torch.float32
+            and (theirs := stock.sparseprop_linear(dense))
+        ):
+            references["SparseProp"] = Call.of(theirs, x)
+        return Comparison(
+            Call.of(ours, x, layer), baselines, references, answer=lambda: linear(x, layer.weight, layer.bias)
         )
 
-    return Drawn(
-        f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build, targets
-    )
+    return Drawn(f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build)
 
 
-def dense_rivals(draw: Draw, dense: nn.Linear, x: Tensor) -> dict[str, Call]:
-    """torch's layer or function and, for inference, oneDNN on a packed weight."""
+def dense_baselines(draw: Draw, dense: nn.Linear, x: Tensor) -> dict[str, Call]:
+    """torch's layer or function and oneDNN, on a packed weight for inference."""
     weight, bias = dense.weight, dense.bias
-    rivals = {"dense": Call.of(draw.call(dense, lambda x: linear(x, weight, bias)), x, dense)}
-    if not draw.backward and PackedLinear.suits(x):
-        rivals["oneDNN"] = Call.of(PackedLinear(dense, len(x)), x)
-    return rivals
+    baselines = {"dense": Call.of(draw.call(dense, lambda x: linear(x, weight, bias)), x, dense)}
+    if PackedLinear.suits(x):
+        baselines["oneDNN"] = Call.of(QuickLinear(dense) if draw.backward else PackedLinear(dense, len(x)), x)
+    return baselines
 
 
-def _csr_rivals(dense: nn.Linear, x: Tensor) -> dict[str, Call]:
+def _csr_baselines(dense: nn.Linear, x: Tensor) -> dict[str, Call]:
     if x.dtype is not torch.float32:
         return {}
-    inputs = x, baseline.to_csr(dense.weight), dense.bias
-    rivals = {"CSR": Call(baseline.csr_linear, inputs)}
-    if x.is_cpu and len(x) > baseline.CSR_CHUNK:
-        rivals["CSR in chunks"] = Call(baseline.chunked_csr_linear, inputs)
-    return rivals
+    inputs = x, stock.to_csr(dense.weight), dense.bias
+    baselines = {"CSR": Call(stock.csr_linear, inputs)}
+    if x.is_cpu and len(x) > stock.CSR_CHUNK:
+        baselines["CSR in chunks"] = Call(stock.chunked_csr_linear, inputs)
+    return baselines
 
 
 def masked(draw: Draw) -> Drawn:
     (batch, inputs, outputs), density, skewed = draw.product(), draw.density(), draw.chance(0.3)
 
-    def build() -> Contest:
+    def build() -> Comparison:
         layer, x = MaskedLinear(inputs, outputs, **draw.like), draw.normal(batch, inputs)
         layer.set_mask(mask := draw.mask(layer.weight.shape, density, skewed))
         weight, bits, bias = layer.weight_orig, layer.mask, layer.bias
         ours = Call.of(draw.call(layer, lambda x: functional.masked_linear(x, weight, bits, bias)), x, layer)
-        rival = Call(baseline.masked_linear, (x, weight, mask.to(draw.dtype), bias), ours.leaves)
-        return Contest(ours, {"weight * mask": rival})
+        baseline = Call(stock.masked_linear, (x, weight, mask.to(draw.dtype), bias), ours.leaves)
+        return Comparison(ours, {"weight * mask": baseline})
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build)
 
@@ -121,7 +117,7 @@ def convolution(draw: Draw) -> Drawn:
         ):
             break
 
-    def build() -> Contest:
+    def build() -> Comparison:
         dense = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, **draw.like)
         mask, sizes = draw.mask(dense.weight.shape, density, skewed), (stride, kernel // 2, 1, groups)
         dense.weight.data = (dense.weight.data * mask).contiguous(memory_format=layout)
@@ -135,7 +131,7 @@ def convolution(draw: Draw) -> Drawn:
             )
             factors.copy_(mask)
             ours = Call.of(draw.call(layer, lambda x: functional.masked_conv2d(x, *arguments)), x, layer)
-            return Contest(
+            return Comparison(
                 ours, {"weight * mask": Call.of(lambda x: masked_conv2d(x, dense, factors), x, dense)}
             )
         pruned = SparseConv2d.from_dense(dense, mask)
@@ -144,7 +140,7 @@ def convolution(draw: Draw) -> Drawn:
             (dense.weight, dense.bias, *sizes),
         )
         ours = Call.of(draw.call(pruned, lambda x: functional.sparse_conv2d(x, *stored)), x, pruned)
-        return Contest(
+        return Comparison(
             ours, {"dense": Call.of(draw.call(dense, lambda x: torch.conv2d(x, *plain)), x, dense)}
         )
 

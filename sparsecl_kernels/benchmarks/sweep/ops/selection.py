@@ -7,13 +7,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .... import functional
-from ....baselines import selection as baseline
+from ....baselines import selection as plain
 from ....baselines.winners import decode, stored_wide, stored_wide_in_chunks
 from ....nn import KWinners, TopKLinear, WideLinear, WinnersLinear
 from ...cases.wide import stored_synapses
-from ..contest import Call, Contest
+from ..comparison import Call, Comparison
 from ..draw import Draw, Drawn
-from ..table import K_WINNERS
 
 _INPUTS = {
     "random": lambda x: x,
@@ -44,20 +43,22 @@ def k_winners(draw: Draw) -> Drawn:
     batch, width, kind = _rows(draw)
     k = draw.k(width)
 
-    def build() -> Contest:
+    def build() -> Comparison:
         x = _scores(draw, kind, batch, width)
         if draw.way != "layer":
-            ours, rival = (
-                Call.of(partial(way, k=k), x) for way in (functional.k_winners, baseline.k_winners)
+            ours, baseline = (
+                Call.of(partial(way, k=k), x) for way in (functional.k_winners, plain.k_winners)
             )
-            return Contest(ours, {"topk": rival}, {"ReLU": Call.of(torch.relu, x)})
+            baselines = {"topk": baseline}
+            if x.is_cpu and x.dtype is torch.float32 and kind == "random" and not draw.backward:
+                baselines["NumPy"] = Call.of(lambda x: plain.partitioned_k_winners(x.detach(), k), x)
+            return Comparison(ours, baselines, {"ReLU": Call.of(torch.relu, x)})
         layer = KWinners(width, k / width, 1, device=draw.device).train(draw.backward)
-        theirs = baseline.KWinners(width, k / width).to(draw.device).train(draw.backward)
-        rivals, yardsticks = {"topk": Call.of(theirs, x)}, {"ReLU": Call.of(torch.nn.ReLU(), x)}
-        return Contest(Call.of(layer, x), rivals, yardsticks, layer.reset_parameters)
+        theirs = plain.KWinners(width, k / width).to(draw.device).train(draw.backward)
+        baselines, references = {"topk": Call.of(theirs, x)}, {"ReLU": Call.of(torch.nn.ReLU(), x)}
+        return Comparison(Call.of(layer, x), baselines, references, layer.reset_parameters)
 
-    targets = {K_WINNERS: 10} if width >= 64 and not draw.backward else {}
-    return Drawn(f"{batch}x{width}, k={k}, {kind}", build, targets)
+    return Drawn(f"{batch}x{width}, k={k}, {kind}", build)
 
 
 def select_winners(draw: Draw) -> Drawn:
@@ -65,9 +66,9 @@ def select_winners(draw: Draw) -> Drawn:
     batch, width, kind = _rows(draw)
     k = draw.k(width)
 
-    def build() -> Contest:
+    def build() -> Comparison:
         x = _scores(draw, kind, batch, width)
-        return Contest(
+        return Comparison(
             Call.of(partial(functional.select_winners, k=k), x), {"topk": Call.of(partial(_top, k=k), x)}
         )
 
@@ -79,12 +80,12 @@ def topk_mask(draw: Draw) -> Drawn:
     rows, width, kind = _rows(draw)
     k = max(round(rows * width * draw.density()), 1)
 
-    def build() -> Contest:
+    def build() -> Comparison:
         inputs = _scores(draw, kind, rows, width), k
-        rivals = {"topk": Call(lambda scores, k: scores >= _top(scores.flatten(), k).min(), inputs)}
+        baselines = {"topk": Call(lambda scores, k: scores >= _top(scores.flatten(), k).min(), inputs)}
         if draw.device.type == "cpu" and kind == "random":  # it takes seconds on a GPU, or among many ties
-            rivals["kthvalue"] = Call(baseline.topk_mask, inputs)
-        return Contest(Call(functional.topk_mask, inputs), rivals)
+            baselines["kthvalue"] = Call(plain.topk_mask, inputs)
+        return Comparison(Call(functional.topk_mask, inputs), baselines)
 
     return Drawn(f"{rows}x{width}, k={k}, {kind}", build)
 
@@ -96,12 +97,12 @@ def topk_linear(draw: Draw) -> Drawn:
             break
     k = draw.k(outputs)
 
-    def build() -> Contest:
+    def build() -> Comparison:
         layer, x = TopKLinear(inputs, outputs, k=k, **draw.like), draw.normal(batch, inputs)
         weight, bias = layer.weight, layer.bias
         ours = Call.of(draw.call(layer, lambda x: functional.topk_linear(x, weight, k, bias)), x, layer)
-        rival = Call.of(lambda x: _top(linear(x, weight, bias), k), x, layer)
-        return Contest(ours, {"dense and topk": rival}, answer=lambda: linear(x, weight, bias))
+        baseline = Call.of(lambda x: _top(linear(x, weight, bias), k), x, layer)
+        return Comparison(ours, {"dense and topk": baseline}, answer=lambda: linear(x, weight, bias))
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
@@ -113,7 +114,7 @@ def winners_linear(draw: Draw) -> Drawn:
         if draw.fits(batch * k * outputs * _BAG_COST, 0):
             break
 
-    def build() -> Contest:
+    def build() -> Comparison:
         layer, winners = WinnersLinear(inputs, outputs, **draw.like), draw.winners(batch, k, inputs)
         weight, bias, indices = layer.weight, layer.bias, winners.indices
         assert bias is not None
@@ -122,12 +123,12 @@ def winners_linear(draw: Draw) -> Drawn:
         def dense(values: Tensor) -> Tensor:
             return torch.addmm(bias, values.new_zeros(batch, inputs).scatter_(1, indices, values), weight)
 
-        rivals = {"dense": Call.of(dense, winners.values, layer)}
+        baselines = {"dense": Call.of(dense, winners.values, layer)}
         if not (draw.backward and weight.is_cuda and draw.dtype is torch.bfloat16):  # which it lacks
-            rivals["embedding_bag"] = Call.of(
+            baselines["embedding_bag"] = Call.of(
                 lambda x: decode(x, indices, weight) + bias, winners.values, layer
             )
-        return Contest(ours, rivals, answer=partial(dense, winners.values))
+        return Comparison(ours, baselines, answer=partial(dense, winners.values))
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
@@ -143,7 +144,7 @@ def wide_linear(draw: Draw) -> Drawn:
             break
     k = draw.k(outputs) if selects else None
 
-    def build() -> Contest:
+    def build() -> Comparison:
         layer = WideLinear(
             inputs, outputs, fan_out=fan_out, k=k, trainable=trainable, sparse_grad=trainable, **draw.like
         )
@@ -161,7 +162,7 @@ def wide_linear(draw: Draw) -> Drawn:
         if weights.is_cpu and not draw.backward:
             ways["stored, in chunks"] = stored_wide_in_chunks
         stored = winners.values, winners.indices, targets, weights, outputs
-        rivals = {
+        baselines = {
             name: Call(
                 way if k is None else lambda *inputs, way=way: _top(way(*inputs), k),
                 stored,
@@ -170,7 +171,7 @@ def wide_linear(draw: Draw) -> Drawn:
             for name, way in ways.items()
         }
         ours = Call.of(draw.call(layer, partial(function, k=k)), winners, layer)
-        return Contest(ours, rivals, answer=None if k is None else partial(function, winners))
+        return Comparison(ours, baselines, answer=None if k is None else partial(function, winners))
 
     words = [f"{inputs}->{outputs}", f"fan-out {fan_out}", f"{active} active", f"batch {batch}"]
     return Drawn(", ".join(words + [f"k={k}"] * selects + ["trainable"] * trainable), build)

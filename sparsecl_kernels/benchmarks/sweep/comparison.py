@@ -31,28 +31,28 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Contest:
-    """Our call and its rivals, the usual one first. Our answer must equal the reference back end's.
+class Comparison:
+    """Our call and its baselines, the usual one first. Our answer must equal the reference back end's.
 
     Or it must equal `answer()`, which for `Winners` gives the rows that they are chosen from: rounding may
-    decide a near tie either way. `yardsticks` are timed too, but are no plain PyTorch for this job. `reset`
+    decide a near tie either way. `references` are timed too, but are no plain PyTorch for this job. `reset`
     undoes what a call changes.
     """
 
     ours: Call
-    rivals: Mapping[str, Call]
-    yardsticks: Mapping[str, Call] = field(default_factory=dict)
+    baselines: Mapping[str, Call]
+    references: Mapping[str, Call] = field(default_factory=dict)
     reset: Callable[[], object] | None = None
     answer: Callable[[], Tensor] | None = None
 
     def race(self, backward: bool, compiled: bool) -> Race:
-        """Compiled, we meet only the usual rival, compiled too."""
-        ours, rivals = self.ours, {**self.rivals, **self.yardsticks}
+        """Compiled, we meet only the usual baseline, compiled too."""
+        ours, baselines = self.ours, {**self.baselines, **self.references}
         if compiled:
             torch.compiler.reset()
-            name, usual = next(iter(rivals.items()))
-            ours, rivals = _compiled(ours), {name: _compiled(usual)}
-        steps = {name: _step(call, backward) for name, call in rivals.items()}
+            name, usual = next(iter(baselines.items()))
+            ours, baselines = _compiled(ours), {name: _compiled(usual)}
+        steps = {name: _step(call, backward) for name, call in baselines.items()}
         return Race(_step(ours, backward), steps, partial(self._check, ours, backward))
 
     def _check(self, ours: Call, backward: bool) -> None:
