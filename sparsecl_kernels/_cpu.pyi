@@ -323,6 +323,20 @@ class Kernels:
     lanes: int
     def masked_sums(self, weight: Buffer, grad: Buffer, stack: Buffer, out: Buffer, /) -> None: ...
     def matrix_features(self) -> set[str]: ...
+    def multitask_product(
+        self,
+        x: Buffer,
+        weight: Buffer,
+        bias: Buffer,
+        stack: Buffer,
+        tasks: Buffer,
+        batch: int,
+        inputs: int,
+        outputs: int,
+        masks: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def pack_signed(
         self, weight: Buffer, scores: Buffer, threshold: float, kept: Buffer, negative: Buffer, /
     ) -> float: ...
@@ -359,6 +373,18 @@ class Kernels:
         /,
     ) -> None: ...
     def prefer_huge_pages(self, fresh: Buffer, /) -> None: ...
+    def random_absent(
+        self,
+        keys: Buffer,
+        crow: Buffer,
+        col: Buffer,
+        columns: int,
+        low_bits: int,
+        high_bits: int,
+        k: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def round_with_bounds(
         self,
         matrix: Buffer,
@@ -440,6 +466,18 @@ class Kernels:
         sums: Buffer,
         own: Buffer,
         dots: Buffer,
+        /,
+    ) -> None: ...
+    def topk_gradient(
+        self,
+        x: Buffer,
+        grad: Buffer,
+        crow: Buffer,
+        col: Buffer,
+        batch: int,
+        columns: int,
+        k: int,
+        out: Buffer,
         /,
     ) -> None: ...
     def topk_mask(

@@ -18,6 +18,8 @@ from sparsecl_kernels.formats.pattern import index_dtypes
 from sparsecl_kernels.ops.gates import gpu as gates
 from sparsecl_kernels.ops.gaussian import gpu as gaussian
 from sparsecl_kernels.ops.masked import gpu as masked
+from sparsecl_kernels.ops.multitask import gpu as multitask
+from sparsecl_kernels.ops.regrowth import gpu as regrowth
 from sparsecl_kernels.ops.selection import gpu as selection
 from sparsecl_kernels.ops.sparse import gpu as sparse
 from sparsecl_kernels.ops.sparse_sparse import gpu as sparse_sparse
@@ -27,6 +29,7 @@ from sparsecl_kernels.ops.wide import gpu as wide
 from sparsecl_kernels.ops.winners import gpu as winners
 from sparsecl_kernels.runtime.bits import word_count
 from sparsecl_kernels.runtime.gpu.launch import Kernel
+from sparsecl_kernels.runtime.gpu.proven import may_run
 
 from ..support import DTYPES
 
@@ -120,6 +123,9 @@ def call_masks(dtype):
         supermask.masked_sums(weight, weight, stack)
         supermask.stacked_linear(x, weight, stack)
         supermask.stacked_linear(meta(1, columns, batch, dtype=dtype), weight, stack)
+        with mock.patch.object(multitask, "reference"):  # it reads the tasks
+            multitask.multitask_product(x, weight, bias, stack, meta(batch, dtype=torch.int64), False)
+            multitask.multitask_product(x[:1], weight, None, mask, None, False)
 
 
 def call_winners(dtype):
@@ -161,6 +167,17 @@ def call_temporal_memory(dtype):
             temporal_memory.predictive_cells(memory._segments(), memory.rules)
 
 
+def call_regrowth(dtype):
+    for (rows, columns), batch in product(LAYERS, [1, 1001]):
+        wide, narrow = index_dtypes(nnz := rows * columns // 50, columns)
+        regrowth.random_absent(
+            meta(12, dtype=torch.int64), meta(rows + 1, dtype=wide), meta(nnz, dtype=narrow), columns, batch
+        )
+        if may_run(regrowth._filter_gradients.name):  # the loop around it reads values
+            operands = meta(batch, columns, dtype=dtype), meta(batch, rows, dtype=dtype)
+            regrowth.filter_strip(*operands, slice(3, 6), meta())
+
+
 def plan_once(plans, indices, build, *settings):
     """Meta tensors have no address to keep a plan under, and planning on them is slow."""
     key = build, *settings, *map(len, indices)
@@ -178,6 +195,7 @@ CALLS = [
     call_winners,
     call_sparse_sparse,
     call_temporal_memory,
+    call_regrowth,
 ]
 
 

@@ -115,6 +115,11 @@ def top_units(x, weight, k, bias, dead, dead_k, **_):
     return k_winners(out, k), masked(out, largest(out.where(dead, -math.inf), dead_k) & dead)
 
 
+def largest_gradients(x, grad_output, pattern, k):
+    gradient = torch.einsum("...o,...i->...oi", grad_output, x).sum_to_size(pattern.shape)
+    return largest_of_all(gradient.abs().masked_fill(pattern, -1), k).nonzero().T
+
+
 FUNCTIONS = {
     "sparse_linear": lambda: call(
         F.sparse_linear,
@@ -211,6 +216,27 @@ FUNCTIONS = {
         weight=numbers(4, 6),
         masks=MaskStack.from_bool(flags(3, 4, 6)),
     ),
+    "multitask_linear": lambda: call(
+        F.multitask_linear,
+        lambda x, weight, masks, tasks, bias: (
+            torch.einsum("b...i,oi,boi->b...o", x, weight, masks[tasks].double())
+            + (0 if bias is None else bias)
+        ),
+        x=numbers(2, 6),
+        weight=numbers(4, 6),
+        masks=MaskStack.from_bool(flags(3, 4, 6)),
+        tasks=torch.tensor([2, 0]),
+        bias=numbers(4),
+    ),
+    "topk_gradient": lambda: call(
+        F.topk_gradient,
+        largest_gradients,
+        x=numbers(3, 6),
+        grad_output=numbers(3, 4),
+        pattern=half_full(4, 6),
+        k=3,
+    ),
+    "random_absent": lambda: call(F.random_absent, pattern=half_full(4, 6), k=3),
     "wide_linear": lambda: call(
         F.wide_linear,
         wide,

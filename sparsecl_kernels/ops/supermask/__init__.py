@@ -48,7 +48,7 @@ def _rule(
 
 def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
     """`weight * sum(alpha[t] * masks[t])`, for T masks of `weight`'s shape and `alpha` `(T,)`."""
-    _check_stack(masks, weight)
+    check_stack(masks, weight)
     check_floating("alpha", alpha)
     check_device("alpha", alpha, "weight", weight)
     if alpha.shape != (len(masks),):
@@ -58,7 +58,7 @@ def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
 
 def masked_sums(weight: Tensor, grad: Tensor, masks: MaskStack) -> Tensor:
     """`(weight * grad * masks[t]).sum()` in float32 at least: alpha's gradient in `superpose`."""
-    _check_stack(masks, weight)
+    check_stack(masks, weight)
     _check_alike("grad", grad, weight)
     if grad.dtype is not weight.dtype:
         raise TypeError(f"grad must be {weight.dtype}, as weight is; got {grad.dtype}")
@@ -92,7 +92,7 @@ def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
     `x` is `(batch, in)`, or `(batch, in, T)` to give each mask its own input. The result has no gradient.
     """
     x, weight, _ = operands(x, weight, None)
-    _check_stack(masks, weight)
+    check_stack(masks, weight)
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape (out, in); got {tuple(weight.shape)}")
     inputs = weight.shape[1]
@@ -132,7 +132,7 @@ def _check_alike(name: str, value: Tensor, weight: Tensor) -> None:
         raise ValueError(f"{name} must have weight's shape {tuple(weight.shape)}; got {tuple(value.shape)}")
 
 
-def _check_stack(masks: MaskStack, weight: Tensor) -> None:
+def check_stack(masks: MaskStack, weight: Tensor) -> None:
     check_floating("weight", weight)
     if not isinstance(masks, MaskStack):
         raise TypeError(f"masks must be a MaskStack; got {type(masks).__name__}")
