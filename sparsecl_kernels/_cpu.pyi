@@ -64,6 +64,17 @@ class Kernels:
         @property
         def nbytes(self) -> int: ...
 
+    def add_and_norm(
+        self,
+        terms: Sequence[Buffer],
+        width: int,
+        centered: bool,
+        weight: Buffer,
+        bias: Buffer,
+        eps: float,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def advance_memory(
         self,
         index: SegmentIndex,
@@ -75,6 +86,19 @@ class Kernels:
         /,
     ) -> None: ...
     def apply_mask(self, dense: Buffer, mask: Buffer, out: Buffer, /) -> None: ...
+    def attention(
+        self,
+        sizes: Sequence[int],
+        query: Buffer,
+        key: Buffer,
+        value: Buffer,
+        mask: Buffer,
+        scale: float,
+        causal: bool,
+        int16: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def bitmap_indices(self, bitmap: Bitmap, crow: Buffer, col: Buffer, /) -> None: ...
     def bitmap_of_mask(self, mask: Buffer, rows: int, columns: int, /) -> Bitmap: ...
     def bitmap_of_pattern(self, crow: Buffer, col: Buffer, columns: int, /) -> Bitmap: ...
@@ -244,6 +268,9 @@ class Kernels:
         down: Sequence[int],
         across: Sequence[int],
         /,
+    ) -> None: ...
+    def int8_embedding(
+        self, ids: Buffer, values: Buffer, scales: Buffer, column_scales: Buffer, width: int, out: Buffer, /
     ) -> None: ...
     def int8_extensions(self) -> list[str]: ...
     def int8_feed_forward(

@@ -13,7 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sparsecl_kernels as sk
+from sparsecl_kernels.formats import Int8Weight
+from sparsecl_kernels.ops.attention import attention
 from sparsecl_kernels.ops.dense import quick_linear
+from sparsecl_kernels.ops.tokenwise import add_and_norm, int8_embedding
 
 from ..integration.layers import LAYERS
 from ..support import on_reference
@@ -84,6 +87,11 @@ def good_calls():
         differentiate(wide(winners()), [wide.values])
         sk.nn.MaskedLinear(6, 4).to_dense()
         quick_linear(torch.randn(256, 256), torch.randn(256, 256), None)
+        attention(*torch.randn(3, 2, 2, 6, 4), torch.rand(6, 6) < 0.7)
+        rows = int8_embedding(
+            torch.tensor([3, 0]), Int8Weight.from_float(torch.randn(5, 6), None, torch.rand(6))
+        )
+        add_and_norm([rows, rows[:1]], rows[0], rows[1], 1e-5, True)
     found = {name: list(calls.values()) for name, calls in recorder.calls.items()}
     return {name: calls[:1] + calls[1:][-1:] for name, calls in found.items()}
 

@@ -48,7 +48,7 @@ def _widened(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float64 else x.float()
 
 
-def _normalize(
+def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None, centered: bool
 ) -> Tensor:
     if eps is None:
@@ -73,20 +73,20 @@ def int8_linear(x: Tensor, *arguments: Any, multiply: Multiply = _multiply) -> T
         arguments[8:12],
         arguments[12:],
     )
-    sums = _product(_normalize(_widened(x), *before), layer, multiply)
-    return _normalize(finish(sums, None, residual, activation), *after).to(x.dtype).contiguous()
+    sums = _product(normalize(_widened(x), *before), layer, multiply)
+    return normalize(finish(sums, None, residual, activation), *after).to(x.dtype).contiguous()
 
 
 def int8_feed_forward(x: Tensor, *arguments: Any, multiply: Multiply = _multiply) -> Tensor:
     up, down, (activation, gated, residual) = arguments[:6], arguments[6:12], arguments[12:15]
-    hidden = _product(_normalize(_widened(x), *arguments[15:19]), up, multiply)
+    hidden = _product(normalize(_widened(x), *arguments[15:19]), up, multiply)
     if gated:
         gate, hidden = hidden.tensor_split(2, -1)
         hidden = hidden * finish(gate, None, None, activation)
     else:
         hidden = finish(hidden, None, None, activation)
     sums = finish(_product(hidden, down, multiply), None, residual, 0)
-    return _normalize(sums, *arguments[19:]).to(x.dtype).contiguous()
+    return normalize(sums, *arguments[19:]).to(x.dtype).contiguous()
 
 
 def is_pointwise(geometry: Geometry) -> bool:
