@@ -1,7 +1,7 @@
 """Fast CPU and GPU kernels for sparse and continual learning in PyTorch."""
 
 from . import functional, methods, nn
-from .compress import densify_, sparsify_
+from .compress import densify_, fuse, quantize_, sparsify_
 from .formats import BitMask, MaskStack, Pattern, Winners
 from .io import load, save
 from .nn.bayesian import with_divergence
@@ -16,11 +16,13 @@ __all__ = [
     "Winners",
     "densify_",
     "functional",
+    "fuse",
     "l0_penalty",
     "load",
     "methods",
     "nn",
     "profile",
+    "quantize_",
     "save",
     "sparsify_",
     "use_backend",

@@ -84,9 +84,9 @@ def sparsify_(
 
 
 def densify_(model: Model) -> Model:
-    """Swaps every sparse or masked layer for a dense one of its original type, and returns the model."""
+    """Swaps every sparse, masked or int8 layer for a dense one of its first type, and returns the model."""
     _check_holds_layers(model, "its `to_dense` converts one")
-    ours = {layer: names[0] for layer, names in named_layers(model, ("masked", "sparse")).items()}
+    ours = {layer: names[0] for layer, names in named_layers(model, ("masked", "sparse", "int8")).items()}
     with mode_of(model):
         successors = {layer: converted(layer, "dense") for layer in ours if not obstacle(layer)}
     swap_(model, successors)

@@ -136,10 +136,12 @@ def _fill(model: nn.Module, checkpoint: Checkpoint) -> None:
             key: state[key].to(old.device) for key, old in present.items() if key in state and not old.is_meta
         }
     model.load_state_dict(state, assign=assign)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for key, source in ties.items():
-        if key in parameters and source in parameters:
-            _bind(model, key, parameters[source])
+    for tensors in map(
+        dict, (model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    ):
+        for key, source in ties.items():
+            if key in tensors and source in tensors:
+                _bind(model, key, tensors[source])
     for key, buffer in _unsaved_buffers(model):
         if buffer.is_meta and key in checkpoint.unsaved:
             _bind(model, key, checkpoint.tensors[key])

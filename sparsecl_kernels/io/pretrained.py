@@ -15,6 +15,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..surgery.descriptions import FORMAT_VERSION, Description, fitted
+from ..surgery.kinds import form_of
+from ..surgery.layers import quantized
 from ..surgery.pretrained import METHOD
 from ..surgery.swap import replace
 from ..surgery.tree import named_layers
@@ -58,7 +60,7 @@ class SparseclLoader(HfQuantizer):
         ignored = set(model._keys_to_ignore_on_load_unexpected or ())
         for saved_name, description in self.quantization_config.layers.items():
             name = _name_in(model, saved_name)
-            ignored.add(rf"(^|\.){re.escape(name or saved_name)}\.")
+            ignored |= {rf"(^|\.){re.escape(each)}\." for each in (name or saved_name, saved_name)}
             if name is None:  # such as a head that this class lacks
                 continue
             if name not in layers:
@@ -71,18 +73,35 @@ class SparseclLoader(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = ignored
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        states = _read(self.files, [name for name, _ in self.swaps.values()])
+        saved = self.quantization_config.layers
+        ties = {name: saved[name].get("tied_to", name) for name, _ in self.swaps.values()}
+        states = _read(self.files, [*ties, *ties.values()])
         for layer, (name, successor) in self.swaps.items():
             if layer.weight.is_meta:
                 raise ValueError(f"{name!r} cannot be offloaded; give device_map a device for it")
-            successor.load_state_dict(states[name], assign=True)
+            shared = {key: each for key, each in states[ties[name]].items() if key != "bias"}
+            successor.load_state_dict(shared | states[name], assign=True)
             successor.to(layer.weight.device, layer.weight.dtype).eval()
-        replace(model, {layer: successor for layer, (_, successor) in self.swaps.items()})
+            if ties[name] != name and successor.bias is not None:  # tying cut it to the placeholder's size
+                layer.bias.data, successor.bias = successor.bias.data, layer.bias
+        successors = {layer: successor for layer, (_, successor) in self.swaps.items()}
+        replace(model, successors | _tied_heads(model, successors))
         # It is an ordinary model from here on, which may be cast, trained and swapped again.
         self.remove_quantization_config(model)
         for module in model.modules():
             vars(getattr(module, "config", self)).pop("_is_quantized", None)
         return model
+
+
+def _tied_heads(model: nn.Module, successors: dict[Any, Any]) -> dict[nn.Module, nn.Module]:
+    """For the layers that the folder lacks, and that transformers has tied to an int8 layer's placeholder."""
+    sources = {id(layer.weight): each for layer, each in successors.items() if form_of(each) == "int8"}
+    heads: dict[Any, Any] = {}
+    for layer in named_layers(model, (None, "dense")).keys() - successors.keys():
+        if (source := sources.get(id(layer.weight))) is not None:
+            layer.weight = nn.Parameter(layer.weight.expand(source.weight_shape))  # type: ignore[operator]
+            heads[layer] = quantized(layer, source.int8_weight)
+    return heads
 
 
 def _name_in(model: Any, saved: str) -> str | None:

@@ -37,7 +37,7 @@ _WRITERS = {
     "broadcast",
     "all_reduce",
 }
-_PLACEHOLDER_SHAPE = (1,)
+PLACEHOLDER_SHAPE = (1,)
 
 
 class WeightedLayer(PatternedLayer):
@@ -67,7 +67,7 @@ class WeightedLayer(PatternedLayer):
     def weight(self, value: Tensor) -> None:
         check_tensor("weight", value)
         is_own = isinstance(value, LazyWeight) and value._layer is self
-        if value.shape != _PLACEHOLDER_SHAPE and not is_own:  # `functional_call` sets both of those
+        if value.shape != PLACEHOLDER_SHAPE and not is_own:  # `functional_call` sets both of those
             self._assign(value)
 
     @property
@@ -114,13 +114,13 @@ class WeightedLayer(PatternedLayer):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "weight"] = self.fingerprint.new_zeros(_PLACEHOLDER_SHAPE)
+        destination[prefix + "weight"] = self.fingerprint.new_zeros(PLACEHOLDER_SHAPE)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         weight = state.pop(prefix + "weight", None)
         if weight is not None:
             check_tensor(f"the state {prefix + 'weight'!r}", weight)
-        if weight is not None and weight.shape != _PLACEHOLDER_SHAPE:
+        if weight is not None and weight.shape != PLACEHOLDER_SHAPE:
             state.setdefault(prefix + self._STORED, weight)  # a dense layer's, or one of format 1
         super()._load_from_state_dict(state, prefix, *rest)
 
@@ -174,9 +174,9 @@ class LazyWeight(WeightView):
     """Knows its shape, dtype and device, and holds no values."""
 
     @staticmethod
-    def of(layer: WeightedLayer, requires_grad: bool) -> "LazyWeight":
+    def of(layer: Any, requires_grad: bool, dtype: torch.dtype | None = None) -> "LazyWeight":
         like = layer._stored()
-        options = {"dtype": like.dtype, "device": like.device, "requires_grad": requires_grad}
+        options = {"dtype": dtype or like.dtype, "device": like.device, "requires_grad": requires_grad}
         weight = make_wrapper_subclass(LazyWeight, layer.weight_shape, **options)
         weight._layer = layer
         return weight

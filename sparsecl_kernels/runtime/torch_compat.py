@@ -3,9 +3,12 @@
 A name with no public route raises when it is called, so its loss costs one feature and not the import.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from importlib import import_module
 from operator import attrgetter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -44,8 +47,9 @@ def _probe_transforms() -> bool:
     return False
 
 
-def _any_requires_grad(*args: Any) -> bool:
-    listed = (each for arg in args for each in (arg if isinstance(arg, list | tuple) else (arg,)))
+def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    given = *args, *kwargs.values()
+    listed = (each for arg in given for each in (arg if isinstance(arg, list | tuple) else (arg,)))
     return any(isinstance(each, Tensor) and each.requires_grad for each in listed)
 
 
@@ -152,3 +156,60 @@ def restart_lbfgs(optimizer: torch.optim.LBFGS) -> None:
 def is_joining(wrapper: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Whether ranks may run out of input at different times, under `join`."""
     return getattr(getattr(wrapper, "_join_config", None), "enable", False)
+
+
+# What `fuse` needs of TorchDynamo and its graphs.
+HigherOrderOperator = _private("_ops.HigherOrderOperator")
+_OpOverload, _OpOverloadPacket = _private("_ops.OpOverload"), _private("_ops.OpOverloadPacket")
+has_global_hooks = _private("nn.modules.module._has_any_global_hook", _perhaps)
+_write_count = attrgetter("_version")
+
+
+def write_counts(tensors: Iterable[Tensor]) -> Iterable[int]:
+    """`version_of` each, in a third of the time. None may be an inference tensor."""
+    return map(_write_count, tensors)
+
+
+def size_hint(size: Any) -> int | None:
+    """What a size was in the call that Dynamo traced. Unlike `int`, it does not fix the size at that."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def capture_again(code: CodeType) -> None:
+    """Dynamo gives up for good on a function whose tracing has once ended in an error."""
+    types = import_module("torch._dynamo.types")
+    default = types.FrameExecStrategy(types.FrameAction.DEFAULT, types.FrameAction.DEFAULT)
+    import_module("torch._dynamo.eval_frame").set_code_exec_strategy(code, default)
+
+
+def schemas_of(target: Any) -> list[Any]:
+    """Those of a registered op's overloads. Any other function has none."""
+    if isinstance(target, _OpOverloadPacket):
+        return [getattr(target, name)._schema for name in target.overloads()]
+    return [target._schema] if isinstance(target, _OpOverload) else []
+
+
+@cache
+def _capture_patchers() -> list[Callable[[], Callable[[], None]]]:
+    settings = {
+        "torch._dynamo.config": {
+            "skip_nnmodule_hook_guards": False,  # a hook that is added later is seen
+            "specialize_float": True,
+            "suppress_errors": True,  # what cannot be traced runs as Python, and raises its own errors
+            "recompile_limit": 32,
+        },
+        "torch.compiler.config": {"dynamic_sources": r"L\['(args|kwargs)'\]"},  # and no weight
+        "torch.fx.experimental._config": {"use_duck_shape": False},  # equal sizes need not stay so
+    }
+    return [import_module(name)._make_closure_patcher(**changes) for name, changes in settings.items()]
+
+
+@contextmanager
+def capture_settings() -> Iterator[None]:
+    """Dynamo's, for a function of `(*args, **kwargs)` that must serve inputs of any size."""
+    undo = [patch() for patch in _capture_patchers()]
+    try:
+        yield
+    finally:
+        for each in undo:
+            each()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .kinds import form_of, kind_of
+from .kinds import form_of, is_swapped, kind_of
 from .layers import blank, obstacle, weight_shape
 from .tree import named_layers
 
@@ -20,8 +20,17 @@ def describe_layers(model: nn.Module) -> dict[str, Description]:
         names[0]: {"form": form_of(layer), "shape": list(weight_shape(layer))}
         | {name: getattr(layer, name) for name in layer._SETTINGS}  # type: ignore[union-attr]
         for layer, names in named_layers(model, None).items()
-        if form_of(layer) != "dense"
+        if is_swapped(layer)
     }
+
+
+def tied_layers(model: nn.Module) -> dict[str, str]:
+    """By name: each int8 layer that shares its weight with an earlier one, and that one."""
+    ties, first_names = {}, dict[int, str]()
+    for layer, (name, *_) in named_layers(model, ("int8",)).items():
+        if (source := first_names.setdefault(id(layer._stored()), name)) != name:  # type: ignore[operator]
+            ties[name] = source
+    return ties
 
 
 def fitted(layer: Any, name: str, description: Mapping[str, Any]) -> nn.Module:

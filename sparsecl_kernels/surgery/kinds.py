@@ -13,6 +13,7 @@ from torch import nn
 
 from .. import nn as our
 from ..nn.convolution import convolution_settings
+from ..nn.quantized import QuantizedConv2d, QuantizedEmbedding, QuantizedLinear
 
 # The forms between which `sparsify_` and `densify_` move a layer.
 PRUNABLE = "dense", "masked", "sparse"
@@ -40,6 +41,7 @@ LINEAR = Kind(
         "masked": Form(our.MaskedLinear),
         "sparse": Form(our.SparseLinear, {"density": 0}),
         "supermask": Form(our.SupermaskLinear, has_bias=False),
+        "int8": Form(QuantizedLinear),
     },
     lambda layer, shape: {"in_features": shape[1], "out_features": shape[0]},
 )
@@ -49,14 +51,27 @@ CONVOLUTION = Kind(
         "masked": Form(our.MaskedConv2d),
         "sparse": Form(our.SparseConv2d, {"density": 0}),
         "supermask": Form(our.SupermaskConv2d, has_bias=False),
+        "int8": Form(QuantizedConv2d),
     },
     lambda layer, shape: convolution_settings(layer),
 )
-KINDS = [LINEAR, CONVOLUTION]
+EMBEDDING = Kind(
+    nn.Embedding,
+    {"int8": Form(QuantizedEmbedding, has_bias=False)},
+    lambda layer, shape: {
+        "num_embeddings": shape[0],
+        "embedding_dim": shape[1],
+        "padding_idx": layer.padding_idx,
+    },
+)
+KINDS = [LINEAR, CONVOLUTION, EMBEDDING]
 
 
-def classify(module: nn.Module) -> tuple[Kind, str] | None:
-    """A module's kind and form, or None if it is no layer of the registry."""
+def classify(module: nn.Module) -> tuple[Kind, str | None] | None:
+    """A module's kind and form, or None if it is no layer of the registry.
+
+    torch's own embedding has no form: it multiplies nothing, so only `quantize_` and loading take it.
+    """
     for kind in KINDS:
         for name, form in kind.forms.items():
             if isinstance(module, form.cls):
@@ -64,12 +79,16 @@ def classify(module: nn.Module) -> tuple[Kind, str] | None:
     dense = next((kind for kind in KINDS if isinstance(module, kind.dense)), None)
     if dense is None and transposed_linear_base(type(module)):
         dense = LINEAR
-    return dense and (dense, "dense")
+    return dense and (dense, None if dense is EMBEDDING else "dense")
 
 
 def form_of(module: nn.Module) -> str | None:
     found = classify(module)
     return found and found[1]
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return form_of(module) not in (None, "dense")
 
 
 def kind_of(layer: nn.Module) -> Kind:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
 from ..formats.bit_mask import BitMask
+from ..formats.int8_weight import Int8Weight
 from ..interop.layouts import Layout
 from ..nn.parts import current
 from ..nn.sparse import SparseLayer
-from .kinds import LINEAR, PRUNABLE, Form, form_of, kind_of, transposed_linear_base
+from .kinds import LINEAR, PRUNABLE, Form, form_of, is_swapped, kind_of, transposed_linear_base
 
 # Denser layers gain nothing from the sparse kernels, and are not swapped unasked.
 DENSEST_SWAPPED = 0.6
@@ -47,6 +48,8 @@ def obstacle(layer: nn.Module) -> str | None:
     if form != "dense":
         reparametrised = parametrize.is_parametrized(layer) or prune.is_pruned(layer)
         return "it is reparametrised" if reparametrised else None
+    if getattr(layer, "max_norm", None) is not None:
+        return "it renormalises its rows"
     held = {*layer._parameters, *layer._buffers, *layer._modules} - {"parametrizations"} - _DENSE_STATE
     steps = [step for steps in getattr(layer, "parametrizations", {}).values() for step in steps]
     if held or any(type(step).__name__ != "FakeSparsity" for step in steps):
@@ -63,7 +66,7 @@ def obstacle(layer: nn.Module) -> str | None:
 
 def stored(layer: Any, name: str) -> Any:
     """The parameter behind a layer's "weight" or "bias"."""
-    if name == "weight" and form_of(layer) != "dense":
+    if name == "weight" and is_swapped(layer):
         return layer._stored()
     if parametrize.is_parametrized(layer, name):
         return layer.parametrizations[name].original
@@ -71,13 +74,13 @@ def stored(layer: Any, name: str) -> Any:
 
 
 def weight_shape(layer: Any) -> tuple[int, ...]:
-    if form_of(layer) != "dense":
+    if is_swapped(layer):
         return layer.weight_shape
     return tuple(_oriented(stored(layer, "weight"), type(layer)).shape)
 
 
 def layout_of(layer: Any) -> Layout:
-    if form_of(layer) != "dense":
+    if is_swapped(layer):
         return layer._layout
     return Layout(weight_shape(layer), transposed=transposed_linear_base(type(layer)) is not None)
 
@@ -85,7 +88,7 @@ def layout_of(layer: Any) -> Layout:
 @torch.no_grad()
 def effective_weight(layer: Any) -> Tensor:
     """The weight as the layer applies it: dense, with zeros for whatever is pruned."""
-    if form_of(layer) != "dense":
+    if is_swapped(layer):
         return layer.to_dense().weight.detach()
     return _oriented(current(layer, "weight").detach(), type(layer))
 
@@ -130,7 +133,24 @@ def blank(layer: Any, form: str) -> nn.Module:
     options = {**kind.arguments(layer, weight_shape(layer)), **options}
     options |= {"bias": layer.bias is not None} if has_bias else {}
     with torch.random.fork_rng([weight.device] if weight.is_cuda else []):
-        return succeeding(layer, cls(**options, device=weight.device, dtype=weight.dtype))
+        return succeeding(
+            layer,
+            cls(
+                **options,
+                device=weight.device,
+                dtype=layer.dtype if form_of(layer) == "int8" else weight.dtype,
+            ),
+        )
+
+
+def quantized(layer: nn.Module, weight: Int8Weight) -> nn.Module:
+    """A new layer with this weight. It has the same bias Parameter, which another module may hold too."""
+    successor: Any = blank(layer, "int8")
+    successor.set_weight(weight)
+    if successor.bias is not None:
+        bias = current(layer, "bias")
+        successor.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach())
+    return successor
 
 
 def _oriented(weight: Tensor, cls: type) -> Tensor:
@@ -138,7 +158,7 @@ def _oriented(weight: Tensor, cls: type) -> Tensor:
 
 
 def _origin(layer: nn.Module) -> Origin | None:
-    if form_of(layer) != "dense":
+    if is_swapped(layer):
         return getattr(layer, "_origin", None)
     attributes = {
         name: value for name, value in vars(layer).items() if name not in _MODULE_ATTRIBUTES | _DENSE_STATE
@@ -158,7 +178,7 @@ def _assembled(origin: Origin, weight: Tensor, bias: Tensor | None) -> nn.Module
 
 def as_plain(layer: Any) -> nn.Module:
     """As `from_dense` wants it: exactly an `nn.Linear` or an `nn.Conv2d`."""
-    if form_of(layer) != "dense":
+    if is_swapped(layer):
         return layer.to_dense()
     weight = effective_weight(layer)
     sizes = {"out_features": weight.shape[0], "in_features": weight.shape[1]}
@@ -169,7 +189,7 @@ def as_plain(layer: Any) -> nn.Module:
 def succeeding(old: Any, new: Any) -> nn.Module:
     """Hands on all that a program can see of `old`, apart from its weight."""
     if (origin := _origin(old)) is not None:
-        if form_of(new) == "dense":
+        if not is_swapped(new):
             new = _assembled(origin, _oriented(new.weight.detach(), origin.kind).contiguous(), new.bias)
         else:
             new._origin = origin

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..formats.packing import with_packed_patterns
-from .descriptions import FORMAT_VERSION, describe_layers
+from .descriptions import FORMAT_VERSION, describe_layers, tied_layers
 
 METHOD = "sparsecl"  # the `quant_method` in config.json
 
@@ -36,10 +36,17 @@ def _save_pretrained(
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
         return save(state_dict, *args, **options)
     state = with_packed_patterns(model.state_dict() if state_dict is None else state_dict)
+    layers = describe_layers(model)
+    for name, source in tied_layers(model).items():  # safetensors refuses shared memory
+        layers[name]["tied_to"] = source
+        for buffer, _ in model.get_submodule(name).named_buffers(name):
+            state.pop(buffer, None)
+        if (bias := f"{name}.bias") in state:  # a parent may hold it too, and would keep the only copy
+            state[bias] = state[bias].clone()
     model.config.quantization_config = {
         "quant_method": METHOD,
         "format_version": FORMAT_VERSION,
-        "layers": describe_layers(model),
+        "layers": layers,
     }
     try:
         # Conversions to a model's original checkpoint format split and stack dense weights.

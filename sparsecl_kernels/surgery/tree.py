@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..runtime.checks import check_module
-from .kinds import PRUNABLE, form_of
+from .kinds import PRUNABLE, classify, form_of
 from .layers import obstacle, stored, weight_shape
 
 Filter = Callable[[nn.Module, str], bool]
@@ -17,28 +17,37 @@ _LARGE_SHARE = 0.1  # of a model's weights
 _NAMED = 6
 
 
-def named_layers(model: nn.Module, forms: Collection[str] | None = PRUNABLE) -> dict[nn.Module, list[str]]:
+def named_layers(
+    model: nn.Module, forms: Collection[str | None] | None = PRUNABLE
+) -> dict[nn.Module, list[str]]:
     """Each layer of the registry in one of `forms`, or in any form, with every name that it has."""
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if (form := form_of(module)) and (forms is None or form in forms):
+        if classify(module) and (forms is None or form_of(module) in forms):
             names.setdefault(module, []).append(name)
     return names
 
 
-def obstacles(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers that must stay as they are, each with the reason."""
-    layers = named_layers(model)
+def obstacles(model: nn.Module, *, keeping_ties: bool = False) -> dict[nn.Module, str]:
+    """The layers that must stay as they are, each with the reason.
+
+    A swap that is `keeping_ties` takes embeddings too, and tied layers if it can take them all.
+    """
+    layers = named_layers(model, _taken_forms(keeping_ties))
     found = {layer: reason for layer in layers if (reason := obstacle(layer))}
-    holders = Counter(
-        _address(parameter) for module in model.modules() for parameter in module.parameters(recurse=False)
-    )
-    for layer in layers.keys() - found.keys():
-        if holders[_address(stored(layer, "weight"))] > 1:
-            found[layer] = "its weight is tied"
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention) and form_of(module.out_proj) == "dense":
             found[module.out_proj] = "its parent never calls it"
+    holders = Counter(
+        _address(parameter) for module in model.modules() for parameter in module.parameters(recurse=False)
+    )
+    free = {
+        layer: (id(stored(layer, "weight")), weight_shape(layer)) for layer in layers if layer not in found
+    }
+    sharers = Counter(free.values())
+    for layer, weight in free.items():
+        if holders[_address(stored(layer, "weight"))] > (sharers[weight] if keeping_ties else 1):
+            found[layer] = "its weight is tied"
     return found
 
 
@@ -70,15 +79,15 @@ class Choice:
         return bool(parts)
 
 
-def choose(model: nn.Module, filter_fn: Filter | None) -> Choice:
+def choose(model: nn.Module, filter_fn: Filter | None, *, keeping_ties: bool = False) -> Choice:
     """The layers that `filter_fn(layer, name)` takes under each of their names. Adapters are left alone."""
     check_module("model", model)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name; got {filter_fn!r}")
-    adapters, reasons = _adapters(model), obstacles(model)
+    adapters, reasons = _adapters(model), obstacles(model, keeping_ties=keeping_ties)
     found = {
         each: names
-        for each, names in named_layers(model).items()
+        for each, names in named_layers(model, _taken_forms(keeping_ties)).items()
         if each is not model and each not in adapters
     }
     wanted = {
@@ -93,6 +102,10 @@ def choose(model: nn.Module, filter_fn: Filter | None) -> Choice:
         {each: reasons[each] for each in wanted if each in reasons},
         [each for each in found if each not in wanted],
     )
+
+
+def _taken_forms(keeping_ties: bool) -> tuple[str | None, ...]:
+    return (None, *PRUNABLE) if keeping_ties else PRUNABLE
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:

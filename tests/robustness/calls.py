@@ -432,6 +432,8 @@ CALLS = {
     "WideLinear.targets": lambda: call(built("WideLinear").targets, units=torch.tensor([[0, 5], [2, 2]])),
     "sparsify_": lambda: call(sk.sparsify_, model=mlp(), density=0.5),
     "densify_": lambda: call(sk.densify_, model=sk.sparsify_(mlp(), 0.5)),
+    "quantize_": lambda: call(sk.quantize_, model=sk.sparsify_(mlp(), 0.5)),
+    "fuse": lambda: call(sk.fuse, model=mlp()),
     "save": lambda: call(sk.save, model=mlp(), path=Path("model.safetensors")),
     "load": lambda: call(sk.load, model=mlp(), path=saved()),
     "l0_penalty": lambda: call(sk.l0_penalty, model=built("L0Linear")),

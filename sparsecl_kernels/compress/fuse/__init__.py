@@ -1,0 +1,87 @@
+"""Runs a model for inference with the work between its products fused.
+
+TorchDynamo captures the model's Python as graphs, and guards them, so a call that would take another path
+gets another graph. `rewrite` then finds what to fuse in each graph. No code is generated but Python.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from ...runtime.checks import check_module
+from ...runtime.op import is_transformed
+from ...runtime.torch_compat import (
+    any_requires_grad,
+    capture_again,
+    capture_settings,
+    has_global_hooks,
+    is_tracing,
+)
+from .programs import Programs, backend
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def fuse(model: Model) -> Model:
+    """A module with the call, outputs and methods of `model`, which runs it faster for inference.
+
+    On the CPU, a product takes in the bias, batch norm, activation, residual and layer norm around it, and
+    attention runs on one kernel. Whatever cannot be fused runs as before. The first call of each kind takes
+    seconds; later ones may have any batch and length.
+
+    The result shares its weights, submodules, hooks and mode with `model`, whose own call is unchanged. Its
+    outputs have no gradient, unless an input requires one: such a call runs unfused.
+
+    >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).eval()
+    >>> fuse(sk.quantize_(model))(torch.randn(5, 64)).shape
+    torch.Size([5, 64])
+    """
+    check_module("model", model)
+    if isinstance(model, Fused):
+        return model
+    kind = type(model)
+    members = {"forward": _fused_forward(model), "_unfused": (model,), "__module__": kind.__module__}
+    fused = object.__new__(type(kind.__name__, (Fused, kind), members))
+    object.__setattr__(fused, "__dict__", vars(model))
+    return cast(Model, fused)
+
+
+class Fused:
+    """A second view of a model's state. As it is of the model's class, methods like `generate` call it."""
+
+    _unfused: tuple[nn.Module]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return fuse, self._unfused
+
+
+def _fused_forward(model: nn.Module) -> Callable[..., Any]:
+    call = _caller(model)
+    captured, programs = torch.compile(call, backend=backend), Programs(model)
+
+    @wraps(type(model).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_tracing() or is_transformed() or has_global_hooks():
+            return model.forward(*args, **kwargs)
+        if torch.is_grad_enabled() and any_requires_grad(*args, **kwargs):
+            return model.forward(*args, **kwargs)
+        try:
+            with torch.no_grad(), capture_settings(), programs:
+                return captured(*args, **kwargs)
+        except BaseException:
+            capture_again(call.__code__)  # one bad input must not slow every later call
+            raise
+
+    return forward
+
+
+def _caller(model: nn.Module) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model.forward(*args, **kwargs)
+
+    # Dynamo keeps, and limits, the graphs of a code object. With a copy, each model has its own.
+    return FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)

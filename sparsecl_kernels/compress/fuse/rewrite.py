@@ -1,0 +1,35 @@
+"""The passes over a captured graph, in their order."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from .attention import fuse_attention
+from .blocks import join_feed_forwards, stack_projections
+from .epilogues import fuse_epilogues
+from .layouts import relax_layouts
+from .norms import fuse_norms
+from .products import find_products, lower_products
+from .tidying import check_weights_once, drop_identities, drop_unused
+from .tokens import skip_unread_tokens
+from .weights import Weights
+
+
+def rewrite(graph: fx.Graph, weights: Weights, root: fx.GraphModule) -> Callable[..., Any]:
+    """A function of the graph's inputs. `root` holds the attributes that the graph names."""
+    drop_identities(graph)
+    check_weights_once(graph, weights)
+    drop_unused(graph)
+    find_products(graph, weights)
+    any_layout = relax_layouts(graph)
+    fuse_epilogues(graph, weights)
+    join_feed_forwards(graph, weights)
+    if any_layout:
+        stack_projections(graph, weights)
+        fuse_attention(graph)
+    fuse_norms(graph, weights)
+    if any_layout:
+        skip_unread_tokens(graph)
+    lower_products(graph)
+    return fx.GraphModule(root, graph).forward
