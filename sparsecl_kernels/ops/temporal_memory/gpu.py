@@ -290,7 +290,7 @@ def _described(segments: Segments) -> tuple[Segments, Sizes, dict[str, int]]:
     )
     sizes = Sizes._make((*segments.presynaptic.shape, *segments.active.shape, segments.active.numel()))
     width = 32 if sizes.synapses <= 32 else 256
-    return memory, sizes, {"ROWS": _TILE // width, "SYNAPSES": width, "maxnreg": 128}
+    return memory, sizes, {"ROWS": 512 // width, "SYNAPSES": width}
 
 
 def advance(segments: Segments, rules: Rules, columns: Tensor, learn: bool) -> Tensor:
