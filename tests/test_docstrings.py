@@ -1,7 +1,11 @@
+import doctest
 import inspect
 import re
+import runpy
+from pathlib import Path
 
 import pytest
+import torch
 
 import sparsecl_kernels as sk
 
@@ -49,3 +53,16 @@ def test_a_public_name_has_a_docstring_with_shapes(name):
     assert not [
         each for each, function, text in found if handles_tensors(function) and not SHAPE.search(text)
     ]
+
+
+@pytest.mark.parametrize("name", [name for name, public in PUBLIC.items() if ">>>" in (public.__doc__ or "")])
+def test_an_example_gives_what_it_shows(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"torch": torch, "nn": torch.nn, "sk": sk}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "docs/make_api.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/make_api.py"

@@ -26,6 +26,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's state, and which of its layers are sparse or masked, to one safetensors file.
 
     A failure leaves any earlier file at `path` as it was.
+
+    >>> model = sk.sparsify_(nn.Sequential(nn.Linear(8, 4)), 0.25)
+    >>> sk.save(model, "model.safetensors")
     """
     check_module("model", model)
     model = _unwrapped(model)
@@ -51,6 +54,10 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
 
     A model on the meta device ends up on the CPU. A file that is damaged, or does not fit the model, raises
     ValueError and leaves the model as it was.
+
+    >>> sk.save(sk.sparsify_(nn.Sequential(nn.Linear(8, 4)), 0.25), "model.safetensors")
+    >>> sk.load(nn.Sequential(nn.Linear(8, 4)), "model.safetensors")[0].density
+    0.25
     """
     check_module("model", model)
     target = _unwrapped(model)

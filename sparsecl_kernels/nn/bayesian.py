@@ -18,6 +18,8 @@ class BayesianLinear(nn.Module):
 
     In training one sample serves a call; evaluation uses the means. `prior` is `gaussian_sample`'s. Call the
     model through `with_divergence` to get the term that ties the weights to it.
+
+    >>> out, divergence = sk.with_divergence(sk.nn.BayesianLinear(100, 20), torch.randn(8, 100))
     """
 
     bias_mu: nn.Parameter | None

@@ -126,6 +126,9 @@ class SparseConv2d(Convolution, SparseLayer, nn.Conv2d):
     `pattern` is over the weight seen as `(out_channels, in_channels / groups * height * width)`, and each row
     starts with `max(1, round(density * columns))` random entries. Shapes are those of `torch.nn.Conv2d`,
     and the output has the input's memory format.
+
+    >>> sk.nn.SparseConv2d(16, 32, 3, padding=1, density=0.1)(torch.randn(2, 16, 8, 8)).shape
+    torch.Size([2, 32, 8, 8])
     """
 
     def __init__(
@@ -184,6 +187,9 @@ class MaskedConv2d(Convolution, MaskedLayer, nn.Conv2d):
 
     Shapes are those of `torch.nn.Conv2d`. All weights are kept at first. With `straight_through`, those that
     are masked out get their gradient too.
+
+    >>> layer = sk.nn.MaskedConv2d(16, 32, 3)
+    >>> layer.set_mask(layer.weight_orig > 0)
     """
 
     def __init__(

@@ -148,6 +148,12 @@ class KWinners(_BoostedWinners):
     Evaluation keeps `k_inference_factor` times as many. `duty_cycle` `(n,)` is each unit's share of positive
     outputs over about the last `duty_cycle_period` training rows. Ties are always broken, whatever
     `break_ties` says, and the statistics are float32, whatever `dtype` says.
+
+    Each unit is ranked by its input times `exp(-boost_strength * duty_cycle)`, and `update_boost_strength`
+    multiplies that strength by `boost_strength_factor`. With `relu`, negative winners are zeroed too.
+
+    >>> sk.nn.KWinners(4, percent_on=0.5)(torch.tensor([1.0, 4.0, 2.0, 3.0]))
+    tensor([0., 4., 0., 3.])
     """
 
     def __init__(

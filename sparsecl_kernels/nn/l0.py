@@ -107,6 +107,9 @@ class L0Linear(GatedLayer):
     `gates` puts one on each "input", each "output" (with its bias) or each "weight", and `log_alpha` has that
     shape. In training one sample serves a call; in evaluation the gates are fixed. Add `l0_penalty` to the
     loss to close them.
+
+    >>> layer = sk.nn.L0Linear(100, 20)
+    >>> loss = layer(torch.randn(8, 100)).square().mean() + 1e-4 * sk.l0_penalty(layer)
     """
 
     def __init__(

@@ -119,6 +119,11 @@ class MaskedLinear(MaskedLayer, nn.Linear):
 
     Maps `(..., in_features)` to `(..., out_features)`. All weights are kept at first. With
     `straight_through`, those that are masked out get their gradient too.
+
+    >>> layer = sk.nn.MaskedLinear(100, 20)
+    >>> layer.set_mask(layer.weight_orig.abs() > 0.09)
+    >>> layer(torch.randn(8, 100)).shape
+    torch.Size([8, 20])
     """
 
     def __init__(

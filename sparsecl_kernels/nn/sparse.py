@@ -247,6 +247,10 @@ class SparseLinear(SparseLayer, nn.Linear):
 
     Each output gets `max(1, round(density * in_features))` random inputs, or with `block=(rows, columns)`
     whole blocks, cut off at the edges. Maps `(..., in_features)` to `(..., out_features)`.
+
+    >>> layer = sk.nn.SparseLinear(100, 20, density=0.1)
+    >>> layer(torch.randn(8, 100)).shape, layer.values.shape
+    (torch.Size([8, 20]), torch.Size([200]))
     """
 
     def __init__(

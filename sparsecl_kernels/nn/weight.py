@@ -52,9 +52,10 @@ class WeightedLayer(PatternedLayer):
 
     @property
     def weight(self) -> Tensor:
-        """The weight that the layer applies, with zeros for the absent entries. It is built when it is read.
+        """The weight that the layer applies, in the dense layer's shape, with zeros for the absent entries.
 
-        Gradients flow through it. Writes reach the kept entries, and raise if they would be lost.
+        It is built when it is read, and gradients flow through it. Writes reach the kept entries, and raise
+        if they would be lost.
         """
         if torch.compiler.is_compiling() or is_transformed() or is_tracing():
             return self._applied_weight()

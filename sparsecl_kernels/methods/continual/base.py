@@ -35,6 +35,10 @@ class Continual(nn.Module):
 
     A method overrides what it needs of `prepare`, `outputs`, `loss`, `step` and `consolidate`, and puts what
     it learns beside the weights in `memory`.
+
+    >>> method = sk.methods.Continual(nn.Linear(20, 16), head=nn.Linear(16, 4))
+    >>> method.learn([(torch.randn(32, 20), torch.randint(4, (32,)))])
+    0
     """
 
     def __init__(

@@ -188,7 +188,14 @@ def _after_loading(method: Anchored, incompatible_keys: Any) -> None:
 
 
 class EWC(Anchored):
-    """Importance is the mean square of each example's own gradient of the loss: the empirical Fisher."""
+    """Importance is the mean square of each example's own gradient of the loss: the empirical Fisher.
+
+    The options are `strength`, `decay`, `anchors` and `criterion`, as for `SI` and `MAS`.
+
+    >>> method = sk.methods.EWC(nn.Linear(20, 4), strength=100)
+    >>> method.learn([(torch.randn(32, 20), torch.randint(4, (32,)))])
+    0
+    """
 
     def __init__(self, model: nn.Module, head: nn.Module | None = None, **options: Any) -> None:
         super().__init__(model, head, measure="ewc", **options)

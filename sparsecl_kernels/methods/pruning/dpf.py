@@ -22,6 +22,11 @@ class DPF:
 
     It swaps the model's layers for masked ones, whose gradients are not masked. Call `update(step)` after
     each step of the optimiser, and `finish()` at the end. The density is reached after `steps` steps.
+
+    >>> dpf = sk.methods.DPF(nn.Sequential(nn.Linear(10, 10)), density=0.2, steps=100)
+    >>> dpf.update(100)
+    >>> dpf.finish()[0].density
+    0.2
     """
 
     def __init__(

@@ -32,6 +32,10 @@ def snip_(
     """Keeps the weights with the largest `|weight * gradient|` in the model, on sparse layers, in place.
 
     `loss` is a scalar that the model computed, or a generator of them, whose signed gradients are summed.
+
+    >>> model = nn.Sequential(nn.Linear(10, 10))
+    >>> sk.methods.snip_(model, 0.2, model(torch.randn(8, 10)).square().mean())[0].density
+    0.2
     """
     density, layers = checked_density(density), prunable_layers(model, filter_fn)
     for name, layer in layers.items():

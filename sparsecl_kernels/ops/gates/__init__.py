@@ -30,6 +30,9 @@ def hard_concrete(
     In training a gate is `sigmoid((log_alpha + logistic noise) / temperature)`, stretched to `limits` and
     clipped. At test time it has neither noise nor temperature. The noise follows `torch.manual_seed`; an
     explicit `seed` gives the same noise on every device.
+
+    >>> sk.functional.hard_concrete(torch.tensor([-5.0, 5.0]), training=False)
+    tensor([0., 1.])
     """
     check_floating("log_alpha", log_alpha)
     temperature, limits = checked_positive("temperature", temperature), _checked_limits(limits)

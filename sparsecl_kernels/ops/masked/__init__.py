@@ -20,6 +20,10 @@ def masked_linear(
 
     `x` is `(..., in)`, `weight` and `mask` are `(out, in)`, and the result is `(..., out)`. With
     `straight_through`, the weight's gradient is left unmasked.
+
+    >>> mask = sk.BitMask.from_bool(torch.tensor([[True, False]]))
+    >>> sk.functional.masked_linear(torch.ones(2), torch.tensor([[3.0, 5.0]]), mask)
+    tensor([3.])
     """
     x, weight, bias = operands(x, weight, bias)
     if weight.dim() != 2:

@@ -21,6 +21,9 @@ def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, 
     Entries rank by `x * boost`, where `boost` broadcasts to `x`, and keep their own values. NaN ranks
     highest, and the lowest index wins a tie. With `relu`, negative winners become 0. Backward keeps one bit
     an element.
+
+    >>> sk.functional.k_winners(torch.tensor([1.0, 4.0, 2.0, 3.0]), 2)
+    tensor([0., 4., 0., 3.])
     """
     check_floating("x", x)
     dim = _checked_dim(x, dim)
@@ -47,6 +50,9 @@ def topk_mask(
     """A mask, in the shape of `scores`, of its `k` largest elements or, with `magnitude`, absolute values.
 
     A list of tensors gives a list of masks with `k` bits set in all; earlier tensors win ties.
+
+    >>> sk.functional.topk_mask(torch.tensor([1.0, -4.0, 2.0]), 1, magnitude=True).to_bool()
+    tensor([False,  True, False])
     """
     several = isinstance(scores, list | tuple)
     tensors: list[Any] = list(scores) if several else [scores]
