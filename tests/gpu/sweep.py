@@ -167,6 +167,7 @@ def call_temporal_memory(dtype):
             temporal_memory.predictive_cells(memory._segments(), memory.rules)
 
 
+@mock.patch.object(regrowth, "reference", mock.Mock())  # it reads values
 def call_regrowth(dtype):
     for (rows, columns), batch in product(LAYERS, [1, 1001]):
         wide, narrow = index_dtypes(nnz := rows * columns // 50, columns)
