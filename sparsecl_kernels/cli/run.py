@@ -17,13 +17,18 @@ if TYPE_CHECKING:
 Scenario = Annotated[
     str | None,
     Option(
-        help="mnist, fashion-mnist or cifar100, alone or after permuted-, split- or rotated-; or permuted, "
-        "split or rotated over your own --data; or omniglot, omniglot-84 or sequences. "
+        help="mnist, fashion-mnist or cifar100, alone or after permuted-, split- or rotated-; or whole, "
+        "permuted, split or rotated over your own --data; or omniglot, omniglot-84 or sequences. "
         "Each method has a default."
     ),
 ]
 Tasks = Annotated[int | None, Option(min=1, help="How many tasks; each scenario has a default.")]
-Data = Annotated[Path | None, Option(help="The data set's folder, or its parent. Without it: download once.")]
+Data = Annotated[
+    Path | None,
+    Option(
+        help="Your own .npz file or folders of images, or where a public data set lies. Without it: download."
+    ),
+]
 Seed = Annotated[int, Option(min=0)]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Assignments = Annotated[
@@ -69,6 +74,8 @@ def run(
         )
     with joined() as ranks:
         current = Run(request, out, resume, ranks)
+        for note in current.scenario.dataset.notes if ranks.leads else ():
+            print(note, file=sys.stderr)
         try:
             _pretrain(current)
             with _progress(current) as after_task:

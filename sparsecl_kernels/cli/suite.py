@@ -64,5 +64,6 @@ def suite(
             plot_suite(results, out / "suite.png")
             tables = *comparison(results), *details(results), *against_dense(results)
             notes = (f"{method} did not finish: {reason}" for method, reason in refusals.items())
-            console().print(hardware, *tables, *notes, sep="\n")
+            read = {note: None for each in results.values() for note in each["kernels"]["data_notes"]}
+            console().print(hardware, *read, *tables, *notes, sep="\n")
             print(f"Wrote {out / 'suite.json'}")  # the console would break a long path in two

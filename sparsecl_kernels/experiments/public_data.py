@@ -25,6 +25,10 @@ _CIFAR_ARCHIVE = "cifar-100-binary.tar.gz"
 _CIFAR_RECORD = 3074  # a coarse label, a fine one, and the pixels
 
 
+class NotFound(ValueError):
+    """--data does not hold the public data set that was asked for."""
+
+
 @dataclass(frozen=True)
 class Source(Generic[Found]):
     """`read(folder)` gives None if the files are not there. `checksums` are the MD5s of those at `url`."""
@@ -46,11 +50,11 @@ def _find(name: str, source: Source[Found], path: Path | None) -> Found:
     """From the folder that holds the files, or one above it; without `path`, from a download that is kept."""
     root = _download(name, source) if path is None else path
     if not root.is_dir():
-        raise ValueError(f"--data must be a folder with the files of {name}; {root} is not a folder")
+        raise NotFound(f"--data must be a folder with the files of {name}; {root} is not a folder")
     for folder in _candidates(root, name):
         if (found := source.read(folder)) is not None:
             return found
-    raise ValueError(
+    raise NotFound(
         f"found no {name} in {root} or its {name} folder: looked for {next(iter(source.checksums))}"
     )
 

@@ -63,6 +63,15 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(sparsecl, options, tm
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.parametrize(("method", "scenario"), [("edge-popup", "whole"), ("piggyback", "split")])
+def test_own_data_need_no_further_flag(sparsecl, tmp_path, method, scenario):
+    data = write_npz(tmp_path / "own.npz", *arrays())
+    outcome = sparsecl("run", method, "--data", data, "--out", tmp_path / "run", *SMALL[:3])
+    result = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert (result["scenario"], result["classes"], result["accuracy"] > 0.9) == (scenario, list("0123"), True)
+    assert "of 4 classes: 0, 1, 2, 3." in outcome.err
+
+
 def test_ranks_share_the_tasks_and_reach_the_result_of_one(sparsecl, options, tmp_path):
     sparsecl("run", "supsup", *options, "--out", "one")
     with socket.create_server(("127.0.0.1", 0)) as probe:

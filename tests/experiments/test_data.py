@@ -1,5 +1,7 @@
 import shutil
+import struct
 import tarfile
+import zlib
 
 import numpy as np
 import pytest
@@ -150,6 +152,125 @@ def test_image_folders_ignore_strays_and_keep_their_own_split(tmp_path):
     (tmp_path / "val" / "2" / "cut.png").write_bytes(b"\x89PNG")
     with pytest.raises(ValueError, match=r"cut\.png is not a readable image"):
         load_own(tmp_path)
+
+
+def write_each(folder, convert, names="0123", suffix=".png", **options):
+    """The toy images, a class after another, as `convert` makes them."""
+    for part, x, y in ("train", X[:16], Y[:16]), ("test", X_TEST[:8], Y_TEST[:8]):
+        for index, (pixels, label) in enumerate(zip(x, y, strict=True)):
+            (folder / part / names[label]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(convert(pixels)).save(
+                folder / part / names[label] / f"{index:02}{suffix}", **options
+            )
+    return folder
+
+
+def assert_holds(dataset, convert=lambda x: x, atol=0.0):
+    for examples, x, y in (dataset.train, X[:16], Y[:16]), (dataset.test, X_TEST[:8], Y_TEST[:8]):
+        examples = examples[examples.labels.argsort(stable=True)]
+        assert examples.labels.tolist() == sorted(y)
+        for channel in examples.images.unbind(1):
+            np.testing.assert_allclose(channel, convert(x[np.argsort(y, kind="stable")]), atol=atol)
+
+
+def drawn_in(ink):
+    return lambda x: np.dstack([np.full_like(x, ink)] * 3 + [x])
+
+
+@pytest.mark.parametrize(
+    ("saved", "read", "options"),
+    [
+        (lambda x: x.astype(np.uint16), lambda x: x, {}),
+        (lambda x: x.astype(np.int32), lambda x: x, {"suffix": ".tif"}),
+        (lambda x: x.astype(np.uint16) * 4 + 1, lambda x: (x * 4.0 + 1) * 255 / 1023, {}),
+        (lambda x: x.astype(np.uint16) * 16 + 5, lambda x: (x * 16.0 + 5) * 255 / 4095, {}),
+        (drawn_in(255), lambda x: x, {}),
+        (drawn_in(0), lambda x: 255 - x, {}),
+        (lambda x: x, lambda x: x, {"suffix": "", "format": "PNG"}),
+    ],
+    ids=["8 of 16 bits", "8 of 32", "10 bits", "12 bits", "white ink", "black ink", "no suffix"],
+)
+def test_images_keep_their_levels_however_they_were_saved(tmp_path, saved, read, options):
+    assert_holds(load_own(write_each(tmp_path, saved, **options)), read, atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", [".jfif", ".avif"])
+def test_pillow_says_what_is_an_image(tmp_path, suffix):
+    if suffix not in Image.registered_extensions():
+        pytest.skip("this Pillow cannot write it")
+    assert_holds(load_own(write_each(tmp_path, lambda x: x, suffix=suffix, quality=100)), atol=3)
+
+
+def test_no_drawing_vanishes_among_those_of_another_ink(tmp_path):
+    Image.fromarray(drawn_in(255)(X[0])).save(write_each(tmp_path, drawn_in(0)) / "train" / "0" / "00.png")
+    assert np.array_equal(load_own(tmp_path).train.images[:2, 0], [X[0], 255 - X[4]])
+
+
+def test_dark_16_bit_colour_is_refused(tmp_path):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in X[0])
+    parts = (b"IHDR", struct.pack(">IIBBxxx", 8, 8, 16, 2)), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")
+    file = write_each(tmp_path, lambda x: x) / "train" / "0" / "deep.png"
+    file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*each) for each in parts))
+    with pytest.raises(ValueError, match=r"deep\.png .* 16 bits a colour"):
+        load_own(tmp_path)
+
+
+def test_the_notes_name_the_classes_and_what_was_skipped(tmp_path):
+    write_each(tmp_path, lambda x: x, ["shot 2", "shot 9", "shot 10", "shot 11"])
+    (tmp_path / "test").rename(tmp_path / "eval")
+    write_images(tmp_path / "train" / "runs" / "snip-1", X[:1], Y[:1])
+    for stray in "train/runs/snip-1/run.json", "train/shot 9/notes.txt", "README":
+        (tmp_path / stray).write_text("{}")
+    assert_holds(dataset := load_own(tmp_path))
+    assert dataset.notes == (
+        f"{tmp_path} has 16 training and 8 test examples of 4 classes: shot 2, shot 9, shot 10, shot 11.",
+        "The test images are those in eval.",
+        "Skipped: README, train/runs, train/shot 9/notes.txt.",
+    )
+
+
+def test_tiny_imagenets_layout_loads(tmp_path):
+    names = [f"n0{number}" for number in range(4)]
+    write_each(tmp_path, lambda x: x, [f"{name}/images" for name in names])
+    (images := tmp_path / "val" / "images").mkdir(parents=True)
+    lines = []
+    for number, file in enumerate(sorted((tmp_path / "test").rglob("*.png"))):
+        lines.append(f"val_{number}.png\t{file.parts[-3]}\t0\t0\t7\t7\n")
+        file.rename(images / f"val_{number}.png")
+    (tmp_path / "val" / "val_annotations.txt").write_text("".join(reversed(lines)))
+    shutil.copytree(images, tmp_path / "test" / "images")
+    (tmp_path / "train" / "n00" / "n00_boxes.txt").write_text("00.png\t0\t0\t7\t7\n")
+    assert_holds(dataset := load_own(tmp_path))
+    assert dataset.classes == names
+
+
+@pytest.mark.parametrize("names", [[2, 9, 10, 11], ["2", "9", "10", "11"], [b"2", b"9", b"10", b"11"]])
+def test_numbered_classes_sort_as_numbers(tmp_path, names):
+    names = np.array(names)
+    dataset = load_own(write_npz(tmp_path / "mine.npz", X, names[Y], X_TEST, names[Y_TEST]))
+    assert_is_the_toy(dataset)
+    assert dataset.classes == ["2", "9", "10", "11"]
+
+
+def test_minus_one_is_a_class_only_beside_plus_one(tmp_path):
+    signs = np.array([-1, 1, 1, 1])
+    dataset = load_own(write_npz(tmp_path / "mine.npz", X, signs[Y], X_TEST, signs[Y_TEST]))
+    assert dataset.train.labels.tolist() == (Y > 0).tolist()
+    with pytest.raises(ValueError, match="label -1 may be a class, or may mark examples that have none"):
+        load_own(write_npz(tmp_path / "mine.npz", X, Y.astype(int) - 1, X_TEST, Y_TEST.astype(int) - 1))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e5, 0), (1, 1.7e9), (0, 1e6)])
+def test_one_large_column_does_not_hide_the_others(tmp_path, scale, offset):
+    table = np.random.default_rng(0).normal(size=(320, 5))
+    clean = (table - table[:240].mean(0)) / table[:240].std(0) * [scale > 0, 1, 1, 1, 1]
+    table[:, 0] = table[:, 0] * scale + offset
+    dataset = load_own(write_npz(tmp_path / "mine.npz", table[:240], Y, table[240:], Y_TEST))
+    np.testing.assert_allclose(dataset.test.images.flatten(1), clean[240:], atol=1e-4)
+    assert "standardised" in dataset.notes[-1]
 
 
 def scenario(kind, tasks, seed=0):

@@ -48,7 +48,7 @@ def test_a_mistake_is_one_line(command, option, cause):
 def test_a_path_is_printed_as_typed_and_a_damaged_run_is_named(command, tmp_path):
     out = tmp_path / f"{NAME} {'long ' * 30}run"
     options = *RUN, f"--data={NAME}", f"--out={out}", "--resume"
-    assert f"Wrote {out / 'result.json'}\n" in command(*options).out
+    assert f"Wrote {out / 'result.json'}\n" in command(*options[:-1]).out
     for name in "state-00001.safetensors", "tasks/00000.safetensors", "run.json":
         (out / name).write_bytes((out / name).read_bytes()[:-9])
         assert f"{out / name} is damaged" in command(*options).err

@@ -22,6 +22,7 @@ OMNIGLOT_SIDES = {"omniglot": 28, "omniglot-84": 84}
 SCENARIOS = (
     *SOURCES,
     *(f"{kind}-{name}" for kind in _KINDS for name in SOURCES),
+    "whole",
     *_KINDS,
     *OMNIGLOT_SIDES,
     "sequences",
@@ -143,6 +144,7 @@ class Scenario:
             return cls("incremental", dataset, tasks, seed, device)
         kind, _, source = ("", "", name) if name in SOURCES else name.partition("-")
         dataset = load_public(source, data) if source else load_own(data)
+        kind = "" if kind == "whole" else kind
         return cls(kind, dataset.for_validation() if validate else dataset, tasks, seed, device)
 
     def task(self, number: int) -> Task:
@@ -169,6 +171,12 @@ class Scenario:
             generator = torch.Generator().manual_seed(derived_seed(self.seed, number))
             return torch.randperm(height * width, generator=generator)
         return _rotation(height, width, _DEGREES * number) if self.kind == "rotated" else None
+
+
+def over_own_data(name: str) -> str:
+    """The scenario that makes the same kind of tasks from the user's data."""
+    kind = name.partition("-")[0]
+    return kind if kind in _KINDS else "whole"
 
 
 def _rotation(height: int, width: int, degrees: float) -> Tensor:

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from ...io.checkpoint import save
 from ...runtime.memory import process_peak_bytes
-from ..data.scenarios import Scenario, derived_seed
+from ..data.own_data import may_be_own
+from ..data.scenarios import Scenario, derived_seed, over_own_data
 from ..learners import learner_class
 from ..learners.bases.learner import WRONG_TASK, Tensors, parse_settings
+from ..public_data import NotFound
 from .folder import RunFolder
 from .metrics import History, tested_after
 from .ranks import Ranks
@@ -60,7 +62,13 @@ class Run:
             raise ValueError(f"--tasks must be 1 for {request.method}, which learns one; got {request.tasks}")
         usual_tasks = kind.default_tasks if name == kind.default_scenario else None
         tasks = 1 if kind.single_task else usual_tasks if request.tasks is None else request.tasks
-        self.scenario = Scenario.named(name, request.data, tasks, request.seed, self.device, request.validate)
+        options = request.data, tasks, request.seed, self.device, request.validate
+        try:
+            self.scenario = Scenario.named(name, *options)
+        except NotFound:
+            if request.scenario or kind.only_scenarios or not may_be_own(request.data):
+                raise
+            self.scenario = Scenario.named(name := over_own_data(name), *options)
         self._seed(_BUILDING, 0)
         self.learner = kind(self.scenario, settings)
         if ranks.count > 1 and not self.learner.independent:
@@ -176,6 +184,8 @@ class Run:
         circumstances = {
             "task_given": self.learner.task_given,
             "settings": self.settings,
+            "classes": self.scenario.dataset.classes,
+            "data_notes": list(self.scenario.dataset.notes),
             "threads": torch.get_num_threads(),
             "ranks": self.ranks.count,
         }
