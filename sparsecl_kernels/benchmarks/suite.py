@@ -52,7 +52,7 @@ def usual_methods(scenario: str | None, tasks: int | None, settings: Mapping[str
 
 
 def sides_of(method: str) -> tuple[str, ...]:
-    """A method that has no use for the kernels is its own twin, and runs once."""
+    """A method that has no use for the kernels is its own baseline, and runs once."""
     return SIDES[:1] if learner_class(method) is learner_class(method, plain=True) else SIDES
 
 

@@ -54,7 +54,7 @@ def run(
     assignments: Assignments = None,
     validate: Annotated[bool, Option("--validate", help="Test on held-out training data.")] = False,
     test_images: Annotated[int | None, Option(min=1, help="The most to test on, for each task.")] = None,
-    plain: Annotated[bool, Option("--plain", help="Run the method's twin in plain PyTorch.")] = False,
+    plain: Annotated[bool, Option("--plain", help="Run the method's baseline in plain PyTorch.")] = False,
 ) -> None:
     """Run one method on real data."""
     from ..experiments.run.metrics import setting_of

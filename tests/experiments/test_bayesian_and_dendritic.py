@@ -28,5 +28,5 @@ def test_each_learner_keeps_two_tasks_and_resumes(method, plain, tmp_path):
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
 
 
-def test_the_dendrites_twin_takes_the_same_steps():
+def test_the_dendrites_baseline_takes_the_same_steps():
     dendrites_race(DendriticRecipe(hidden=(60, 40), batch=16), 3, False, torch.device("cpu")).verify()

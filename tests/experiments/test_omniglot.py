@@ -159,7 +159,7 @@ def test_a_kill_loses_no_stage_of_pretraining_and_no_class(method, route, unpack
 
 @pytest.mark.parametrize("method", ["oml", "anml"])
 @pytest.mark.parametrize("route", ["second-order", "first-order"])
-def test_the_twin_takes_the_same_meta_gradient(method, route, unpacked):
+def test_the_baseline_takes_the_same_meta_gradient(method, route, unpacked):
     scenario, grads = scenario_in(unpacked), []
     sizes = {"channels": (4, 8), "classes": 2, "shots": 2, "queries": 2, "winners": False}
     for plain in False, True:

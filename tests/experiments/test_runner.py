@@ -70,7 +70,7 @@ def test_a_method_learns_and_resumes_as_if_unbroken(name, data, tmp_path, monkey
     ("name", "changes"),
     [("GNu", {"mode": "one-shot"}), ("edge-popup", {}), ("piggyback", {}), ("selfless", {}), ("clnp", {})],
 )
-def test_the_plain_twins_learn_too(name, changes, data, tmp_path):
+def test_the_plain_baselines_learn_too(name, changes, data, tmp_path):
     result = Run(request_for(name, data, plain=True, **changes), tmp_path).finish()
     assert min(result["accuracy_when_learned"]) > 0.9
 

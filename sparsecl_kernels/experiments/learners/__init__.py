@@ -33,7 +33,7 @@ METHODS = (
 
 
 def learner_class(method: str, plain: bool = False) -> type[Learner]:
-    """The method on the kernels or, with `plain`, its twin in plain PyTorch."""
+    """The method on the kernels or, with `plain`, its baseline in plain PyTorch."""
     check_choice("the method", method, METHODS)
     module: Any = import_module(f".{method.replace('-', '_')}", __name__)
     return module.PLAIN if plain else module.ON_KERNELS

@@ -38,7 +38,7 @@ class Settings:
 
 
 class _Protocol(Learner):
-    """What the method and its twin share."""
+    """What the method and its baseline share."""
 
     Settings = Settings
     default_scenario = "permuted-mnist"

@@ -1,13 +1,13 @@
 """A run's folder: its settings, a checkpoint a task, and its results."""
 
-import fcntl
 import json
 import os
 import shutil
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ...io.file_format import DRAFTS, Checkpoint, read, write
 from ..learners.bases.learner import Tensors
@@ -60,16 +60,13 @@ class RunFolder:
             shutil.rmtree(draft)
 
     def _claim(self) -> None:
-        """Until this object or its process ends, however it ends."""
+        """Until this object or its process ends, however it ends. Runs in one process share the lock."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self.path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        weakref.finalize(self, os.close, lock)
+        self._lock = FileLock(self.path.resolve() / ".lock", thread_local=False, is_singleton=True)
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+            self._lock.acquire(blocking=False)
+        except Timeout:
             raise ValueError(f"another run is writing to {self.path}; pass another --out") from None
-        except OSError:
-            pass  # some network file systems have no locks
 
     def commit(self, number: int, record: Tensors, state: Tensors) -> None:
         if state:

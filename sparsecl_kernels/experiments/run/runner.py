@@ -30,7 +30,7 @@ _BUILDING, _LEARNING, _TESTING, _PRETRAINING = range(4)  # what a seed is for
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `sparsecl run`. `plain` asks for the method's twin in plain PyTorch."""
+    """The options of `sparsecl run`. `plain` asks for the method's baseline in plain PyTorch."""
 
     method: str
     scenario: str | None = None

@@ -1,13 +1,13 @@
 """What the runner asks of a method."""
 
 import dataclasses
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -32,7 +32,7 @@ class Learner(ABC):
     default_scenario: ClassVar[str]
     # On that scenario, if not its own usual number.
     default_tasks: ClassVar[int | None] = None
-    # Settings under which the plain PyTorch twin does the same thing.
+    # Settings under which the plain PyTorch baseline does the same thing.
     comparable_settings: ClassVar[Mapping[str, str]] = {}
 
     # Whether `learn` leaves the learner as it was and ignores earlier tasks, so that ranks can share them.
@@ -106,25 +106,26 @@ def one_of(*choices: str) -> Any:
     return dataclasses.field(default=choices[0], metadata={"choices": choices})
 
 
-def _parsed(field: dataclasses.Field[Any], text: str) -> Any:
+def _type_of(field: dataclasses.Field[Any]) -> Any:
     default: Any = field.default
-    if isinstance(default, str | bool):
-        choices = field.metadata.get("choices", (False, True))
-        for choice in choices:
-            if str(choice).lower() == text.lower():
-                return choice
-        raise ValueError(f"{field.name} must be one of {', '.join(map(str, choices))}; got {text!r}")
-    several = isinstance(default, tuple)
-    read = float if isinstance(default[0] if several and default else default, float) else int
+    if choices := field.metadata.get("choices"):
+        by_lower_case = {each.lower(): each for each in choices}
+        return Annotated[
+            Literal[choices], BeforeValidator(lambda text: by_lower_case.get(text.lower(), text))
+        ]
+    if isinstance(default, bool):
+        return bool
+    if isinstance(default, tuple):
+        each: Any = PositiveFloat if default and isinstance(default[0], float) else PositiveInt
+        return Annotated[tuple[each, ...], BeforeValidator(lambda text: text.split(","))]
+    return Annotated[type(default), Field(gt=0) if default else Field(ge=0)]
+
+
+def _parsed(field: dataclasses.Field[Any], text: str) -> Any:
     try:
-        numbers = [read(part) for part in (text.split(",") if several else [text])]
-    except ValueError:
-        numbers = [math.nan]
-    if not all(0 < number < math.inf or number == default == 0 for number in numbers):
-        kinds = "numbers" if read is float else "integers"
-        wanted = f"positive {kinds} with commas between" if several else f"a positive {read.__name__}"
-        raise ValueError(f"{field.name} must be {wanted}; got {text!r}")
-    return tuple(numbers) if several else numbers[0]
+        return TypeAdapter(_type_of(field), config={"allow_inf_nan": False}).validate_python(text)
+    except ValidationError as error:
+        raise ValueError(f"--set {field.name}={text}: {error.errors()[0]['msg']}") from None
 
 
 def perceptron(widths: Sequence[int], layer: Any = nn.Linear) -> nn.Sequential:

@@ -153,7 +153,7 @@ class Pruner(Learner):
 
 
 def densified(model: Any) -> nn.Sequential:
-    """Takes a flat model, ours or a twin's."""
+    """Takes a flat model, ours or a baseline's."""
     return nn.Sequential(*(each.to_dense() if hasattr(each, "to_dense") else each for each in model))
 
 

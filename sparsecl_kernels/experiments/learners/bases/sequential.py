@@ -128,7 +128,7 @@ class SequentialLearner(Learner):
 
 
 class InPlainTorch(SequentialLearner):
-    """A twin's first base, for a method whose reference route is just what a careful user would write."""
+    """A baseline's first base, for a method whose reference route is just what a careful user would write."""
 
     def learn(self, task: Task) -> Tensors:
         with use_backend("reference"):
