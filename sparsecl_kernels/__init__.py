@@ -2,7 +2,7 @@
 
 from . import functional, methods, nn
 from .compress import densify_, fuse, quantize_, sparsify_
-from .formats import BitMask, MaskStack, Pattern, Winners
+from .formats import BitMask, MaskStack, Pattern, RaggedWinners, Winners
 from .io import load, save
 from .nn.bayesian import with_divergence
 from .nn.l0 import l0_penalty
@@ -13,6 +13,7 @@ __all__ = [
     "BitMask",
     "MaskStack",
     "Pattern",
+    "RaggedWinners",
     "Winners",
     "densify_",
     "functional",

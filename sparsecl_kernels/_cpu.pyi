@@ -348,6 +348,20 @@ class Kernels:
         self, x: Buffer, bits: Buffer, outer: int, n: int, inner: int, out: Buffer, /
     ) -> None: ...
     lanes: int
+    def list_marked(
+        self, marks: Buffer, starts: Buffer, rows: int, columns: int, positions: Buffer, /
+    ) -> None: ...
+    def mark_passing(
+        self,
+        scores: Buffer,
+        thresholds: Buffer,
+        rows: int,
+        columns: int,
+        magnitude: bool,
+        marks: Buffer,
+        starts: Buffer,
+        /,
+    ) -> int: ...
     def masked_sums(self, weight: Buffer, grad: Buffer, stack: Buffer, out: Buffer, /) -> None: ...
     def matrix_features(self) -> set[str]: ...
     def multitask_product(
@@ -525,6 +539,7 @@ class Kernels:
         /,
     ) -> float: ...
     def transpose_each(self, stack: Buffer, height: int, width: int, out: Buffer, /) -> None: ...
+    def transpose_matrix(self, matrix: Buffer, rows: int, columns: int, out: Buffer, /) -> None: ...
     def wide_gradients(
         self,
         values: Buffer,
@@ -607,26 +622,28 @@ class Kernels:
         self,
         a: Buffer,
         indices: Buffer,
+        lengths: Buffer,
         weight: Buffer,
         batch: int,
-        k: int,
         units: int,
         features: int,
+        transposed: bool,
         out: Buffer,
         /,
     ) -> None: ...
     def winners_of_dense(
-        self, dense: Buffer, indices: Buffer, batch: int, k: int, units: int, out: Buffer, /
+        self, dense: Buffer, indices: Buffer, lengths: Buffer, batch: int, units: int, out: Buffer, /
     ) -> None: ...
     def winners_outer(
         self,
         values: Buffer,
         indices: Buffer,
+        lengths: Buffer,
         a: Buffer,
         batch: int,
-        k: int,
         units: int,
         features: int,
+        transposed: bool,
         out: Buffer,
         /,
     ) -> None: ...
@@ -634,15 +651,16 @@ class Kernels:
         self,
         values: Buffer,
         indices: Buffer,
+        lengths: Buffer,
         weight: Buffer,
         bias: Buffer,
         batch: int,
-        k: int,
         units: int,
         features: int,
+        transposed: bool,
         out: Buffer,
         /,
     ) -> None: ...
     def winners_to_dense(
-        self, values: Buffer, indices: Buffer, batch: int, k: int, units: int, out: Buffer, /
+        self, values: Buffer, indices: Buffer, lengths: Buffer, batch: int, units: int, out: Buffer, /
     ) -> None: ...

@@ -10,9 +10,10 @@ from .ops.selection import k_winners, select_winners, topk_mask
 from .ops.sparse import sparse_linear
 from .ops.supermask import masked_sums, stacked_linear, supermask, supermask_linear, superpose
 from .ops.wide import wide_linear
-from .ops.winners import topk_linear, winners_linear
+from .ops.winners import batch_topk_linear, threshold_linear, threshold_winners, topk_linear, winners_linear
 
 __all__ = [
+    "batch_topk_linear",
     "expected_l0",
     "gaussian_sample",
     "hard_concrete",
@@ -29,6 +30,8 @@ __all__ = [
     "supermask",
     "supermask_linear",
     "superpose",
+    "threshold_linear",
+    "threshold_winners",
     "topk_gradient",
     "topk_linear",
     "topk_mask",

@@ -5,40 +5,60 @@
 namespace sparsecl::winners {
 namespace {
 
-void winners_to_dense(Buffer values, Buffer indices, i64 batch, i64 k, i64 units, Buffer out) {
+void winners_to_dense(Buffer values, Buffer indices, Buffer lengths, i64 batch, i64 units, Buffer out) {
+  const Samples samples(indices, lengths, batch, units);
   with_float_type(values, [&](auto element) {
     using T = decltype(element);
-    const Bags<T> bags = sample_bags<T>(values, indices, batch, k, units);
+    const Bags<T> bags = samples.bags(values.as<const T>(indices.size));
     T* dense = out.as<T>(batch * units);
-    parallel_for(batch, sparse::kEntriesPerThread / (k + units / kLanes + 1), [&](i64 begin, i64 end) {
-      constexpr bool kRounds = !std::is_same_v<T, float>;
-      const Scratch<float> wide(kRounds ? units : 0);
-      for (i64 sample = begin; sample < end; sample++) {
-        float* row = kRounds ? wide.data() : (float*)dense + sample * units;
-        std::fill_n(row, units, 0.f);
-        add_winners(bags, sample, 1, row);
-        if (kRounds) round_row(row, units, dense + sample * units);
-      }
+    parallel_for(batch, sparse::kEntriesPerThread / (bags.size + units / kLanes + 1),
+                 [&](i64 begin, i64 end) {
+                   constexpr bool kRounds = !std::is_same_v<T, float>;
+                   const Scratch<float> wide(kRounds ? units : 0);
+                   for (i64 sample = begin; sample < end; sample++) {
+                     float* row = kRounds ? wide.data() : (float*)dense + sample * units;
+                     std::fill_n(row, units, 0.f);
+                     add_winners(bags, sample, 1, row);
+                     if (kRounds) round_row(row, units, dense + sample * units);
+                   }
+                 });
+  });
+}
+
+void winners_of_dense(Buffer dense, Buffer indices, Buffer lengths, i64 batch, i64 units, Buffer out) {
+  const Samples samples(indices, lengths, batch, units);
+  with_float_type(dense, [&](auto element) {
+    using T = decltype(element);
+    const T* rows = dense.as<const T>(batch * units);
+    const Bags<T> bags = samples.bags<T>();
+    T* values = out.as<T>(indices.size);
+    parallel_for(batch, sparse::kEntriesPerThread / (bags.size + 1), [=](i64 begin, i64 end) {
+      for (i64 sample = begin; sample < end; sample++)
+        for (i64 i = bags.start(sample), stop = bags.start(sample + 1); i < stop; i++)
+          values[i] = rows[sample * units + bags.rows[i]];
     });
   });
 }
 
-void winners_of_dense(Buffer dense, Buffer indices, i64 batch, i64 k, i64 units, Buffer out) {
-  with_float_type(dense, [&](auto element) {
+// torch's own copy of a large transposed matrix takes ten times as long.
+void transpose_matrix(Buffer matrix, i64 rows, i64 columns, Buffer out) {
+  constexpr i64 kBlock = 256;
+  with_float_type(matrix, [&](auto element) {
     using T = decltype(element);
-    const T* rows = dense.as<const T>(batch * units);
-    const i64* unit = checked_indices(indices, batch * k, units);
-    T* values = out.as<T>(batch * k);
-    parallel_for(batch, sparse::kEntriesPerThread / (k + 1), [=](i64 begin, i64 end) {
-      for (i64 sample = begin; sample < end; sample++)
-        for (i64 i = sample * k; i < (sample + 1) * k; i++) values[i] = rows[sample * units + unit[i]];
-    });
+    const T* from = matrix.as<const T>(rows * columns);
+    T* to = out.as<T>(rows * columns);
+    parallel_for(
+        ceil_div(columns, kBlock), kProductsPerThread / (kBlock * rows + 1), [=](i64 begin, i64 end) {
+          for (i64 c = begin * kBlock; c < std::min(end * kBlock, columns); c += kBlock)
+            transpose_block(from + c, columns, rows, std::min(kBlock, columns - c), to + c * rows, rows);
+        });
   });
 }
 
 const Exported exported[] = {
     {"winners_to_dense", winners_to_dense},
     {"winners_of_dense", winners_of_dense},
+    {"transpose_matrix", transpose_matrix},
 };
 
 }  // namespace

@@ -1,8 +1,7 @@
 // Each sample's dot products with the weight rows of its winners.
+#include "bags.h"
 #include "exported.h"
-#include "indices.h"
 #include "sparse/panel.h"
-#include "table.h"
 
 namespace sparsecl::winners {
 namespace {
@@ -29,15 +28,18 @@ Floats dot_rows(const T* sample, const Table<T>& table, const i64* rows, i64 cou
   return sparse::sum_each(sums);
 }
 
+// Threads take equal shares of the entries, so they share a long row too.
 template <class T>
-void dots_by_rows(const Table<T>& samples, const Table<T>& table, const i64* indices, i64 k, T* out) {
-  const i64 groups = ceil_div(k, kLanes), work = std::min<i64>(k, kLanes) * (table.columns + kLanes);
-  parallel_for(samples.rows * groups, kProductsPerThread / std::max<i64>(work, 1), [&](i64 begin, i64 end) {
-    for (i64 group = begin; group < end; group++) {
-      const i64 sample = group / groups, first = group % groups * kLanes, at = sample * k + first;
-      const i64 count = std::min<i64>(k - first, kLanes);
-      store(out + at, dot_rows(samples.row(sample), table, indices + at, count), count);
-    }
+void dots_by_rows(const Table<T>& samples, const Table<T>& table, const Bags<T>& bags, T* out) {
+  const i64 entries = bags.entries(), work = kLanes * (table.columns + kLanes);
+  parallel_for(ceil_div(entries, kLanes), kProductsPerThread / work, [&](i64 begin, i64 end) {
+    const i64 stop = std::min(end * kLanes, entries);
+    for (i64 at = begin * kLanes, sample = bags.owner(at); at < stop; sample++)
+      for (const i64 last = std::min(bags.start(sample + 1), stop); at < last;) {
+        const i64 count = std::min<i64>(last - at, kLanes);
+        store(out + at, dot_rows(samples.row(sample), table, bags.rows + at, count), count);
+        at += count;
+      }
   });
 }
 
@@ -59,9 +61,12 @@ SPARSECL_INLINE void add_strip(const Floats (&x)[kStripVectors], const float* st
 
 // Each thread takes some strips, and keeps its own totals.
 template <class T>
-void dots_by_strips(const Table<T>& samples, const Table<T>& table, const i64* indices, i64 k, T* out) {
+void dots_by_strips(const Table<T>& samples, const Table<T>& table, const Bags<T>& bags, T* out) {
   const i64 strips = ceil_div(table.columns, kStripColumns), parts = part_count(strips, 1);
-  const i64 padded = round_up(k, kLanes), room = samples.rows * padded;
+  // Each sample's totals have room for whole vectors.
+  const i64 padding = bags.starts ? kLanes : round_up(bags.size, kLanes) - bags.size;
+  const auto place = [&](i64 sample) { return bags.start(sample) + sample * padding; };
+  const i64 room = place(samples.rows);
   const Scratch<float> totals(parts * room);
   parallel_parts(parts, [&](i64 part) {
     const Scratch<float> strip(table.rows * kStripColumns);
@@ -74,38 +79,45 @@ void dots_by_strips(const Table<T>& samples, const Table<T>& table, const i64* i
         Floats x[kStripVectors];
         for (int v = 0; v < kStripVectors; v++)
           x[v] = load(samples.row(sample) + first + v * kLanes, left - v * kLanes);
-        add_strip(x, strip.data(), indices + sample * k, k, own + sample * padded);
+        const i64 at = bags.start(sample);
+        add_strip(x, strip.data(), bags.rows + at, bags.start(sample + 1) - at, own + place(sample));
       }
     }
   });
-  parallel_for(samples.rows, kProductsPerThread / (parts * padded), [&](i64 begin, i64 end) {
+  parallel_for(samples.rows, kProductsPerThread / (parts * room / samples.rows), [&](i64 begin, i64 end) {
     for (i64 sample = begin; sample < end; sample++)
-      for (i64 first = 0; first < k; first += kLanes) {
+      for (i64 at = bags.start(sample), last = bags.start(sample + 1); at < last; at += kLanes) {
         Floats sum = {};
-        for (i64 part = 0; part < parts; part++) sum += load(&totals[part * room + sample * padded + first]);
-        store(out + sample * k + first, sum, k - first);
+        for (i64 part = 0; part < parts; part++) sum += load(&totals[part * room + at + sample * padding]);
+        store(out + at, sum, last - at);
       }
   });
 }
 
 // A whole strip must stay in the second-level cache.
 template <class T>
-bool strips_pay(const Table<T>& table, i64 batch, i64 k) {
+bool strips_pay(const Table<T>& table, const Bags<T>& bags) {
   constexpr double kSummingLanes = .7;  // cycles for an entry in each strip
   const double strips = ceil_div(table.columns, kStripColumns);
   return table.rows * kStripRowBytes <= 1 << 20 &&
-         table.strips_pay(batch * k, 1, kSummingLanes * batch * round_up(k, kLanes) * strips);
+         table.strips_pay(bags.entries(), 1,
+                          kSummingLanes * bags.count * round_up(bags.size, kLanes) * strips);
 }
 
-void winners_dots(Buffer a, Buffer indices, Buffer weight, i64 batch, i64 k, i64 units, i64 features,
-                  Buffer out) {
+// With `transposed`, `weight` is `(features, units)`.
+void winners_dots(Buffer a, Buffer indices, Buffer lengths, Buffer weight, i64 batch, i64 units, i64 features,
+                  bool transposed, Buffer out) {
   if (!out.size) return;
+  const Samples winners(indices, lengths, batch, units);
   with_float_type(a, [&](auto element) {
     using T = decltype(element);
     const Table<T> samples{a.as<const T>(batch * features), batch, features};
-    const Table<T> table{weight.as<const T>(units * features), units, features};
-    const auto dots = strips_pay(table, batch, k) ? dots_by_strips<T> : dots_by_rows<T>;
-    dots(samples, table, checked_indices(indices, batch * k, units), k, out.as<T>(batch * k));
+    const Table<T> whole{weight.as<const T>(units * features), units, features, transposed};
+    T* dots = out.as<T>(indices.size);
+    with_rows_in_reach(winners.bags<T>(), whole, [&](const Bags<T>& bags, const Table<T>& table) {
+      const bool by_strips = table.is_transposed || strips_pay(table, bags);
+      (by_strips ? dots_by_strips<T> : dots_by_rows<T>)(samples, table, bags, dots);
+    });
   });
 }
 

@@ -52,6 +52,11 @@ template <class T>
 void sum_bags(const Bags<T>& bags, const Table<T>& table, const T* bias, T* out) {
   constexpr i64 kBagsTogether = 64;  // few enough that their sums are written while their pages are fresh
   if (const i64 rows = tile_rows(bags, table)) return sum_by_tiles(bags, table, rows, bias, out);
+  if (table.is_transposed) {  // and too large for tiles
+    const Scratch<T> rows(table.rows * table.columns);
+    transpose_block(table.data, table.rows, table.columns, table.rows, rows.data(), table.columns);
+    return sum_bags(bags, Table<T>{rows.data(), table.rows, table.columns}, bias, out);
+  }
 
   const i64 vectors = ceil_div(table.columns, kLanes);
   const i64 parts = part_count((bags.entries() + bags.count) * vectors * kLanes, kProductsPerThread);
@@ -78,13 +83,18 @@ void sum_bags(const Bags<T>& bags, const Table<T>& table, const T* bias, T* out)
   });
 }
 
-void winners_product(Buffer values, Buffer indices, Buffer weight, Buffer bias, i64 batch, i64 k, i64 units,
-                     i64 features, Buffer out) {
+// With `transposed`, `weight` is `(features, units)`.
+void winners_product(Buffer values, Buffer indices, Buffer lengths, Buffer weight, Buffer bias, i64 batch,
+                     i64 units, i64 features, bool transposed, Buffer out) {
+  const Samples samples(indices, lengths, batch, units);
   with_float_type(values, [&](auto element) {
     using T = decltype(element);
-    const Bags<T> bags = sample_bags<T>(values, indices, batch, k, units);
-    const Table<T> table{weight.as<const T>(units * features), units, features};
-    sum_bags(bags, table, bias.as_optional<const T>(features), out.as<T>(batch * features));
+    const Table<T> whole{weight.as<const T>(units * features), units, features, transposed};
+    const T* shifts = bias.as_optional<const T>(features);
+    T* sums = out.as<T>(batch * features);
+    with_rows_in_reach(
+        samples.bags(values.as<const T>(indices.size)), whole,
+        [&](const Bags<T>& bags, const Table<T>& table) { sum_bags(bags, table, shifts, sums); });
   });
 }
 
@@ -94,25 +104,26 @@ class UnitBags {
  public:
   UnitBags(const Bags<T>& by_sample, i64 units)
       : units_(units), starts_(units + 1), samples_(by_sample.entries()), factors_(by_sample.entries()) {
-    const i64 batch = by_sample.count, k = by_sample.size, *unit = by_sample.rows;
+    const i64 batch = by_sample.count, *unit = by_sample.rows;
     const i64 parts =
-        std::min(part_count(batch * k, std::max(sparse::kEntriesPerThread, units)), batch + !batch);
+        std::min(part_count(by_sample.entries(), std::max(sparse::kEntriesPerThread, units)), batch + !batch);
     const Scratch<i64> cursors(parts * units);  // each thread's counts at first
     parallel_parts(parts, [&](i64 part) {
-      const sparse::Range own = sparse::share(batch, part, parts);
+      const sparse::Range own = by_sample.share(part, parts);
       i64* counts = cursors.data() + part * units;
       std::fill_n(counts, units, 0);
-      for (i64 entry = own.begin * k, end = own.end * k; entry < end; entry++) counts[unit[entry]]++;
+      for (i64 entry = by_sample.start(own.begin), end = by_sample.start(own.end); entry < end; entry++)
+        counts[unit[entry]]++;
     });
     starts_[0] = 0;
     for (i64 u = 0, next = 0; u < units; starts_[++u] = next)
       for (i64 part = 0; part < parts; part++) next += std::exchange(cursors[part * units + u], next);
     parallel_parts(parts, [&](i64 part) {
-      const sparse::Range own = sparse::share(batch, part, parts);
+      const sparse::Range own = by_sample.share(part, parts);
       i64 *cursor = cursors.data() + part * units, *samples = samples_.data();
       T* factors = factors_.data();
       for (i64 sample = own.begin; sample < own.end; sample++)
-        for (i64 entry = sample * k, end = entry + k; entry < end; entry++) {
+        for (i64 entry = by_sample.start(sample), end = by_sample.start(sample + 1); entry < end; entry++) {
           const i64 place = cursor[unit[entry]]++;
           samples[place] = sample, factors[place] = by_sample.factors[entry];
         }
@@ -127,14 +138,46 @@ class UnitBags {
   const Scratch<T> factors_;
 };
 
-void winners_outer(Buffer values, Buffer indices, Buffer a, i64 batch, i64 k, i64 units, i64 features,
-                   Buffer out) {
+// `sum_bags` into an output of `(columns, bags)`. A thread takes a strip, which is whole rows of that.
+template <class T>
+void sum_bags_transposed(const Bags<T>& bags, const Table<T>& table, T* out) {
+  constexpr i64 kBlock = 64;  // bags whose sums are turned while they are in the first-level cache
+  const i64 work = (bags.entries() + bags.count + 1) * kStripColumns;
+  parallel_for(ceil_div(table.columns, kStripColumns), kProductsPerThread / work, [&](i64 begin, i64 end) {
+    const Scratch<float> strip(table.rows * kStripColumns), block(kBlock * kStripColumns);
+    for (i64 c = begin * kStripColumns; c < end * kStripColumns; c += kStripColumns) {
+      table.pack_strip(0, table.rows, c, strip.data());
+      for (i64 first = 0; first < bags.count; first += kBlock) {
+        const i64 count = std::min(kBlock, bags.count - first);
+        for (i64 bag = 0; bag < count; bag++) {
+          Floats sums[kStripVectors] = {};
+          for (i64 e = bags.start(first + bag), stop = bags.start(first + bag + 1); e < stop; e++)
+            for (int v = 0; v < kStripVectors; v++)
+              sums[v] += to_float(bags.factors[e]) * load(&strip[bags.rows[e] * kStripColumns + v * kLanes]);
+          for (int v = 0; v < kStripVectors; v++) store(&block[bag * kStripColumns + v * kLanes], sums[v]);
+        }
+        transpose_block(block.data(), kStripColumns, count, std::min(kStripColumns, table.columns - c),
+                        out + c * bags.count + first, bags.count);
+      }
+    }
+  });
+}
+
+// With `transposed`, `out` is `(features, units)`.
+void winners_outer(Buffer values, Buffer indices, Buffer lengths, Buffer a, i64 batch, i64 units,
+                   i64 features, bool transposed, Buffer out) {
+  const Samples samples(indices, lengths, batch, units);
   with_float_type(values, [&](auto element) {
     using T = decltype(element);
-    const Bags<T> bags = sample_bags<T>(values, indices, batch, k, units);
+    const Bags<T> bags = samples.bags(values.as<const T>(indices.size));
     const Table<T> table{a.as<const T>(batch * features), batch, features};
     T* sums = out.as<T>(units * features);
-    if (features != 1) return sum_bags<T>(UnitBags<T>(bags, units).bags(), table, nullptr, sums);
+    if (!features) return;
+    if (features > 1) {
+      const UnitBags<T> by_unit(bags, units);
+      return transposed ? sum_bags_transposed(by_unit.bags(), table, sums)
+                        : sum_bags<T>(by_unit.bags(), table, nullptr, sums);
+    }
     // A bias's gradient would not repay the sort.
     const Scratch<float> row(units);
     std::fill_n(row.data(), units, 0.f);

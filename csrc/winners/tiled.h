@@ -13,13 +13,15 @@ namespace sparsecl::winners {
 constexpr i64 kFewestInGroup = 16, kMostInGroup = 128, kBandBags = 1024;
 constexpr i64 kTallestTable = 1 << 23;  // so that a row's tile is found without a division
 
+inline bool tiles_can_hold(i64 entries, i64 rows) { return entries <= UINT32_MAX && rows <= kTallestTable; }
+
 // The height of a tile, or 0 where tiles do not pay.
 template <class T>
 i64 tile_rows(const Bags<T>& bags, const Table<T>& table) {
   constexpr i64 kTallest = (512 << 10) / kStripRowBytes, kEntriesPerVisit = 8;
   constexpr double kSorting = 17, kVisit = 6, kStart = 30000;  // cycles: an entry, a bag at a tile, a call
   const i64 entries = bags.entries();
-  if (!entries || entries > UINT32_MAX || table.rows > kTallestTable) return 0;
+  if (!entries || !tiles_can_hold(entries, table.rows)) return 0;
   const double density = double(entries) / bags.count / table.rows;
   const i64 wanted = std::clamp<double>(kEntriesPerVisit / density,
                                         sparse::level1_cache_bytes() * 3 / 4 / kStripRowBytes, kTallest);
@@ -27,7 +29,8 @@ i64 tile_rows(const Bags<T>& bags, const Table<T>& table) {
   const i64 tiles = table.rows <= std::min(4 * wanted, kTallest) ? 1 : ceil_div(table.rows, wanted);
   const double visits = double(bags.count) * tiles * ceil_div(table.columns, kStripColumns);
   const double extra = kStart + kSorting * entries + kVisit * visits;
-  return table.strips_pay(entries, ceil_div(bags.count, kBandBags), extra) ? ceil_div(table.rows, tiles) : 0;
+  const bool pays = table.is_transposed || table.strips_pay(entries, ceil_div(bags.count, kBandBags), extra);
+  return pays ? ceil_div(table.rows, tiles) : 0;
 }
 
 // A group's entries by tile, and its bags by their number of entries there, so that loop exits are predicted.
@@ -102,7 +105,7 @@ void sum_strip(const TiledGroup* groups, const TiledGroup* end, const Table<T>& 
     // The next tile is fetched meanwhile. Past the table's end, a prefetch does nothing.
     uintptr_t ahead =
         uintptr_t(table.data) + sizeof(T) * (is_last ? first + kStripColumns : (row + rows) * stride + first);
-    const uintptr_t stop = ahead + sizeof(T) * rows * stride;
+    const uintptr_t stop = ahead + (table.is_transposed ? 0 : sizeof(T) * rows * stride);
     const auto fetch = [&] {
       if (ahead == stop) return;
       for (size_t byte = 0; byte < kStripColumns * sizeof(T); byte += kCacheLine)

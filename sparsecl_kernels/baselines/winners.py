@@ -6,6 +6,7 @@ The autoencoders take `matmul`, so that they can be given the same dense product
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
@@ -36,7 +37,8 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
-        return ctx.matmul(grad, b.T, None), ctx.matmul(a.T, grad, None), grad.sum(0), None
+        grad_a = ctx.matmul(grad, b.T, None) if ctx.needs_input_grad[0] else None
+        return grad_a, ctx.matmul(a.T, grad, None), grad.sum(0), None
 
 
 class _TopKEncoder(torch.autograd.Function):
@@ -79,6 +81,39 @@ def dense_autoencoder(
     return _Dense.apply(
         torch.zeros_like(scores).scatter_(1, indices, values), decoding, decoding_bias, matmul
     )
+
+
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight + bias`, with our encoder's dense product forward and backward."""
+    return _Dense.apply(x, weight, bias, encoder_matmul)
+
+
+def batch_topk(scores: Tensor, k: int) -> Tensor:
+    """NumPy's partition finds the cut-off several times sooner than `topk` or `kthvalue` does."""
+    flat = scores.detach().flatten()
+    place = len(flat) - k * len(scores)
+    cut = float(np.partition(flat.numpy(), place)[place]) if flat.is_cpu else flat.kthvalue(place + 1).values
+    return scores.where((scores >= cut) & (scores > 0), 0)
+
+
+class _JumpReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, threshold: Tensor, bandwidth: float) -> tuple[Tensor, Tensor]:
+        fires = scores > threshold
+        ctx.save_for_backward(fires, (scores - threshold).abs_() < bandwidth / 2, threshold)
+        ctx.bandwidth = bandwidth
+        return scores * fires, fires.sum(1, dtype=scores.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_l0: Tensor) -> tuple[Tensor | None, ...]:
+        fires, near, threshold = ctx.saved_tensors
+        through = torch.addcmul(grad_l0[:, None], grad, threshold).mul_(near).sum(0)
+        return grad * fires, through / -ctx.bandwidth, None
+
+
+def jump_relu(scores: Tensor, threshold: Tensor, bandwidth: float) -> tuple[Tensor, Tensor]:
+    """The activations and each row's number of them, with straight-through gradients for the threshold."""
+    return _JumpReLU.apply(scores, threshold, bandwidth)
 
 
 def sparse_autoencoder(

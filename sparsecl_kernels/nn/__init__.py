@@ -10,11 +10,13 @@ from .sharded import ShardedWideLinear
 from .sparse import SparseLinear
 from .supermask import SupermaskConv2d, SupermaskLinear
 from .wide import WideLinear
-from .winners import TopKLinear, WinnersLinear
+from .winners import BatchTopKLinear, JumpReLULinear, TopKLinear, WinnersLinear
 
 __all__ = [
+    "BatchTopKLinear",
     "BayesianLinear",
     "DendriticLinear",
+    "JumpReLULinear",
     "KWinners",
     "KWinners2d",
     "L0Conv2d",

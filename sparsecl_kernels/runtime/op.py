@@ -22,6 +22,7 @@ from .torch_compat import (
     may_carry_tangents,
     may_intercept_ops,
     may_profile,
+    without_dynamo,
 )
 
 NAMESPACE = "sparsecl"
@@ -37,7 +38,7 @@ class Op:
     multiplies matrices with torch does so with `out=`.
 
     `save(ctx, inputs, output)` and `backward(ctx, *grads)` are those of `torch.autograd.Function`. An op
-    without them is not differentiable.
+    without them is not differentiable. An op whose outputs' sizes depend on its inputs' values is `dynamic`.
     """
 
     def __init__(
@@ -47,12 +48,15 @@ class Op:
         fake: Callable[..., Any],
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
+        dynamic: bool = False,
     ) -> None:
         self.package = package
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
         self._implementations: dict[str, Callable[..., Any]] = {}
-        _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
+        # `torch.compile` may break its graph at a dynamic op, and would then trace the back end.
+        self._dispatched = without_dynamo(lambda *args: self._run(*args)) if dynamic else self._run
+        _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, _on_one_device(self.name, fake), lib=_LIBRARY)
 
         kinds = [
@@ -95,7 +99,7 @@ class Op:
 
         def kernel(keys: Any, *args: Any) -> Any:
             if keys == nothing_else and not is_grad_enabled():
-                return self._run(*args)
+                return self._dispatched(*args)
             return general.call_boxed(keys, *args)
 
         _LIBRARY.impl(self.name, kernel, key, with_keyset=True)

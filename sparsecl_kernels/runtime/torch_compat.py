@@ -68,6 +68,7 @@ is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 are_transforms_active = _private("_C._are_functorch_transforms_active", _probe_transforms)
 any_requires_grad = _private("_C._any_requires_grad", _any_requires_grad)
 without_autocast = _private("_C._DisableAutocast", lambda: torch.autocast("cpu", enabled=False))
+without_dynamo = _private("_disable_dynamo", torch.compiler.disable)  # which imports Dynamo only when called
 without_subclasses = _private("_C.DisableTorchFunctionSubclass")
 without_dispatch_modes = _private("utils._python_dispatch._disable_current_modes", nullcontext)
 assert_on_device = _private("_assert_async", lambda condition, message: None)

@@ -138,7 +138,6 @@ def call_winners(dtype):
         winners.winners_dots(a, indices, weight)
         winners.winners_outer(values, indices, a, units)
         winners.winners_outer(values, indices, a[:, :1], units)
-
         wiring = (
             words(units * features) if k > 3 else None,
             meta(dtype=torch.int64),
@@ -179,6 +178,20 @@ def call_regrowth(dtype):
             regrowth.filter_strip(*operands, slice(3, 6), meta())
 
 
+def call_ragged_winners(dtype):
+    if not may_run("winners.pass_thresholds"):  # the plain route that stands in for these needs values
+        return
+    for (units, features), batch in product(LAYERS[:-1], [3, 1001]):
+        values, indices = meta(batch * 7, dtype=dtype), meta(batch * 7, dtype=torch.int64)
+        weight, a = meta(units, features, dtype=dtype), meta(batch, features, dtype=dtype)
+        lengths, bias = meta(batch, dtype=torch.int64), meta(features, dtype=dtype) if batch > 3 else None
+        winners.ragged_product(values, indices, weight, bias, False, lengths)
+        winners.ragged_dots(a, indices, weight, lengths)
+        winners.ragged_outer(values, indices, a, units, False, lengths)
+        winners.ragged_outer(values, indices, a[:, :1], units, False, lengths)
+        winners.passing(a, meta(features), batch > 3)
+
+
 def plan_once(plans, indices, build, *settings):
     """Meta tensors have no address to keep a plan under, and planning on them is slow."""
     key = build, *settings, *map(len, indices)
@@ -197,6 +210,7 @@ CALLS = [
     call_sparse_sparse,
     call_temporal_memory,
     call_regrowth,
+    call_ragged_winners,
 ]
 
 

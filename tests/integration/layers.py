@@ -44,7 +44,7 @@ class Scaled(nn.Module):
 
     def forward(self, x):
         out = self.layer(x * self.scale, *self.arguments)
-        return out.to_dense() if isinstance(out, sk.Winners) else out
+        return out.to_dense() if isinstance(out, sk.Winners | sk.RaggedWinners) else out
 
 
 def mask_at_random(layer):
@@ -84,6 +84,19 @@ def wide(**options):
 
 def mask_synapses(layer):
     layer.inner.set_mask(torch.rand(layer.inner.mask.shape) < 0.8)
+
+
+class Penalised(nn.Module):
+    """A JumpReLU autoencoder whose count of winners reaches the output, and so the gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = sk.nn.JumpReLULinear(24, 11, threshold=0.05, bandwidth=8)
+        self.decoder = sk.nn.WinnersLinear(11, 7)
+
+    def forward(self, x):
+        out = self.decoder(winners := self.encoder(x))
+        return out + (self.encoder.l0(winners)[:, None] / 64).to(out.dtype)
 
 
 class Diverging(nn.Module):
@@ -136,6 +149,9 @@ LAYERS = {
     "SupermaskLinear-given": Entry(lambda: sk.nn.SupermaskLinear.from_dense(nn.Linear(24, 11), density=0.5)),
     "SupermaskConv2d": Entry(lambda: sk.nn.SupermaskConv2d(4, 5, 3, density=0.5), IMAGES),
     "TopKLinear": Entry(lambda: sk.nn.TopKLinear(24, 11, k=3, relu=True)),
+    "TopKLinear-magnitude": Entry(lambda: sk.nn.TopKLinear(24, 11, k=3, magnitude=True)),
+    "BatchTopKLinear": Entry(lambda: sk.nn.BatchTopKLinear(24, 11, k=3)),
+    "JumpReLULinear": Entry(Penalised),
     "WinnersLinear": Entry(lambda: AfterSelection(sk.nn.WinnersLinear(24, 11))),
     "WideLinear": Entry(wide, use=mask_synapses),
     "WideLinear-trainable": Entry(lambda: wide(trainable=True), use=mask_synapses),

@@ -176,6 +176,21 @@ def test_encoder_in_tiles_of_rows_and_columns(monkeypatch, relu, with_dead):
     check_encoder((3, 200), 10, 1027, 5, relu, *dead, dtype=torch.float32)
 
 
+@pytest.mark.parametrize("chunk", [1 << 24, 1 << 13])
+def test_selection_by_magnitude_keeps_signs(device, monkeypatch, chunk):
+    monkeypatch.setattr(encoder, "_CPU_CHUNK_BYTES", chunk)
+    x, weight = (whole_numbers(rows, 10, device=device, dtype=torch.float32) for rows in (9, 300))
+    scores, dead = linear(x, weight), torch.arange(300, device=device) % 3 == 0
+    indices, dead_indices = (dense_topk(each.abs(), 5, False)[1] for each in (scores, scores * dead))
+    want = torch.zeros_like(scores).scatter(1, indices, scores.gather(1, indices))
+    assert sk.functional.select_winners(scores, 5, magnitude=True).to_dense().equal(want)
+    assert sk.functional.k_winners(scores.T, 5, dim=0, boost=x.new_ones(300, 1), magnitude=True).T.equal(want)
+    winners, revived = topk_linear(x, weight, 5, magnitude=True, dead=dead)
+    assert winners.to_dense().equal(want)
+    assert revived.indices.equal(dead_indices)
+    assert_close(*(torch.autograd.grad(each.sum(), weight) for each in (winners.values, want)))
+
+
 def test_a_large_encoder(threaded):
     check_encoder((130,), 200, 3001, 17, False, dtype=torch.float32)
 
@@ -218,8 +233,10 @@ def test_screening_selects_exactly(monkeypatch, data, relu):
     assert data == "ties" or redone == (data != "normal")
 
 
-def test_an_encoder_large_enough_to_be_screened():
-    check_encoder((2, 100), 130, 3001, 4, True, dtype=torch.float32)
+@pytest.mark.parametrize("dead_share", [None, 0.001, 0.1])
+def test_an_encoder_large_enough_to_be_screened(dead_share):
+    dead = () if dead_share is None else (torch.rand(3001) < dead_share, 12)
+    check_encoder((2, 100), 130, 3001, 4, True, *dead, dtype=torch.float32)
 
 
 def test_encoder_ranks_after_rounding(device):

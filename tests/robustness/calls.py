@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import conv2d, linear
 
 import sparsecl_kernels as sk
-from sparsecl_kernels import BitMask, MaskStack, Pattern, Winners
+from sparsecl_kernels import BitMask, MaskStack, Pattern, RaggedWinners, Winners
 from sparsecl_kernels import functional as F
 from sparsecl_kernels.ops.wide.wiring import Wiring, synapses
 
@@ -49,6 +49,10 @@ def half_full(rows, columns):
 
 def winners():
     return Winners(numbers(3, 2), torch.tensor([[0, 5], [1, 2], [4, 3]]), 6)
+
+
+def ragged():
+    return RaggedWinners(numbers(4), torch.tensor([0, 5, 1, 4]), torch.tensor([3, 0, 1]), 6)
 
 
 def scattered(values, mask):
@@ -110,6 +114,15 @@ def wide(winners, out_features, fan_out, seed, weight, mask, **_):
     return winners @ winners.new_zeros(units, out_features).scatter(1, targets, masked(weight, mask))
 
 
+def above(x, threshold, **_):
+    return masked(x, ~(x <= threshold))
+
+
+def top_of_batch(x, weight, k, bias):
+    out = linear(x, weight, bias)
+    return above(k_winners(out.flatten(), k * math.prod(out.shape[:-1])).view_as(out), 0)
+
+
 def top_units(x, weight, k, bias, dead, dead_k, **_):
     out = linear(x, weight, bias)
     return k_winners(out, k), masked(out, largest(out.where(dead, -math.inf), dead_k) & dead)
@@ -168,6 +181,18 @@ FUNCTIONS = {
         dead=flags(5),
         dead_k=2,
     ),
+    "batch_topk_linear": lambda: call(
+        F.batch_topk_linear, top_of_batch, x=numbers(3, 6), weight=numbers(5, 6), k=2, bias=numbers(5)
+    ),
+    "threshold_linear": lambda: call(
+        F.threshold_linear,
+        lambda x, weight, threshold, bias: above(linear(x, weight, bias), threshold),
+        x=numbers(3, 6),
+        weight=numbers(5, 6),
+        threshold=numbers(5),
+        bias=numbers(5),
+    ),
+    "threshold_winners": lambda: call(F.threshold_winners, above, x=numbers(3, 6), threshold=numbers(6)),
     "winners_linear": lambda: call(
         F.winners_linear,
         lambda winners, weight, bias, **_: linear(winners, weight.T, bias),
@@ -284,6 +309,19 @@ CONTAINERS = {
         col=torch.tensor([1, 4, 0, 2, 3]),
         shape=(3, 6),
     ),
+    "RaggedWinners": lambda: call(
+        RaggedWinners,
+        lambda values, indices, lengths, width: (
+            values.new_zeros(lengths.numel(), width)
+            .index_put((torch.repeat_interleave(lengths.flatten()), indices), values, accumulate=True)
+            .view(*lengths.shape, width)
+        ),
+        **vars(ragged()),
+    ),
+    "RaggedWinners.from_dense": lambda: call(
+        RaggedWinners.from_dense, lambda dense: dense, dense=rows().relu()
+    ),
+    "Winners.from_dense": lambda: call(Winners.from_dense, lambda dense: dense, dense=rows().relu()),
     "Winners": lambda: call(
         Winners,
         lambda values, indices, width: values.new_zeros(*values.shape[:-1], width).scatter_add(
@@ -320,6 +358,8 @@ LAYERS = {
     "SupermaskLinear": (_LINEAR | {"density": 0.5, "seed": 3}, rows),
     "SupermaskConv2d": (_CONVOLUTION | {"threshold": 0.0}, images),
     "TopKLinear": (_LINEAR | {"k": 2}, rows),
+    "BatchTopKLinear": (_LINEAR | {"k": 2}, rows),
+    "JumpReLULinear": (_LINEAR, rows),
     "BayesianLinear": (_LINEAR, rows),
     "WinnersLinear": (_LINEAR, winners),
     "WideLinear": (_LINEAR | {"fan_out": 3, "seed": 3, "trainable": True}, winners),
@@ -429,6 +469,9 @@ CALLS = {
     "DendriticLinear.forward": lambda: in_context("forward", x=rows()),
     "DendriticLinear.forward-winners": lambda: in_context("forward", x=winners()),
     "DendriticLinear.responses": lambda: in_context("responses"),
+    "JumpReLULinear.l0": lambda: call(
+        sk.nn.JumpReLULinear(4, 6).l0, lambda winners: (winners != 0).sum(-1).double(), winners=ragged()
+    ),
     "WideLinear.targets": lambda: call(built("WideLinear").targets, units=torch.tensor([[0, 5], [2, 2]])),
     "sparsify_": lambda: call(sk.sparsify_, model=mlp(), density=0.5),
     "densify_": lambda: call(sk.densify_, model=sk.sparsify_(mlp(), 0.5)),

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 CALLS = calls.CALLS | METHOD_CALLS
 PAIRS = 10
-CONTAINERS = sk.BitMask | sk.MaskStack | sk.Pattern | sk.Winners
+CONTAINERS = sk.BitMask | sk.MaskStack | sk.Pattern | sk.Winners | sk.RaggedWinners
 
 
 def dense(value):

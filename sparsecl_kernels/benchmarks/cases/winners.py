@@ -1,4 +1,4 @@
-"""The top-k autoencoder and its decoder, against dense products and `embedding_bag`."""
+"""The sparse autoencoders and their decoder, against dense products and `embedding_bag`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ...baselines import winners as plain
 from ...formats.winners import Winners
+from ...nn.winners import BatchTopKLinear, JumpReLULinear, TopKLinear, WinnersLinear
 from ...ops.selection import select_winners
-from ...ops.winners import topk_linear, winners_linear
+from ...ops.winners import threshold_linear, topk_linear, winners_linear
 from ...runtime.timer import Contender
 from ..case import Case, Race, assert_matches
 from ..peaks import measure_peak
@@ -86,6 +87,71 @@ def _autoencoder_with_peaks(width: int, batch: int, device: torch.device) -> Rac
     return replace(_autoencoder(width, batch, ["embedding_bag"], device), nbytes=nbytes)
 
 
+def _varying(
+    kind: type[BatchTopKLinear | JumpReLULinear], width: int, batch: int, device: torch.device
+) -> Race:
+    """A training step through the layers. Rows differ in norm, as real activations do, and so in winners."""
+    x = torch.randn(batch, _FEATURES, device=device) * torch.randn(batch, 1, device=device).mul_(0.1).exp_()
+    topk, decoder = (
+        TopKLinear(_FEATURES, width, k=_K, device=device),
+        WinnersLinear(width, _FEATURES, device=device),
+    )
+    encoder: BatchTopKLinear | JumpReLULinear = BatchTopKLinear(_FEATURES, width, k=_K, device=device)
+    encoder(x)
+    if kind is JumpReLULinear:
+        encoder = JumpReLULinear(
+            _FEATURES, width, threshold=float(encoder.threshold), bandwidth=0.05, device=device
+        )
+
+    def step(encoder: torch.nn.Module, out: Tensor, l0: Tensor | None = None) -> object:
+        loss = (out - x).square().mean() + (0 if l0 is None else l0.mean() / 1000)
+        return out, torch.autograd.grad(loss, [*encoder.parameters(), *decoder.parameters()])
+
+    def ours() -> object:
+        winners = encoder(x)
+        return step(
+            encoder, decoder(winners), encoder.l0(winners) if isinstance(encoder, JumpReLULinear) else None
+        )
+
+    def dense(as_ours: bool = False) -> object:
+        scores = plain.dense_linear(x, encoder.weight.T, encoder.bias)
+        if as_ours:  # a score within rounding of a threshold could fall either way, so ours stand in for them
+            with torch.no_grad():
+                near = threshold_linear(x, encoder.weight, encoder.threshold - 0.05, encoder.bias).to_dense()
+                rounded = scores.where(near == 0, near)
+                assert_matches(rounded, scores)
+                scores.copy_(rounded)
+        if isinstance(encoder, JumpReLULinear):
+            hidden, l0 = plain.jump_relu(scores, encoder.threshold, encoder.bandwidth)
+        else:
+            hidden, l0 = plain.batch_topk(scores, _K), None
+        return step(encoder, plain.dense_linear(hidden, decoder.weight, decoder.bias), l0)
+
+    baselines = {"dense": dense, "our top-k": lambda: step(topk, decoder(topk(x)))}
+    return Race(ours, baselines, lambda: assert_matches(ours(), dense(as_ours=True)))
+
+
+def _transposed(batch: int, units: int, backward: bool, device: torch.device) -> Race:
+    """A decoder kept as a `torch.nn.Linear`."""
+    winners = select_winners(torch.randn(batch, units, device=device), _K)
+    values, grad = winners.values.requires_grad_(backward), torch.randn(batch, _FEATURES, device=device)
+    by_unit = torch.randn(units, _FEATURES, device=device, requires_grad=backward)
+    by_feature = by_unit.detach().T.contiguous().requires_grad_(backward)
+
+    def step(weight: Tensor, laid_out: Callable[[Tensor], Tensor]) -> object:
+        weight.grad = values.grad = None
+        out = winners_linear(winners, laid_out(weight))
+        if backward:
+            out.backward(grad)
+        return out
+
+    baselines = {
+        "a contiguous copy": partial(step, by_feature, lambda weight: weight.T.contiguous()),
+        "our own layout": partial(step, by_unit, lambda weight: weight),
+    }
+    return Race(partial(step, by_feature, Tensor.t), baselines)
+
+
 def _decoder(batch: int, units: int, features: int, k: int, backward: bool, device: torch.device) -> Race:
     winners = select_winners(torch.randn(batch, units, device=device), k)
     inputs = (
@@ -119,6 +185,25 @@ CASES = [
         "winners",
         "autoencoder 768->6000->768, k=32, batch 200, with backward",
         partial(_autoencoder, 6000, 200, list(_AUTOENCODERS)[1:]),
+    ),
+    *(
+        Case(
+            "winners",
+            f"{name} autoencoder 768->{width}->768, 32 a row, batch {batch}, with backward",
+            partial(_varying, kind, width, batch),
+            quick=False,
+        )
+        for name, kind in (("BatchTopK", BatchTopKLinear), ("JumpReLU", JumpReLULinear))
+        for width, batch in ((16384, 1024), (6000, 200))
+    ),
+    *(
+        Case(
+            "winners",
+            f"winners_linear {batch}x16384->768, k=32, transposed weight" + ", with backward" * backward,
+            partial(_transposed, batch, 16384, backward),
+            quick=False,
+        )
+        for batch, backward in ((1, False), (1024, False), (1024, True))
     ),
     Case(
         "winners",

@@ -15,12 +15,20 @@ from ...runtime.precision import working_dtype
 from .reference import segment_shape
 
 
-def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, relu: bool = False) -> Tensor:
+def k_winners(
+    x: Tensor,
+    k: int,
+    *,
+    dim: int = -1,
+    boost: Tensor | None = None,
+    relu: bool = False,
+    magnitude: bool = False,
+) -> Tensor:
     """`x`, of any shape, with all but exactly its `k` largest entries along `dim` zeroed.
 
-    Entries rank by `x * boost`, where `boost` broadcasts to `x`, and keep their own values. NaN ranks
-    highest, and the lowest index wins a tie. With `relu`, negative winners become 0. Backward keeps one bit
-    an element.
+    Entries rank by `x * boost` or, with `magnitude`, by `abs(x) * boost`, where `boost` broadcasts to `x`.
+    They keep their own values. NaN ranks highest, and the lowest index wins a tie. With `relu`, negative
+    winners become 0. Backward keeps one bit an element.
 
     >>> sk.functional.k_winners(torch.tensor([1.0, 4.0, 2.0, 3.0]), 2)
     tensor([0., 4., 0., 3.])
@@ -28,15 +36,17 @@ def k_winners(x: Tensor, k: int, *, dim: int = -1, boost: Tensor | None = None, 
     check_floating("x", x)
     dim = _checked_dim(x, dim)
     k = check_integer("k", k, 0, x.shape[dim])
-    return compete(x, _factors(boost, x, dim), k, dim, dim + 1, relu, False)[0]
+    return compete(x, _signed(_factors(boost, x, dim), x, dim, magnitude), k, dim, dim + 1, relu, False)[0]
 
 
-def select_winners(x: Tensor, k: int, *, boost: Tensor | None = None, relu: bool = False) -> Winners:
+def select_winners(
+    x: Tensor, k: int, *, boost: Tensor | None = None, relu: bool = False, magnitude: bool = False
+) -> Winners:
     """The selection of `k_winners` along the last dimension: values and ascending indices `(..., k)`."""
     check_floating("x", x)
     dim = _checked_dim(x, -1)
     k = check_integer("k", k, 0, x.shape[dim])
-    values, indices = _select_winners(x, _factors(boost, x, dim), k, bool(relu))
+    values, indices = _select_winners(x, _signed(_factors(boost, x, dim), x, dim, magnitude), k, bool(relu))
     return Winners(values, indices, x.shape[dim])
 
 
@@ -115,6 +125,16 @@ def _factors(boost: Tensor | None, x: Tensor, dim: int) -> Tensor | None:
     if any(size != 1 for size in sizes[:dim] + sizes[dim + 1 :]):
         return boost.expand(x.shape).contiguous()
     return (boost if boost.shape == (x.shape[dim],) else boost.reshape(-1).expand(x.shape[dim])).contiguous()
+
+
+def _signed(factors: Tensor | None, x: Tensor, dim: int, magnitude: bool) -> Tensor | None:
+    """The factors, times the sign of each element if they are to rank by magnitude."""
+    if not magnitude:
+        return factors
+    signs = x.detach().sign().to(working_dtype(x)).contiguous()
+    if factors is None:
+        return signs
+    return signs * (factors.view(-1, *[1] * (x.dim() - dim - 1)) if factors.dim() == 1 else factors)
 
 
 def new_k_winners(x: Tensor, start: int, stop: int, count: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,18 +1,23 @@
 """Products with sparse activations on the C++ kernels."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from ...runtime.bits import word_count
 from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous
 from ..dense.libraries import library_linear
 from ..machine import machine_of
-from ..products import as_matrix, dense_outer, dense_product, new_output
+from ..products import as_matrix, dense_outer, dense_product
 from ..selection.cpu import select_winners
-from . import encoder, screening
+from . import encoder, ragged_encoder, screening
+from .encoder import magnitude_product as magnitude_product
+from .ragged_encoder import Ragged
+from .rows import is_transposed, new_table
 
 # Rough cycles: for a winner in each kernel, whatever the features, and for a call of torch's product.
 _PRODUCT, _DOTS, _OUTER, _TORCH_CALL = 3, 7, 21, 170_000
@@ -27,50 +32,134 @@ def batch_and_k(indices: Tensor) -> tuple[int, int]:
 def topk_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, k: int, relu: bool, dead: Tensor | None, dead_k: int
 ) -> tuple[Tensor, Tensor]:
-    if dead is None and (count := screening.candidates_needed(x, weight, k)):
-        values, indices = screening.screened_topk(as_matrix(x), weight, bias, k, relu, count)
+    if dead is not None:
+        return _with_dead_units(x, weight, bias, k, relu, dead, dead_k)
+    if count := screening.candidates_needed(x, weight, k):
+        values, indices = screening.screened_topk(as_matrix(x), _row_major(weight), bias, k, relu, count)
         return encoder.joined([values], x), encoder.joined([indices], x)
-    if dead is None and encoder.fits_one_chunk(x, weight):
+    if encoder.fits_one_chunk(x, weight):
         return select_winners(library_linear(x, weight, bias), None, k, relu)
-    return encoder.topk_product(x, weight, bias, k, relu, dead, dead_k)
+    return encoder.topk_product(x, weight, bias, k, relu, None, 0)
 
 
-def winners_product(
-    values: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, sparse_grad: bool
-) -> Tensor:
-    batch, k = batch_and_k(indices)
-    units, features = weight.shape
-    if _dense_pays(kernels(), _PRODUCT, values.dtype, batch, k, units, features):
-        out = dense_product(_to_dense(values, indices, units), weight, bias, True)
-        if _is_unspoiled(out):
-            return out
-    out = new_output(values, features)
-    inputs = values.contiguous(), indices.contiguous(), weight.contiguous(), contiguous(bias)
-    kernels().winners_product(*inputs, batch, k, units, features, out)
-    return out
+def _with_dead_units(
+    x: Tensor, weight: Tensor, bias: Tensor | None, k: int, relu: bool, dead: Tensor, dead_k: int
+) -> tuple[Tensor, Tensor]:
+    """Few dead units take a product of their own, so that the others can be screened, or skipped at k=0."""
+    wanted = dead.clone()
+    wanted[:dead_k] = True  # the lowest units fill a selection among too few
+    units = wanted.nonzero()[:, 0]
+    if k and (3 * len(units) > len(weight) or not screening.candidates_needed(x, weight, k)):
+        return encoder.topk_product(x, weight, bias, k, relu, dead, dead_k)
+    own_bias = None if bias is None else bias[units]
+    values, places = encoder.topk_product(
+        x, weight.index_select(0, units), own_bias, 0, relu, dead[units], dead_k
+    )
+    if not k:
+        return values, units[places]
+    best = topk_product(x, weight, bias, k, relu, None, 0)
+    return torch.cat([best[0], values], -1), torch.cat([best[1], units[places]], -1)
 
 
-def winners_dots(a: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-    units, features = weight.shape
-    sizes = *batch_and_k(indices), units, features
-    out = a.new_empty(indices.shape)
-    if _dense_pays(kernels(), _DOTS, a.dtype, *sizes):
-        kernels().winners_of_dense(
-            dense_product(a, weight, None, False), indices.contiguous(), *sizes[:3], out
+def batch_topk_product(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> Ragged:
+    if count := screening.candidates_needed(x, weight, k):
+        return screening.screened_largest(as_matrix(x), _row_major(weight), bias, k, count).ragged(
+            x, len(weight)
         )
-    else:
-        kernels().winners_dots(a.contiguous(), indices.contiguous(), weight.contiguous(), *sizes, out)
+    return ragged_encoder.batch_topk_product(x, weight, bias, k)
+
+
+def threshold_product(x: Tensor, weight: Tensor, bias: Tensor | None, thresholds: Tensor) -> Ragged:
+    if screening.few_would_pass(matrix := as_matrix(x), weight, bias, thresholds):
+        return screening.screened_above(matrix, _row_major(weight), bias, thresholds).ragged(x, len(weight))
+    return ragged_encoder.threshold_product(x, weight, bias, thresholds)
+
+
+def passing(scores: Tensor, thresholds: Tensor, magnitude: bool) -> Tensor:
+    rows, columns = batch_and_k(scores)
+    marks = scores.new_empty(rows, word_count(columns), dtype=torch.int32)
+    starts = scores.new_empty(rows + 1, dtype=torch.int64)
+    inputs = scores.contiguous(), thresholds.contiguous()
+    positions = starts.new_empty(kernels().mark_passing(*inputs, rows, columns, magnitude, marks, starts))
+    kernels().list_marked(marks, starts, rows, columns, positions)
+    return positions
+
+
+def ragged_product(
+    values: Tensor,
+    indices: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    sparse_grad: bool,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    (leading, batch, k), (units, features) = _rows(indices, lengths), weight.shape
+    winners = values.contiguous(), indices.contiguous(), contiguous(lengths)
+    if _dense_pays(kernels(), _PRODUCT, values.dtype, batch, k, units, features):
+        out = dense_product(_to_dense(*winners, leading, units), weight, bias, True)
+        if _is_unspoiled(out):
+            return out
+    out, (table, transposed) = values.new_empty(*leading, features), _in_place(weight)
+    kernels().winners_product(*winners, table, contiguous(bias), batch, units, features, transposed, out)
     return out
 
 
-def winners_outer(values: Tensor, indices: Tensor, a: Tensor, units: int) -> Tensor:
-    sizes = *batch_and_k(indices), units, a.shape[-1]
-    if a.shape[-1] > 1 and _dense_pays(kernels(), _OUTER, values.dtype, *sizes):
-        out = dense_outer(_to_dense(values, indices, units), a)
+def ragged_dots(a: Tensor, indices: Tensor, weight: Tensor, lengths: Tensor | None = None) -> Tensor:
+    (_, batch, k), (units, features) = _rows(indices, lengths), weight.shape
+    out, places = a.new_empty(indices.shape), (indices.contiguous(), contiguous(lengths))
+    if _dense_pays(kernels(), _DOTS, a.dtype, batch, k, units, features):
+        kernels().winners_of_dense(dense_product(a, weight, None, False), *places, batch, units, out)
+    else:
+        table, transposed = _in_place(weight)
+        kernels().winners_dots(a.contiguous(), *places, table, batch, units, features, transposed, out)
+    return out
+
+
+def ragged_outer(
+    values: Tensor,
+    indices: Tensor,
+    a: Tensor,
+    units: int,
+    transposed: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    (leading, batch, k), features = _rows(indices, lengths), a.shape[-1]
+    winners = values.contiguous(), indices.contiguous(), contiguous(lengths)
+    if features > 1 and _dense_pays(kernels(), _OUTER, values.dtype, batch, k, units, features):
+        dense = _to_dense(*winners, leading, units)
+        out = dense_outer(a, dense).T if transposed else dense_outer(dense, a)
         if _is_unspoiled(out):
             return out
-    out = values.new_empty(sizes[2:])
-    kernels().winners_outer(values.contiguous(), indices.contiguous(), a.contiguous(), *sizes, out)
+    out = new_table(values, units, features, transposed)
+    kernels().winners_outer(
+        *winners, a.contiguous(), batch, units, features, transposed, out.T if transposed else out
+    )
+    return out
+
+
+# Without lengths, the kernels give each row an equal share of the winners.
+winners_product, winners_dots, winners_outer = ragged_product, ragged_dots, ragged_outer
+
+
+def _rows(indices: Tensor, lengths: Tensor | None) -> tuple[Sequence[int], int, int]:
+    """The leading dimensions, the number of rows, and their mean number of winners."""
+    if lengths is None:
+        *leading, k = indices.shape
+        return leading, math.prod(leading), k
+    return lengths.shape, lengths.numel(), indices.numel() // max(lengths.numel(), 1)
+
+
+def _in_place(weight: Tensor) -> tuple[Tensor, bool]:
+    """The weight as it lies in memory, and whether that is its transpose."""
+    return (weight.T.contiguous(), True) if is_transposed(weight) else (weight.contiguous(), False)
+
+
+def _row_major(weight: Tensor) -> Tensor:
+    table, transposed = _in_place(weight)
+    if not transposed:
+        return table
+    out = weight.new_empty(weight.shape)
+    kernels().transpose_matrix(table, *table.shape, out)
     return out
 
 
@@ -87,9 +176,11 @@ def _dense_pays(
     return features > 0 and dense < sparse
 
 
-def _to_dense(values: Tensor, indices: Tensor, units: int) -> Tensor:
-    dense = new_output(values, units)
-    kernels().winners_to_dense(values.contiguous(), indices.contiguous(), *batch_and_k(indices), units, dense)
+def _to_dense(
+    values: Tensor, indices: Tensor, lengths: Tensor | None, leading: Sequence[int], units: int
+) -> Tensor:
+    dense = values.new_empty(*leading, units)
+    kernels().winners_to_dense(values, indices, lengths, math.prod(leading), units, dense)
     return dense
 
 

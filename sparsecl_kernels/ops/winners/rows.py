@@ -41,6 +41,16 @@ def table_operands(values: Tensor, weight: Tensor, bias: Tensor | None) -> tuple
     return values, bias, dtype
 
 
+def is_transposed(weight: Tensor) -> bool:
+    """Whether a CPU's weight lies column by column, as `linear.weight.T` does. A GPU turns one quickly."""
+    return weight.is_cpu and not weight.is_contiguous() and weight.stride(0) < weight.stride(1)
+
+
+def new_table(like: Tensor, units: int, features: int, transposed: bool) -> Tensor:
+    """Uninitialised `(units, features)`, row by row or column by column."""
+    return like.new_empty_strided((units, features), (1, units) if transposed else (features, 1))
+
+
 def distinct_rows(indices: Tensor, units: int) -> tuple[Tensor, Tensor]:
     """The `rows` that `indices` name, ascending, and `slots` such that `rows[slots]` is `indices`."""
     if not indices.is_cpu or type(indices) is not Tensor:

@@ -162,6 +162,10 @@ GOLDENS = {
     "SupermaskLinear-given": Golden(lambda: sk.nn.SupermaskLinear(9, 5), given_weights),
     "SupermaskConv2d": Golden(lambda: sk.nn.SupermaskConv2d(2, 3, 3, density=0.5), shape=IMAGES),
     "TopKLinear": Golden(lambda: sk.nn.TopKLinear(9, 5, k=2)),
+    "BatchTopKLinear": Golden(
+        lambda: sk.nn.BatchTopKLinear(9, 5, k=2), lambda layer: layer(inputs(ROWS) / 3)
+    ),
+    "JumpReLULinear": Golden(lambda: sk.nn.JumpReLULinear(9, 5), scatter_parameters),
     "WinnersLinear": Golden(lambda: sk.nn.WinnersLinear(9, 5), run=from_winners),
     "WideLinear": Golden(lambda: sk.nn.WideLinear(9, 17, fan_out=5), masked_at_random, from_winners),
     "WideLinear-trainable": Golden(

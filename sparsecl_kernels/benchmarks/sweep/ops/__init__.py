@@ -17,6 +17,7 @@ OPS: dict[str, tuple[str, Callable[[Draw], Drawn]]] = {
     "topk_mask": ("selection", selection.topk_mask),
     "topk_linear": ("winners", selection.topk_linear),
     "winners_linear": ("winners", selection.winners_linear),
+    "threshold_winners": ("winners", selection.threshold_winners),
     "hard_concrete": ("gates", masks.gates),
     "learned_mask": ("supermask", masks.supermask),
     "frozen_mask": ("supermask", masks.frozen_supermask),

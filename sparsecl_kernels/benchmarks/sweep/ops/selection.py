@@ -133,6 +133,23 @@ def winners_linear(draw: Draw) -> Drawn:
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
 
+def threshold_winners(draw: Draw) -> Drawn:
+    """A thresholded activation and the layer after it."""
+    batch, inputs, outputs = draw.product()
+    k = draw.k(inputs)
+
+    def build() -> Comparison:
+        layer, x = WinnersLinear(inputs, outputs, **draw.like), draw.normal(batch, inputs)
+        threshold = float(x.detach()[0].kthvalue(max(inputs - k, 1)).values)
+        weight, bias = layer.weight, layer.bias
+        assert bias is not None
+        ours = Call.of(lambda x: layer(functional.threshold_winners(x, threshold)), x, layer)
+        baseline = Call.of(lambda x: torch.addmm(bias, torch.threshold(x, threshold, 0), weight), x, layer)
+        return Comparison(ours, {"dense": baseline})
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch}, about {k} a row", build)
+
+
 def wide_linear(draw: Draw) -> Drawn:
     trainable, selects = draw.chance(0.7 if draw.backward else 0.3), draw.chance(0.3)
     fewest_terms = draw.pick([1, 50_000])  # five free sizes would otherwise make nearly every case tiny

@@ -11,8 +11,15 @@ from ....runtime.gpu.costs import LAUNCH, dense_microseconds, precision_of, size
 from ....runtime.gpu.proven import may_run
 from ....runtime.op import contiguous
 from ...products import as_matrix, new_output
+from ..encoder import magnitude_product as magnitude_product
 from ..encoder import topk_product as topk_product
+from ..ragged_encoder import batch_topk_product as batch_topk_product
+from ..ragged_encoder import threshold_product as threshold_product
 from . import dense, gathered
+from .ragged import passing as passing
+from .ragged import ragged_dots as ragged_dots
+from .ragged import ragged_outer as ragged_outer
+from .ragged import ragged_product as ragged_product
 
 _LARGEST_SCRATCH = 1 << 26  # elements; past it, dense rows must be in proportion to the winners
 
