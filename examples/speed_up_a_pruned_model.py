@@ -1,39 +1,43 @@
-"""Prunes a Hugging Face model with PyTorch's own tools, then makes it faster and smaller with one call."""
+"""Prunes a text classifier from unlabelled sentences, distils it, and shows what that cost and gained."""
 
 import argparse
-import tempfile
+import copy
+import random
 from pathlib import Path
 
-import torch
-from torch.nn.utils import prune
-from transformers import AutoModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sparsecl_kernels as sk
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument(
-    "--model", default="distilbert/distilbert-base-uncased", help="a text encoder's name or folder"
-)
-parser.add_argument("--tokens", type=int, default=128)
+parser.add_argument("texts", type=Path, help="a file with a sentence on each line; some thousands are enough")
+parser.add_argument("--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+parser.add_argument("--density", type=float, default=0.1)
+parser.add_argument("--steps", type=int, default=500)
+parser.add_argument("--out", type=Path, help="a folder to save the result in")
 arguments = parser.parse_args()
 
-model = AutoModel.from_pretrained(arguments.model).eval().requires_grad_(False)
-tokens = torch.randint(model.config.vocab_size, (8, arguments.tokens))
-for layer in model.modules():
-    if isinstance(layer, torch.nn.Linear):
-        prune.l1_unstructured(layer, "weight", amount=0.9)
-expected = model(tokens).last_hidden_state
+tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+dense = AutoModelForSequenceClassification.from_pretrained(arguments.model)
+texts = sorted(arguments.texts.read_text("utf-8").splitlines(), key=len)  # so that little is padding
+batches = [
+    tokenizer(texts[at : at + 32], padding=True, truncation=True, return_tensors="pt")
+    for at in range(0, len(texts), 32)
+]
+random.Random(0).shuffle(batches)
+held = min(len(batches) // 2, 16)
+held_out, training = batches[:held], batches[held:]
 
-sk.sparsify_(model)
+by_magnitude = sk.sparsify_(copy.deepcopy(dense), arguments.density)
+print("By magnitude:", sk.compare(by_magnitude, dense, held_out))
 
-torch.testing.assert_close(model(tokens).last_hidden_state, expected, atol=1e-4, rtol=1e-4)
-print(sk.profile(model, tokens))
+model = sk.sparsify_(copy.deepcopy(dense), arguments.density, data=training[:24], scope="global")
+print("From data:   ", sk.compare(model, dense, held_out))
 
-with tempfile.TemporaryDirectory() as folder:
-    path = Path(folder, "sparse.safetensors")
-    sk.save(model, path)
-    with torch.device("meta"):  # the dense weights are never allocated
-        fresh = AutoModel.from_config(model.config).eval()
-    sk.load(fresh, path)
-    assert fresh(tokens).last_hidden_state.equal(model(tokens).last_hidden_state)
-    print(f"Saved in {path.stat().st_size / 1e6:.1f} MB, and loaded with the same outputs.")
+sk.distill_(model, dense, training, steps=arguments.steps)
+print("Distilled:   ", sk.compare(model, dense, held_out))
+print(sk.profile(model, **held_out[0]))
+
+if arguments.out:
+    model.save_pretrained(arguments.out)
+    tokenizer.save_pretrained(arguments.out)

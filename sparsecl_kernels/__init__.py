@@ -1,7 +1,7 @@
 """Fast CPU and GPU kernels for sparse and continual learning in PyTorch."""
 
 from . import functional, methods, nn
-from .compress import densify_, fuse, quantize_, sparsify_
+from .compress import compare, densify_, distill_, fuse, quantize_, sparsify_
 from .formats import BitMask, MaskStack, Pattern, RaggedWinners, Winners
 from .io import load, save
 from .nn.bayesian import with_divergence
@@ -15,7 +15,9 @@ __all__ = [
     "Pattern",
     "RaggedWinners",
     "Winners",
+    "compare",
     "densify_",
+    "distill_",
     "functional",
     "fuse",
     "l0_penalty",

@@ -1,10 +1,11 @@
+import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-from .models.support import hugging_face
+from .cli.test_compress import saved
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -20,10 +21,13 @@ def run_example(monkeypatch, capsys):
 
 
 def test_speed_up_a_pruned_model(run_example, tmp_path):
-    hugging_face("distilbert")[0]().distilbert.save_pretrained(tmp_path)
-    out = run_example("speed_up_a_pruned_model.py", "--model", tmp_path, "--tokens", 5)
-    assert out.count(" sparse ") == 6
-    assert "same outputs" in out
+    dense, texts = saved("distilbert", tmp_path)
+    options = "--model", dense, "--density", 0.3, "--steps", 2, "--out", tmp_path / "out"
+    out = run_example("speed_up_a_pruned_model.py", texts, *options)
+    assert out.count(" sparse ") >= 6
+    by_magnitude, from_data, _ = map(float, re.findall(r"relative error ([\d.e-]+)", out))
+    assert from_data < by_magnitude
+    assert (tmp_path / "out" / "model.safetensors").exists()
 
 
 def test_prune_while_training(run_example):

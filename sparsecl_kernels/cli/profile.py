@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import torch
-from typer import Option
+from typer import Argument, Option
 
 from ..runtime.checks import check_choice
 from ..runtime.units import format_bytes, format_number, format_seconds
@@ -20,9 +20,16 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 
 def profile(
-    in_features: Annotated[int, Option("--in", min=1, help="The layer's inputs.")],
-    out_features: Annotated[int, Option("--out", min=1, help="The layer's outputs.")],
-    batch: Annotated[int, Option(min=1, help="Rows in a call.")] = 256,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="A Hugging Face name or folder.")] = None,
+    in_features: Annotated[int | None, Option("--in", min=1, help="The layer's inputs.")] = None,
+    out_features: Annotated[int | None, Option("--out", min=1, help="The layer's outputs.")] = None,
+    batch: Annotated[
+        int | None, Option(min=1, help="Rows in a call: 256 for a layer, 8 for a model.")
+    ] = None,
+    length: Annotated[int, Option(min=1, help="Tokens in each text, for a model.")] = 128,
+    density: Annotated[
+        float | None, Option(min=0, max=1, help="Prune the model by magnitude first, to see its speed.")
+    ] = None,
     train: Annotated[bool, Option("--train", help="Time the backward pass too.")] = False,
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
@@ -32,7 +39,7 @@ def profile(
         Path | None, Option("--map", help="Time batches from 1 to 1,024 too, and map where dense wins.")
     ] = None,
 ) -> None:
-    """Find the density at which a sparse layer breaks even."""
+    """Time each layer of a model, or find the density at which a sparse layer breaks even."""
     from ..benchmarks.case import measure
     from ..benchmarks.densities import Workload, break_even, savings, speedups
     from ..benchmarks.environment import summarise_hardware
@@ -40,6 +47,13 @@ def profile(
 
     where = usable_device(device)
     check_choice("--dtype", dtype, _DTYPES)
+    if name is not None:
+        if in_features or out_features or train or plot or regions:
+            raise ValueError("--in, --out, --train, --plot and --map are for a layer; got them with MODEL")
+        return _profile_model(name, batch or 8, length, density, where, getattr(torch, dtype))
+    if in_features is None or out_features is None or density is not None:
+        raise ValueError("give either MODEL, perhaps with --density, or a layer's --in and --out")
+    batch = batch or 256
     workload = Workload(in_features, out_features, batch, train, getattr(torch, dtype))
     workload.check_fits(where)
     prepare_plot(plot)
@@ -66,6 +80,25 @@ def profile(
         )
         grid = {(each.batch, density): measure(each.case(density), where, seconds) for each, density in cells}
         plot_regions(workload, grid, where, regions)
+
+
+def _profile_model(
+    name: str, batch: int, length: int, density: float | None, device: torch.device, dtype: torch.dtype
+) -> None:
+    from ..benchmarks.environment import summarise_hardware
+    from ..compress import sparsify_
+    from ..profiling.profile import profile
+    from .pretrained import load_model, made_up_batch
+
+    model = load_model(name, dtype).to(device)
+    if density is not None:
+        sparsify_(model, density)
+    with device:
+        inputs = made_up_batch(model, batch, length)
+    shape = "x".join(map(str, inputs[model.main_input_name].shape))
+    print(f"{name}, a batch of {shape}\n{summarise_hardware(device)}\n{profile(model, **inputs)}")
+    if density is not None:
+        print("Pruning by magnitude shows the speed alone. `sparsecl compress` also keeps the accuracy.")
 
 
 def _table(results: "dict[float, Result]", batch: int) -> "Table":

@@ -32,7 +32,10 @@ class Batch:
                 "each batch of data must be a tensor, a mapping of named inputs or a tuple of positional "
                 f"ones; got {given!r:.80}"
             )
-        return cls(*tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs))
+        return cls(*inputs).to(device)
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*tree_map_only(Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs)))
 
     def through(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)

@@ -2,19 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from ..formats.bit_mask import BitMask
 from ..nn.parts import mode_of
+from ..nn.sparse import SparseLayer
 from ..ops.selection import topk_mask
-from ..runtime.checks import check_fraction, check_module, check_real
+from ..runtime.checks import check_fraction, check_module
 from ..surgery.kinds import form_of
 from ..surgery.layers import (
     DENSEST_SWAPPED,
     converted,
     density_of,
+    effective_weight,
     is_sparse_enough,
     obstacle,
     stored,
@@ -23,16 +27,22 @@ from ..surgery.layers import (
 from ..surgery.pruning import candidates, present, prune_
 from ..surgery.swap import swap_
 from ..surgery.tree import Filter, choose, named_layers
+from .batches import Data, check_data
+from .one_shot import Pruning, prune_from_data
+from .structures import Structure, checked_structure, is_whole, project
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _SURELY_PRUNED = 0.9  # a layer that is no denser has not come by its zeros by chance
+_NAMED = 6
 
 
 def sparsify_(
     model: Model,
-    density: float | None = None,
+    density: float | Mapping[str, float] | None = None,
     *,
+    data: Data | None = None,
+    structure: Sequence[int] | str | None = None,
     scope: str = "layer",
     to: str = "sparse",
     filter_fn: Filter | None = None,
@@ -40,21 +50,29 @@ def sparsify_(
     """Swaps `nn.Linear`, `nn.Conv2d` and Hugging Face `Conv1D` layers for sparse ones, and returns the model.
 
     Without `density` it takes those at most 60% dense, and keeps their zeros. With it, it takes all, and
-    keeps the `round(density * numel)` weights of largest magnitude in each "layer" or, with `scope="global"`,
-    in the model. `to="masked"` keeps the weights dense under a mask, for retraining.
-    `filter_fn(module, name)` narrows the choice. Layers that are already sparse or masked are only ever
-    pruned further.
+    keeps `round(density * numel)` weights in each "layer" or, with `scope="global"`, in the model.
+    A mapping from names to densities takes just those layers. Without `data` the largest weights are kept.
 
-    Each Parameter stays the same object, so an optimiser carries on.
+    `data` is an iterable of unlabelled batches: tensors, mappings of named inputs or tuples of positional
+    ones. With it, weights are chosen and refitted so that each layer's outputs move least, biases and batch
+    norms are corrected, "global" goes by measured damage, and a small output head stays dense.
+
+    `structure` is None, the shape of a block such as `(1, 4)`, or "2:4": at most two of each four inputs.
+    `to="masked"` keeps the weights dense under a mask, for retraining. `filter_fn(module, name)` narrows the
+    choice. Layers that are already sparse or masked are only ever pruned further. Each Parameter stays the
+    same object, so an optimiser carries on.
+
+        sk.sparsify_(model, 0.1, data=batches, scope="global")
     """
     _check_holds_layers(model, "`SparseLinear.from_dense` or its like converts one")
-    _check_options(density, scope, to)
+    pattern = _checked_options(density, data, structure, scope, to)
     choice = choose(model, filter_fn)
     layers, names = choice.layers, choice.names
     for layer in layers:
         if stored(layer, "weight").is_meta:
             raise ValueError(f"{names[layer]} is on the meta device; load the model's weights first")
 
+    pruning = Pruning({}, {}, [])
     if density is None:
         skipped = [layer for layer in choice.skipped if _looks_pruned(layer)]
         others = [layer for layer in layers if form_of(layer) != to]
@@ -62,15 +80,39 @@ def sparsify_(
         too_dense = [
             names[each] for each in others if each not in taken and density_of(each) <= _SURELY_PRUNED
         ]
-        masks: Iterator[tuple[nn.Module, Tensor]] = ((layer, present(layer)) for layer in taken)
+        masks: Iterator[tuple[nn.Module, Tensor | BitMask]] = ((layer, present(layer)) for layer in taken)
     else:
-        skipped, too_dense = list(choice.skipped), []
-        masks = _largest_magnitudes([layers] if scope == "global" else [[layer] for layer in layers], density)
+        by_name = isinstance(density, Mapping)
+        wanted = (
+            _by_layer(model, density)
+            if isinstance(density, Mapping)
+            else dict.fromkeys(names, float(density))
+        )
+        densities = {layer: wanted[layer] for layer in layers if layer in wanted}
+        skipped, too_dense = [layer for layer in choice.skipped if layer in wanted], []
+        if data is None:
+            masks = _largest_magnitudes(densities, pattern, scope == "global")
+        else:
+            pruning = prune_from_data(
+                model, densities, data, pattern, scope == "global", spare_head=not by_name
+            )
+            masks = ((layer, fit.mask) for layer, fit in pruning.fits.items())
     pruned = prune_(model, masks, to)
+    with mode_of(model), torch.no_grad():
+        pruning.write(pruned)
+        for layer in pruned.values():
+            if isinstance(pattern, tuple):
+                _declare_blocks(layer, pattern)
 
     warned = choice.warn_of_the_rest("sparsify_", skipped) if density is not None or skipped else False
     if emptied := [names[old] for old, new in pruned.items() if not density_of(new)]:
         _warn(f"sparsify_ left these layers empty, with no weight: {', '.join(emptied)}")
+    if starved := [name for layer, name in names.items() if layer in pruning.starved]:
+        _warn(
+            "sparsify_ had fewer rows of data than inputs in these layers, and would do better with more: "
+            + ", ".join(starved[:_NAMED])
+            + (f" and {len(starved) - _NAMED} more" if len(starved) > _NAMED else "")
+        )
     if too_dense and pruned:
         _warn(f"sparsify_ left these, which are over {DENSEST_SWAPPED:.0%} dense: {', '.join(too_dense)}")
     if not (pruned or warned or layers):
@@ -107,13 +149,23 @@ def _check_holds_layers(model: nn.Module, remedy: str) -> None:
         )
 
 
-def _check_options(density: float | None, scope: str, to: str) -> None:
-    if density is not None:
-        check_fraction("density", check_real("density", density))
+def _checked_options(density: Any, data: object, structure: object, scope: str, to: str) -> Structure:
+    densities = (
+        [] if density is None else list(density.values()) if isinstance(density, Mapping) else [density]
+    )
+    for each in densities:
+        check_fraction("density", each)
+    if not densities and (density is not None or data is not None or structure is not None):
+        raise ValueError(f"density must be given, as a number or by layer, to prune to; got {density}")
+    if isinstance(density, Mapping) and scope == "global":
+        raise ValueError('scope="global" shares out one density; got a density for each layer')
+    if data is not None:
+        check_data(data)
     if scope not in ("layer", "global"):
         raise ValueError(f'scope must be "layer" or "global"; got {scope!r}')
     if to not in ("sparse", "masked"):
         raise ValueError(f'to must be "sparse" or "masked"; got {to!r}')
+    return checked_structure(structure, max(densities, default=0))
 
 
 def _looks_pruned(layer: nn.Module) -> bool:
@@ -124,11 +176,33 @@ def _looks_pruned(layer: nn.Module) -> bool:
     return int(weight.count_nonzero()) <= DENSEST_SWAPPED * weight.numel()
 
 
+def _by_layer(model: nn.Module, densities: Mapping[str, float]) -> dict[nn.Module, float]:
+    layers = {name: layer for layer, names in named_layers(model).items() for name in names}
+    if unknown := [name for name in densities if name not in layers]:
+        raise ValueError(
+            f"density must name linear or convolutional layers, as `named_modules` does; got {unknown[0]!r}"
+        )
+    return {layers[name]: float(density) for name, density in densities.items()}
+
+
 def _largest_magnitudes(
-    groups: Sequence[Sequence[nn.Module]], density: float
+    densities: Mapping[nn.Module, float], structure: Structure, pooled: bool
 ) -> Iterator[tuple[nn.Module, Tensor]]:
-    for layers in groups:
-        weights = [candidates(layer) for layer in layers]
-        count = round(float(density) * sum(math.prod(weight_shape(layer)) for layer in layers))
-        largest = topk_mask(weights, min(count, sum(each.numel() for each in weights)), magnitude=True)
-        yield from ((layer, mask.to_bool()) for layer, mask in zip(layers, largest, strict=True))
+    for layers in [list(densities)] if pooled and densities else [[layer] for layer in densities]:
+        density = densities[layers[0]]
+        if structure is None:
+            weights = [candidates(layer) for layer in layers]
+            count = round(density * sum(math.prod(weight_shape(layer)) for layer in layers))
+            largest = topk_mask(weights, min(count, sum(each.numel() for each in weights)), magnitude=True)
+            yield from ((layer, mask.to_bool()) for layer, mask in zip(layers, largest, strict=True))
+        else:
+            masks = project([effective_weight(layer).flatten(1) for layer in layers], density, structure)
+            yield from (
+                (layer, mask.reshape(weight_shape(layer))) for layer, mask in zip(layers, masks, strict=True)
+            )
+
+
+def _declare_blocks(layer: nn.Module, block: tuple[int, int]) -> None:
+    """A layer that had been pruned before may have only parts of its blocks."""
+    if isinstance(layer, SparseLayer) and is_whole(layer.pattern.to_mask(), block):
+        layer._rewire(None, None, block)

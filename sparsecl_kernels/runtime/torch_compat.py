@@ -86,6 +86,11 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view keeps alive, or `tensor` itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 # One call for a list of tensors.
 foreach_add_ = _private("_foreach_add_", _in_turn(Tensor.add_))
 foreach_copy_ = _private("_foreach_copy_", _in_turn(Tensor.copy_))

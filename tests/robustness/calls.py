@@ -474,6 +474,16 @@ CALLS = {
     ),
     "WideLinear.targets": lambda: call(built("WideLinear").targets, units=torch.tensor([[0, 5], [2, 2]])),
     "sparsify_": lambda: call(sk.sparsify_, model=mlp(), density=0.5),
+    # What is in a batch is the model's to judge.
+    "distill_": lambda: call(
+        lambda model, teacher, lr: sk.distill_(model, teacher, [rows()], steps=0, lr=lr),
+        model=mlp(),
+        teacher=mlp(),
+        lr=0.1,
+    ),
+    "compare": lambda: call(
+        lambda model, reference: sk.compare(model, reference, [rows()]), model=mlp(), reference=mlp()
+    ),
     "densify_": lambda: call(sk.densify_, model=sk.sparsify_(mlp(), 0.5)),
     "quantize_": lambda: call(sk.quantize_, model=sk.sparsify_(mlp(), 0.5)),
     "fuse": lambda: call(sk.fuse, model=mlp()),

@@ -32,3 +32,8 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def has_onednn() -> bool:
     return torch.backends.mkl.is_available() and has_onednn_linear() and bool(torch.backends.mkldnn.enabled)
+
+
+def bfloat16_is_fast() -> bool:
+    features = kernels().matrix_features()
+    return has_onednn() and ("amx_bf16" in features or {"avx512_bf16", "avx512_amd"} <= features)
