@@ -70,6 +70,7 @@ class SparseclLoader(HfQuantizer):
             layer = layers[name]
             self.swaps[layer] = saved_name, fitted(layer, name, description)
             layer.weight = nn.Parameter(layer.weight.new_empty(1))
+            layer._is_hf_initialized = True  # some initialisers need a matrix
         model._keys_to_ignore_on_load_unexpected = ignored
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:

@@ -3,9 +3,8 @@
 A name with no public route raises when it is called, so its loss costs one feature and not the import.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from operator import attrgetter
 from types import CodeType
@@ -168,6 +167,7 @@ def is_joining(wrapper: torch.nn.parallel.DistributedDataParallel) -> bool:
 HigherOrderOperator = _private("_ops.HigherOrderOperator")
 _OpOverload, _OpOverloadPacket = _private("_ops.OpOverload"), _private("_ops.OpOverloadPacket")
 has_global_hooks = _private("nn.modules.module._has_any_global_hook", _perhaps)
+dict_version = _private("_C._dynamo.guards.dict_version", lambda table: object())
 _write_count = attrgetter("_version")
 
 
@@ -195,27 +195,28 @@ def schemas_of(target: Any) -> list[Any]:
     return [target._schema] if isinstance(target, _OpOverload) else []
 
 
-@cache
-def _capture_patchers() -> list[Callable[[], Callable[[], None]]]:
-    settings = {
-        "torch._dynamo.config": {
-            "skip_nnmodule_hook_guards": False,  # a hook that is added later is seen
-            "specialize_float": True,
-            "suppress_errors": True,  # what cannot be traced runs as Python, and raises its own errors
-            "recompile_limit": 32,
-        },
-        "torch.compiler.config": {"dynamic_sources": r"L\['(args|kwargs)'\]"},  # and no weight
-        "torch.fx.experimental._config": {"use_duck_shape": False},  # equal sizes need not stay so
-    }
-    return [import_module(name)._make_closure_patcher(**changes) for name, changes in settings.items()]
+class CaptureSettings:
+    """Dynamo's, for a function of `(*args, **kwargs)` whose inputs vary in every size, or only in the first.
 
+    `apply` returns what undoes them. Any other size is found to vary when it first does.
+    """
 
-@contextmanager
-def capture_settings() -> Iterator[None]:
-    """Dynamo's, for a function of `(*args, **kwargs)` that must serve inputs of any size."""
-    undo = [patch() for patch in _capture_patchers()]
-    try:
-        yield
-    finally:
-        for each in undo:
-            each()
+    def __init__(self, only_batch_varies: bool) -> None:
+        inputs = r"L\['(args|kwargs)'\]" + (":0" if only_batch_varies else "")
+        settings = {
+            "torch._dynamo.config": {
+                "skip_nnmodule_hook_guards": False,  # a hook that is added later is seen
+                "specialize_float": True,
+                "suppress_errors": True,  # what cannot be traced runs as Python, and raises its own errors
+                "record_runtime_overhead": False,
+                "recompile_limit": 32,
+            },
+            "torch.compiler.config": {"dynamic_sources": inputs},
+            "torch.fx.experimental._config": {"use_duck_shape": False},  # equal sizes need not stay so
+        }
+        self._patchers = [
+            import_module(name)._make_closure_patcher(**each) for name, each in settings.items()
+        ]
+
+    def apply(self) -> list[Callable[[], None]]:
+        return [patch() for patch in self._patchers]

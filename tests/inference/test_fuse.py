@@ -64,6 +64,24 @@ def test_it_follows_the_models_weights_hooks_and_mode():
     assert_follows(fused, model, x)
 
 
+def test_attributes_weights_and_submodules_that_keep_changing_are_all_seen():
+    model = sk.sparsify_(
+        Custom(lambda self, x: self.layer(x) * self.gain[0], layer=nn.Linear(8, 8), gain=(1.0,)), 0.5
+    )
+    fused, x = sk.fuse(model), torch.randn(4, 8)
+    changes = [
+        lambda: None,
+        lambda: setattr(model, "gain", (2.0,)),
+        lambda: setattr(model.layer.bias, "data", torch.ones(8)),
+        lambda: setattr(model, "layer", nn.Linear(8, 8)),
+        lambda: setattr(model, "gain", (3.0,)),
+        lambda: setattr(model.layer.weight, "data", torch.eye(8)),
+    ]
+    for change in changes:
+        change()
+        assert_follows(fused, model, x)
+
+
 def test_python_takes_its_own_path_in_each_call():
     def forward(self, x, twice=False):
         for each in self.blocks:

@@ -35,7 +35,10 @@ MODELS = {
         },
     ),
     "vit": ("ViTForImageClassification", {**SIZES, "image_size": 32, "patch_size": 8}),
-    "resnet": ("ResNetModel", {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}),
+    "resnet": (
+        "ResNetForImageClassification",
+        {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]},
+    ),
 }
 
 
@@ -98,7 +101,7 @@ def test_generate_runs_fused_with_its_cache_and_left_padding(graphs, name):
     assert got.sequences.equal(expected.sequences)
     assert error(torch.stack(got.logits), torch.stack(expected.logits)) < 0.03
     assert 2 <= len(graphs) <= 3
-    assert all("_attention" in calls(graph) for graph in graphs)
+    assert all({"_attention", "attend"} & set(calls(graph)) for graph in graphs)
 
 
 @pytest.mark.parametrize("name", ["distilbert", "bert", "gpt2", "t5", "resnet"])

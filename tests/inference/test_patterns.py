@@ -173,6 +173,20 @@ def test_embeddings_are_summed_and_normed_in_one_step(graphs):
     assert not {"add", "layer_norm"} & set(calls(graphs[0]))
 
 
+def test_work_on_sizes_is_remembered_unless_the_caller_could_change_it(graphs):
+    def forward(self, x):
+        written = torch.ones(len(x), 1)
+        written += x[:, :1]
+        return x * torch.arange(len(x))[:, None].float().cos() + written, torch.zeros(len(x))
+
+    fused = sk.fuse(model := Custom(forward))
+    for rows in 3, 3, 5, 3:
+        got, expected = fused(x := torch.randn(rows, 4)), model(x)
+        torch.testing.assert_close(got, expected)
+        got[1].add_(1)
+    assert "cos" not in calls(graphs[0])
+
+
 def test_a_stock_encoder_keeps_its_int8_layers_and_its_padding(graphs):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 1)
     with pytest.warns(UserWarning, match="never calls it"):

@@ -6,7 +6,7 @@ gets another graph. `rewrite` then finds what to fuse in each graph. No code is 
 
 from collections.abc import Callable
 from functools import wraps
-from types import FunctionType
+from itertools import count
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,14 +16,14 @@ from ...runtime.checks import check_module
 from ...runtime.op import is_transformed
 from ...runtime.torch_compat import (
     any_requires_grad,
-    capture_again,
-    capture_settings,
     has_global_hooks,
     is_tracing,
 )
-from .programs import Programs, backend
+from .capture import Capture
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_MOST_CHANGES = 3  # each costs a new capture, so a model that keeps changing is left to Dynamo's guards
 
 
 def fuse(model: Model) -> Model:
@@ -60,8 +60,7 @@ class Fused:
 
 
 def _fused_forward(model: nn.Module) -> Callable[..., Any]:
-    call = _caller(model)
-    captured, programs = torch.compile(call, backend=backend), Programs(model)
+    captures, changes = list[Capture](), count()
 
     @wraps(type(model).forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -69,19 +68,8 @@ def _fused_forward(model: nn.Module) -> Callable[..., Any]:
             return model.forward(*args, **kwargs)
         if torch.is_grad_enabled() and any_requires_grad(*args, **kwargs):
             return model.forward(*args, **kwargs)
-        try:
-            with torch.no_grad(), capture_settings(), programs:
-                return captured(*args, **kwargs)
-        except BaseException:
-            capture_again(call.__code__)  # one bad input must not slow every later call
-            raise
+        if not (captures and captures[0].is_current()):
+            captures[:] = [Capture(model, next(changes) < _MOST_CHANGES, (args, kwargs))]
+        return captures[0](args, kwargs)
 
     return forward
-
-
-def _caller(model: nn.Module) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return model.forward(*args, **kwargs)
-
-    # Dynamo keeps, and limits, the graphs of a code object. With a copy, each model has its own.
-    return FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)

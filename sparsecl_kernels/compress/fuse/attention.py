@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from ...ops.attention import unchecked_attention
+from ...ops.attention import attention_on_columns, unchecked_attention
 from .graph import (
     arguments_of,
     call_before,
@@ -21,6 +21,7 @@ from .graph import (
     suits_kernels,
     value_of,
 )
+from .heads import columns_of, joining_of_heads
 from .products import Int8Linear, product_of
 
 _NEAREST = 12  # nodes between a projection and attention: views, a rotation, a cache
@@ -51,12 +52,21 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tens
 
 def _replace(found: FoundAttention) -> None:
     *inner, last = found.nodes
-    key = call_before(last, torch.transpose, found.key, 2, 3) if found.key_is_transposed else found.key
+    key = found.key
+    if found.key_is_transposed:
+        is_swap = name_of(key) == "transpose" and {*key.args[1:]} in ({2, 3}, {-1, -2})
+        key = key.args[0] if is_swap else call_before(last, torch.transpose, key, 2, 3)
     mask = reduce(partial(call_before, last, operator.add), found.masks) if found.masks else None
     mask = call_before(last, torch.logical_not, mask) if found.mask_hides else mask
     scale = 1 / math.sqrt(value_of(found.query).shape[3]) if found.scale is None else float(found.scale)
-    options = mask, scale, found.causal, _comes_from_int8(found.value)
-    replace(last, call_before(last, _attention, found.query, key, found.value, *options, like=last), *inner)
+    options, operands = (scale, found.causal, _comes_from_int8(found.value)), (found.query, key, found.value)
+    views, joining = [each for each in map(columns_of, operands) if each], joining_of_heads(last)
+    if len(views) == 3 and joining:
+        sources, columns = zip(*views, strict=True)
+        step = call_before(last, attention_on_columns(columns, *options), *sources, mask, like=joining[-1])
+        replace(joining[-1], step, *found.nodes, *joining[:-1])
+    else:
+        replace(last, call_before(last, _attention, *operands, mask, *options, like=last), *inner)
 
 
 def _comes_from_int8(node: Node) -> bool:

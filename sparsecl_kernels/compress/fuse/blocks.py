@@ -53,7 +53,9 @@ def stack_projections(graph: fx.Graph, weights: Weights) -> None:
         widths = [value_of(node).shape[-1] for node in nodes]
         parts = call_before(nodes[0], torch.split_with_sizes, whole, widths, -1)
         for index, node in enumerate(nodes):
-            replace(node, call_before(node, operator.getitem, parts, index, like=node))
+            part = call_before(node, operator.getitem, parts, index, like=node)
+            part.meta["columns"] = whole, sum(widths[:index])
+            replace(node, part)
 
 
 def _is_bare(node: Node) -> bool:

@@ -37,6 +37,7 @@ class Value(NamedTuple):
 
     shape: tuple[int | str, ...]
     strides: tuple[int | str, ...]  # 0 where the size is 1
+    offset: int | str
     traced_shape: tuple[int | None, ...]
     is_contiguous: bool
     dtype: torch.dtype
@@ -54,6 +55,7 @@ class Value(NamedTuple):
         return cls(
             shape,
             strides,
+            _plain(example.storage_offset()),
             tuple(map(size_hint, example.shape)),
             is_contiguous,
             example.dtype,
@@ -78,6 +80,7 @@ def described_copy(graph: fx.Graph) -> fx.Graph:
         example, value = node.meta.get("example_value"), node.meta.get("value")
         is_plain = isinstance(example, Tensor) and example.layout is torch.strided and not example.is_nested
         nodes[node].meta = {"value": Value.of(example) if is_plain else value}  # type: ignore[arg-type]
+        nodes[node].meta["is_size"] = isinstance(example, torch.SymInt) or node.meta.get("is_size")
         nodes[node].type = None
     return copy
 

@@ -28,15 +28,12 @@ class Program(NamedTuple):
     state: Hashable
 
 
-def _state_of(weights: Sequence[Tensor], counted: Sequence[Tensor]) -> Hashable:
-    return chosen_backend(), *map(Tensor.data_ptr, weights), *write_counts(counted)
-
-
 class Programs:
     """Those of one model. Graphs that run inside `with programs:` keep theirs here, to be freed with it."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, is_watched: bool) -> None:
+        """If the model `is_watched`, these programs are dropped when a weight moves to other memory."""
+        self._model, self._is_watched = model, is_watched
         self._programs: dict[Hashable, Program] = {}
         self._derived: dict[Hashable, Any] = {}
         self._lock = RLock()
@@ -49,10 +46,17 @@ class Programs:
 
     def run(self, graph: "CapturedGraph", inputs: Sequence[Any]) -> Any:
         program = self._programs.get(graph.key(inputs))
-        if program is None or program.state != _state_of(program.weights, program.counted):
+        if program is None or program.state != self._state_of(program.weights, program.counted):
             with self._lock:
                 program = self._build(graph, inputs)
         return program.run(*inputs)
+
+    def _state_of(self, weights: Sequence[Tensor], counted: Sequence[Tensor]) -> Hashable:
+        return (
+            chosen_backend(),
+            *write_counts(counted),
+            *map(Tensor.data_ptr, () if self._is_watched else weights),
+        )
 
     def _build(self, graph: "CapturedGraph", inputs: Sequence[Any]) -> Program:
         held = {id(each) for module in self._model.modules() for each in tree_leaves(vars(module))}
@@ -74,12 +78,14 @@ class Programs:
             graph.positions = [at for at in constant if placeholders[at] in weights.used]
         used = [inputs[at] for at in graph.positions]
         counted = [each for each in used if not each.is_inference()]
-        program = self._programs[graph.key(inputs)] = Program(run, used, counted, _state_of(used, counted))
+        program = self._programs[graph.key(inputs)] = Program(
+            run, used, counted, self._state_of(used, counted)
+        )
         return program
 
     def _forget_stale(self, held: set[int]) -> None:
         if any(
-            program.state != _state_of(program.weights, program.counted)
+            program.state != self._state_of(program.weights, program.counted)
             or not held.issuperset(map(id, program.weights))
             for program in self._programs.values()
         ):

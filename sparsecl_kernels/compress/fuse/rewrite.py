@@ -8,6 +8,7 @@ from torch import fx
 from .attention import fuse_attention
 from .blocks import join_feed_forwards, stack_projections
 from .epilogues import fuse_epilogues
+from .hoisting import hoist_size_work
 from .layouts import relax_layouts
 from .norms import fuse_norms
 from .products import find_products, lower_products
@@ -31,5 +32,7 @@ def rewrite(graph: fx.Graph, weights: Weights, root: fx.GraphModule) -> Callable
     fuse_norms(graph, weights)
     if any_layout:
         skip_unread_tokens(graph)
+        drop_unused(graph)
+        hoist_size_work(graph, weights)
     lower_products(graph)
     return fx.GraphModule(root, graph).forward

@@ -11,6 +11,7 @@ from .graph import arguments_of, may_write, name_of, replace, run, value_of
 from .weights import Weights
 
 _DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"])
+_SPLITS = frozenset(["split", "split_with_sizes", "chunk", "unbind", "size"])
 
 
 def drop_identities(graph: fx.Graph) -> None:
@@ -49,5 +50,6 @@ def check_weights_once(graph: fx.Graph, weights: Weights) -> None:
 def drop_unused(graph: fx.Graph) -> None:
     """Such as a weight that was built for its dtype to be read. Assertions have no value, and stay."""
     for node in reversed(list(graph.nodes)):
-        if name_of(node) and value_of(node) and not (node.users or may_write(node)):
+        has_value = value_of(node) or node.meta.get("is_size") or name_of(node) in _SPLITS
+        if name_of(node) and has_value and not (node.users or may_write(node)):
             graph.erase_node(node)

@@ -1,12 +1,16 @@
 """Scaled dot-product attention, for inference."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...runtime.backend import backend_module
 from ...runtime.checks import check_device, check_floating, check_tensor
 from ...runtime.op import Op
+from . import cpu
 
 
 def attention(
@@ -47,6 +51,37 @@ def attention(
         _check_mask(mask, query, (batch, heads, queries, keys))
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else float(scale)
     return unchecked_attention(query, key, value, mask, scale, bool(causal), bool(int16))
+
+
+class Columns(NamedTuple):
+    """Where some heads lie side by side in a `(batch, tokens, features)` tensor."""
+
+    start: int
+    heads: int
+    width: int
+
+    def of(self, source: Tensor) -> Tensor:
+        """`(batch, heads, tokens, width)`."""
+        columns = source.narrow(2, self.start, self.heads * self.width)
+        return columns.unflatten(2, (self.heads, self.width)).transpose(1, 2)
+
+
+def attention_on_columns(
+    columns: Sequence[Columns], scale: float, causal: bool, int16: bool
+) -> Callable[..., Tensor]:
+    """Attention as a function of the three tensors that hold `columns`, and a mask, for eager calls.
+
+    It gives `(batch, queries, heads * width)`. On a short sentence, views cost more than the kernel does.
+    """
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        sources = query, key, value
+        if backend_module(query) == "cpu" and query.dtype is torch.float32 and query.numel() and key.numel():
+            return cpu.attention_on_columns(sources, columns, mask, scale, causal, int16)
+        operands = map(Columns.of, columns, sources)
+        return unchecked_attention(*operands, mask, scale, causal, int16).transpose(1, 2).flatten(2)
+
+    return attend
 
 
 def _check_mask(mask: Tensor, query: Tensor, shape: tuple[int, ...]) -> None:

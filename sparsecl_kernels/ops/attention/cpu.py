@@ -1,5 +1,8 @@
 """Attention on the C++ kernels, which read heads in place from a projection's output."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,14 +19,34 @@ def attention(
     if query.dtype is not torch.float32 or not batch * heads * queries * width * keys * value_width:
         return reference.attention(query, key, value, mask, scale, causal, int16)
     sizes = [batch, heads, key_heads, queries, keys, width, value_width]
-    query, key, value = _memory(query, sizes), _memory(key, sizes), _memory(value, sizes)
+    memories = [_memory(each, sizes) for each in (query, key, value)]
+    out = _launch(sizes, memories, mask, scale, causal, int16)
+    return out.view(batch, queries, heads, value_width).transpose(1, 2)
+
+
+def attention_on_columns(
+    sources: Sequence[Tensor], columns: Sequence[tuple[int, int, int]], mask: Tensor | None, *options: Any
+) -> Tensor:
+    (_, heads, width), (_, key_heads, _), (_, _, value_width) = columns
+    batch, queries, _ = sources[0].shape
+    sizes = [batch, heads, key_heads, queries, sources[1].shape[1], width, value_width]
+    for source, (start, _, head_stride) in zip(sources, columns, strict=True):
+        _, tokens, features = source.shape
+        sizes += start, tokens * features, head_stride, features
+    return _launch(sizes, sources, mask, *options)
+
+
+def _launch(sizes: list[int], memories: Sequence[Tensor], mask: Tensor | None, *options: Any) -> Tensor:
+    batch, heads, _, queries, keys, _, value_width = sizes[:7]
     if mask is None:
         sizes += 0, 0, 0, 0
+    elif mask.shape == (batch, 1, queries, keys) and mask.is_contiguous():  # the usual one needs no view
+        sizes += 0, queries * keys, 0, keys
     else:
         mask = _memory(mask.expand(batch, heads, queries, keys), sizes)
-    out = recycled_empty(batch, queries, heads, value_width)
-    int8_kernels().attention(sizes, query, key, value, mask, scale, causal, int16, out)
-    return out.transpose(1, 2)
+    out = recycled_empty(batch, queries, heads * value_width)
+    int8_kernels().attention(sizes, *memories, mask, *options, out)
+    return out
 
 
 def _memory(operand: Tensor, layouts: list[int]) -> Tensor:
