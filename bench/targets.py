@@ -14,6 +14,7 @@ from pathlib import Path
 FIXED = json.loads(Path(__file__).with_name("targets.json").read_text("utf-8"))
 OVER_PATTERNS = {"CSR": 2, "CSR in chunks": 2}
 AT_BATCH_256 = {0.5: 1.1, 0.3: 1.9, 0.1: 4.5, 0.02: 13}
+OVER_INT8 = {"DistilBERT": 2, "BERT-base": 1.7, "MiniLM": 1.7, "ViT-B": 1.7, "ResNet-50": 1.3}
 SMALL_CALL = 100e-6
 AVX2_SHARE = 0.75  # of each ratio, which is all that a CPU without AVX-512 owes
 
@@ -81,10 +82,24 @@ def _op_margins(result, over, backward, large):
         yield "k_winners: 10x topk, or 0.7x ReLU", max(over["topk"] / 10, over["ReLU"] / 0.7)
 
 
+def model_margins(record):
+    for result in record["results"]:
+        held = result["caps"].get("SPARSECL_ISA") == "avx2"
+        for shape, speedup in result["speedups"].items():
+            target = (
+                1.5
+                if held or (result["label"], shape) == ("DistilBERT", "1x16")
+                else OVER_INT8.get(result["label"])
+            )
+            if target:
+                yield f"{result['label']}{', AVX2' * held}, {shape}: {target}x dense int8", speedup / target
+
+
 def judge(record):
     """The margins under each target."""
     margins = defaultdict(list)
-    for target, margin in (sweep_margins if "seed" in record else fixed_margins)(record):
+    rules = sweep_margins if "seed" in record else fixed_margins if "device" in record else model_margins
+    for target, margin in rules(record):
         margins[target].append(margin)
     return margins
 

@@ -2,12 +2,14 @@
 
 import json
 import signal
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from .bench_models import chosen_subjects, race_models
 from .options import prepare_output, prepare_plot, usable_device
 
 if TYPE_CHECKING:
@@ -26,19 +28,33 @@ def bench(
     everything: Annotated[bool, Option("--all", help="Add the slow and memory-hungry cases.")] = False,
     list_only: Annotated[bool, Option("--list", help="Name the cases and run nothing.")] = False,
     seconds: Annotated[
-        float | None, Option(min=0, help="How long to time each case: 0.5, or 0.03 in a sweep.")
+        float | None, Option(min=0, help="How long to time each case: 0.5, 0.03 in a sweep, 1.5 for a model.")
     ] = None,
     sweep: Annotated[int | None, Option(metavar="SEED", help="Draw cases afresh for every op.")] = None,
     count: Annotated[int, Option(min=1, help="How many cases a sweep draws.")] = 100,
     without: Annotated[
         list[str] | None,
-        Option(metavar="WORD", help="Leave out drawn cases with this word, such as compiled or avx2."),
+        Option(metavar="WORD", help="Leave out drawn cases or engines with this word, such as avx2 or onnx."),
     ] = None,
     scale: Annotated[float, Option(min=0.2, help="Multiplies the bound on a drawn case's size.")] = 1,
     json_file: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
+    model: Annotated[
+        Path | None, Option(help="For `models`: a pruned or compressed folder, raced against --dense.")
+    ] = None,
+    dense: Annotated[str | None, Option(help="For `models`: a dense Hugging Face name or folder.")] = None,
+    data: Annotated[
+        Path | None,
+        Option(help="For `models`: lines of text, each with a tab and a label, or a folder of images."),
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(help="For `models`: where the other engines' models are kept.")
+    ] = None,
     plot: Annotated[Path | None, Option(help="Draw the speed-ups here (.png, .svg or .pdf).")] = None,
 ) -> None:
-    """Check, then time, each kernel beside plain PyTorch."""
+    """Check, then time, each kernel beside plain PyTorch.
+
+    `sparsecl bench models [NAME]...` races whole models against OpenVINO and ONNX Runtime, where installed.
+    """
     from ..benchmarks.cases import CASES
     from ..benchmarks.report import Report
     from ..benchmarks.select import select_cases
@@ -46,6 +62,24 @@ def bench(
     from .terminal import console, with_progress
 
     where = usable_device(device)
+    if queries and queries[0] == "models":
+        if where.type != "cpu" or smtx or plot or sweep is not None:
+            raise ValueError("`bench models` runs on the CPU, and takes none of --smtx, --plot and --sweep")
+        subjects = chosen_subjects(queries[1:], model, dense, data)
+        if list_only:
+            print("\n".join(f"models: {subject.label}" for subject in subjects))
+            return
+        prepare_output("--json", json_file)
+        race_models(
+            subjects,
+            without or [],
+            cache,
+            1.5 if seconds is None else seconds,
+            partial(_write_json, json_file),
+        )
+        return
+    if model or dense or data or cache:
+        raise ValueError("--model, --dense, --data and --cache need `bench models`")
     if sweep is not None:
         from ..benchmarks.sweep.trial import choose_trials
 

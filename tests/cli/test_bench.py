@@ -29,7 +29,7 @@ TABLE = [
     Case("sparse", "batch 4096", right, quick=False),
     Case("sparse", "on a GPU", right, device_type="cuda"),
     Case("masked", f"sparse enough {ODD}", right),
-    Case("models", "large", right, quick=False),
+    Case("whole", "large", right, quick=False),
 ]
 
 
@@ -51,7 +51,7 @@ def _fixed_table_and_times(monkeypatch):
         (["sparse", "--all"], [0, 1, 2]),
         (["Batch 1"], [0]),
         (["masked", "0.1 sparse", "16"], [0, 1, 4]),
-        (["models"], [5]),
+        (["whole"], [5]),
     ],
 )
 def test_cases_are_picked_by_family_or_whole_words(sparsecl, arguments, rows):

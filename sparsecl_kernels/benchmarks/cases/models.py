@@ -125,7 +125,7 @@ def _conversion(device: torch.device) -> Race:
     return Race(convert, {"forward": _inference(dense, _tokens(dense, (8, 128)))}, check, nbytes)
 
 
-_case = partial(Case, "models", quick=False)
+_case = partial(Case, "float-models", quick=False)
 
 CASES = [
     _case("DistilBERT, 8x128 tokens", partial(_distilbert, (8, 128))),

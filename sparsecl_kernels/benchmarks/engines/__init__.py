@@ -1,0 +1,1 @@
+"""`sparsecl bench models`: pruned, quantised and fused models against the dense int8 engines."""
