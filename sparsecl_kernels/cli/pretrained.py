@@ -17,6 +17,7 @@ _TOKENS_A_BATCH = 512
 _IMAGES_A_BATCH = 8
 _MOST_EXAMPLES = 200_000
 _MOST_HELD_OUT = 512
+_FEWEST_SPLICED = 20_000
 
 
 class Batches(Sequence[Any]):
@@ -83,13 +84,29 @@ def load_corpus(model: Any, path: Path, columns: Sequence[str], length: int, see
     parts = examples[held:], examples[:held]
     if takes_text(model):
         processor = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
-        batches = [text_batches(model, part, length) for part in parts]
+        spliced = [] if model.can_generate() else _spliced(parts[0], shuffler)
+        batches = [text_batches(model, part, length) for part in (parts[0] + spliced, parts[1])]
     else:
         processor = transformers.AutoImageProcessor.from_pretrained(model.name_or_path)
         batches = [image_batches(model, processor, part) for part in parts]
     for each in batches:
         shuffler.shuffle(each.groups)
     return Corpus(batches[0], batches[1], processor, digest)
+
+
+def _spliced(examples: list[Example], draw: random.Random) -> list[Example]:
+    """New examples, each the start of one and the end of another.
+
+    A model is sure of the texts that it was trained on. Mixed ones show where it draws its boundaries.
+    """
+
+    def joined(first: str, second: str) -> str:
+        head, tail = first.split(), second.split()
+        stop, start = draw.randint((len(head) + 1) // 2, len(head)), draw.randint(0, len(tail) // 2)
+        return " ".join(head[:stop] + tail[start:])
+
+    count = min(max(len(examples), _FEWEST_SPLICED), 10 * len(examples))
+    return [tuple(map(joined, *draw.choices(examples, k=2))) for _ in range(count)]
 
 
 def text_batches(model: Any, examples: list[Example], length: int) -> Batches:

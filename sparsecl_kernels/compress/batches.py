@@ -11,6 +11,8 @@ from ..runtime.torch_compat import tree_map_only
 
 Data = Iterable[Tensor | Mapping[str, Any] | Sequence[Any]]
 
+_MASKS = ("attention_mask", "decoder_attention_mask")
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -51,7 +53,7 @@ class Batch:
         found = [
             laid.bool()
             for name, mask in self.kwargs.items()
-            if name.endswith("attention_mask") and isinstance(mask, Tensor) and mask.dim() == 2
+            if name in _MASKS and isinstance(mask, Tensor) and mask.dim() == 2
             for laid in [each for each in (mask, mask.T, mask.flatten()) if each.shape == positions][:1]
         ]
         real = torch.stack(found).all(0) if found else None

@@ -91,7 +91,7 @@ class _Progress:
     seed: int
     steps: int = 0
     seconds: float = 0.0
-    checks: int = 0
+    checked: int = -1  # the last of the `_CHECKS` parts of the budget that began with a check
     best_loss: float = torch.inf
     best: list[Tensor] = field(default_factory=list)
 
@@ -138,8 +138,8 @@ class _Training:
                     # The ranks must take every decision alike, so they share one clock.
                     progress.seconds = float(self._mean(torch.tensor(time.monotonic() - started)))
                     done = min(max(_share(progress.steps, steps), _share(progress.seconds, seconds)), 1)
-                    if done * _CHECKS >= progress.checks:
-                        progress.checks = int(done * _CHECKS) + 1
+                    if progress.checked != int(done * _CHECKS):
+                        progress.checked = int(done * _CHECKS)
                         self._check(feed.held_out)
                     if done == 1 or progress.seconds - last_save >= _SECONDS_BETWEEN_SAVES:
                         last_save = progress.seconds

@@ -103,6 +103,8 @@ def test_an_interrupted_run_resumes_to_the_same_model(monkeypatch, tmp_path):
     assert 0 < torch.load(path)["progress"]["steps"] < 20
     wanted = run(copy.deepcopy(start)).state_dict()
     assert same_state(run(copy.deepcopy(start), checkpoint=path), wanted)
+    longer = sk.distill_(copy.deepcopy(start), dense, data, steps=40, lr=0.05, checkpoint=path)
+    assert not same_state(longer, wanted)
     with pytest.raises(ValueError, match="another model"):
         run(pair()[0], checkpoint=path)
 
