@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..formats.pattern import Pattern
+from ..ops.fingerprint import BITS, fingerprint_of
 from ..ops.sparse import gather_values, scatter_values
 
 
@@ -22,6 +23,13 @@ class Layout(NamedTuple):
         if self.pattern is not None:
             return (self.pattern.nnz,)
         return self.weight_shape[::-1] if self.transposed else self.weight_shape
+
+    def tag(self) -> str:
+        """The same in every process, and different for another layout of the weight."""
+        if self.pattern is None:
+            return "transposed" if self.transposed else "dense"
+        bits = fingerprint_of([self.pattern.crow, self.pattern.col])[:BITS]
+        return "".join(map(str, bits.int().tolist()))
 
 
 def relaid(tensor: Tensor, old: Layout, new: Layout) -> Tensor:

@@ -1,9 +1,11 @@
 """Optimisers' state follows the entries of a parameter whose layout changes.
 
 torch keeps no list of optimisers, but calls a hook before every step. One that has been seen there follows at
-once. Any other, made before the first sparse layer or just loaded, catches up at its next step.
+once, and tags what it saves with the layouts. Any other catches up at its first step: by those tags if its
+state was loaded, and else by the state's shape.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -17,52 +19,38 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.torch_compat import restart_lbfgs, tree_leaves
 from .layouts import Layout
-from .parameters import Carry, Move, followers
+from .parameters import Carry, Move, followers, layers
 
 State = dict[str, Any]
 
+_TAGS = "sparsecl_layouts"  # in each saved group of parameters
+
+_up_to_date: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+_earlier = WeakIdKeyDictionary()  # by parameter: its layouts since the last step, oldest first
+_first = WeakIdKeyDictionary()  # by parameter: its dense layout, before it was first swapped
+_latest = WeakIdKeyDictionary()
+
 
 class _Optimizers:
-    def __init__(self) -> None:
-        self.up_to_date: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
-        # By parameter: its layout now, and by shape the first one that no optimiser has followed it from.
-        self.layouts = WeakIdKeyDictionary()
-        self.earlier = WeakIdKeyDictionary()
-
     def entries_moved(self, moves: Mapping[Tensor, Move]) -> None:
-        followed: set[Tensor] = set()
         moved = {parameter: move for parameter, move in moves.items() if move.old is not move.new}
-        for optimizer in [each for each, up_to_date in self.up_to_date.items() if up_to_date and moved]:
-            held = {each: moved[each] for each in _parameters(optimizer) if each in moved}
-            _follow(optimizer, held)
-            followed |= held.keys()
+        for optimizer in [each for each, up_to_date in _up_to_date.items() if up_to_date and moved]:
+            _follow(optimizer, {each: moved[each] for each in _parameters(optimizer) if each in moved})
         for parameter, move in moves.items():
-            self.layouts[parameter] = move.new
-            earlier = self.earlier.setdefault(parameter, {})
-            if parameter not in followed:
-                earlier.setdefault(move.old.shape, move.old)
-            if move.loaded:  # a state of this shape is from the same checkpoint
-                earlier.pop(move.new.shape, None)
-
-    def catch_up(self, optimizer: Optimizer) -> None:
-        if self.up_to_date.get(optimizer):
-            return
-        moves = {}
-        for parameter in _parameters(optimizer):
-            earlier = self.earlier.pop(parameter, {})
-            shapes = {each.shape for each in _arrays(optimizer.state.get(parameter, {}))}
-            fitting = [old for shape, old in earlier.items() if shape in shapes]
-            if fitting or (earlier and shapes != {parameter.shape}):
-                moves[parameter] = Move.between([*fitting, *earlier.values()][0], self.layouts[parameter])
-        _follow(optimizer, moves)
-        _check_sizes(optimizer)
-        if optimizer not in self.up_to_date:
-            optimizer.register_load_state_dict_post_hook(_fall_behind)
-        self.up_to_date[optimizer] = True
+            if move.loaded:  # a state without tags is from the same checkpoint
+                _earlier.pop(parameter, None)
+                _first.pop(parameter, None)
+            elif move.old.pattern is None and parameter not in _latest:
+                _first[parameter] = move.old
+            else:
+                known = _earlier.setdefault(parameter, [])
+                known += [] if any(each.shape == move.old.shape for each in known) else [move.old]
+            _latest[parameter] = (
+                move.new if move.new.pattern is None else None
+            )  # a layer knows its own pattern
 
 
 _OPTIMIZERS = _Optimizers()
-catch_up = _OPTIMIZERS.catch_up
 
 
 @cache
@@ -72,20 +60,90 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
+def settle_optimizers() -> None:
+    """Before a change that is no load, so that those which were loaded since their last step follow it."""
+    for optimizer in list(_up_to_date):
+        catch_up(optimizer)
+
+
+def catch_up(optimizer: Optimizer) -> None:
+    """Brings a state that was made or loaded unseen into the parameters' present layouts."""
+    if _up_to_date.get(optimizer):
+        return
+    holders, moves = _holders(), {}
+    for group in optimizer.param_groups:
+        tags = group.pop(_TAGS, [])
+        for place, parameter in enumerate(group["params"]):
+            layer, tag = holders.get(parameter), tags[place] if place < len(tags) else None
+            new = _latest.get(parameter) if layer is None else layer._layout
+            if new is not None and (tag is None or tag != new.tag()):
+                known = [*_earlier.get(parameter, ()), *filter(None, [_first.get(parameter)])]
+                if (old := _layout_of_state(optimizer, parameter, tag, known, layer)) is not None:
+                    moves[parameter] = Move.between(old, new)
+    _follow(optimizer, moves)
+    _check_sizes(optimizer)
+    if optimizer not in _up_to_date:
+        optimizer.register_load_state_dict_post_hook(_fall_behind)
+        optimizer.register_state_dict_post_hook(_add_tags)
+    _up_to_date[optimizer] = True
+
+
+def _layout_of_state(
+    optimizer: Optimizer, parameter: Tensor, tag: str | None, known: list[Layout], layer: Any
+) -> Layout | None:
+    """None if the state needs no move. One that fits no layout gets any, and so starts afresh."""
+    shapes = {each.shape for each in _arrays(optimizer.state.get(parameter, {}))}
+    if tag is None and shapes == {parameter.shape}:
+        return next((each for each in known if each.shape == parameter.shape), None)
+    known = known + ([] if layer is None else [layer._dense_layout])
+    if tag is None:
+        return next(
+            (each for each in known if each.shape in shapes),
+            known[0] if len(known) > (layer is not None) else None,
+        )
+    found = next((each for each in known if each.tag() == tag), None)
+    if found is None and optimizer.state.pop(parameter, None):
+        warnings.warn(
+            f"{type(optimizer).__name__} was saved for another pattern than a layer now has, so its "
+            "state for that layer starts afresh",
+            stacklevel=2,
+        )
+    return found
+
+
+def _holders() -> dict[Tensor, Any]:
+    return {layer._stored(): layer for layer in list(layers) if layer._has_structure}
+
+
+def _add_tags(optimizer: Optimizer, saved: State) -> None:
+    holders = _holders()
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        if _up_to_date[optimizer] and any(each in holders for each in group["params"]):
+            saved_group[_TAGS] = [
+                holders[each]._layout.tag() if each in holders else None for each in group["params"]
+            ]
+
+
 def _fall_behind(optimizer: Optimizer) -> None:
-    _OPTIMIZERS.up_to_date[optimizer] = False
+    _up_to_date[optimizer] = False
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling():
-        catch_up(optimizer)
-        if isinstance(optimizer, Muon):
-            _show_matrices(optimizer)
+    # A compiled step already breaks its graph here, in torch's own code.
+    (torch.compiler.disable(_prepare) if torch.compiler.is_compiling() else _prepare)(optimizer)
+
+
+def _prepare(optimizer: Optimizer) -> None:
+    catch_up(optimizer)
+    for parameter in _parameters(optimizer) if _earlier else ():
+        _earlier.pop(parameter, None)
+    if isinstance(optimizer, Muon):
+        _show_matrices(optimizer)
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and isinstance(optimizer, Muon):
-        _take_values(optimizer)
+    if isinstance(optimizer, Muon):
+        (torch.compiler.disable(_take_values) if torch.compiler.is_compiling() else _take_values)(optimizer)
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -130,17 +188,18 @@ def _check_sizes(optimizer: Optimizer) -> None:
 
 # Muon orthogonalises whole matrices. For the length of a step, it is given the matrix in place of the values.
 
-_shown = WeakIdKeyDictionary()  # by matrix: the values that it stands for
+_shown = WeakIdKeyDictionary()  # by matrix: the values that it stands for, and their layout
 
 
 def _show_matrices(optimizer: Optimizer) -> None:
+    holders = _holders()
     for group in optimizer.param_groups:
         for place, values in enumerate(group["params"]):
-            layout = _OPTIMIZERS.layouts.get(values)
+            layout = holders[values]._layout if values in holders else None
             if layout is not None and layout.pattern is not None and values.grad is not None:
                 spread = Move.between(layout, Layout(layout.weight_shape)).carry
                 matrix = group["params"][place] = nn.Parameter(spread(values.detach()))
-                matrix.grad, _shown[matrix] = spread(values.grad), values
+                matrix.grad, _shown[matrix] = spread(values.grad), (values, layout)
                 optimizer.state[matrix] = _carried(optimizer.state.pop(values, {}), spread)
 
 
@@ -149,8 +208,8 @@ def _take_values(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for place, matrix in enumerate(group["params"]):
             if matrix in _shown:
-                values = group["params"][place] = _shown.pop(matrix)
-                layout = _OPTIMIZERS.layouts[values]
+                values, layout = _shown.pop(matrix)
+                group["params"][place] = values
                 gather = Move.between(Layout(layout.weight_shape), layout).carry
                 values.copy_(gather(matrix))
                 optimizer.state[values] = _carried(optimizer.state.pop(matrix), gather)

@@ -33,6 +33,9 @@ class Follower(Protocol):
 
 
 followers: WeakSet[Follower] = WeakSet()
+layers: WeakSet[Any] = (
+    WeakSet()
+)  # each has `_stored()`, its `_layout`, and the `_dense_layout` that it stands in for
 
 
 @torch.no_grad()

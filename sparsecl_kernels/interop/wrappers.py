@@ -47,7 +47,7 @@ def pool_fingerprints(layers: list[Any], group: Any) -> None:
 def _join(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if module is not None and isinstance(parent, DistributedDataParallel):
         _join_data_parallel(parent, module)
-    elif module is not None and isinstance(parent, AveragedModel) and _patterned(module):
+    elif module is not None and isinstance(parent, AveragedModel):
         vars(parent)["update_parameters"] = partial(_update_average, parent)
 
 
@@ -79,6 +79,9 @@ def _compare_ranks(wrapper: Any, args: Any) -> None:
 
 
 def _update_average(average: AveragedModel, model: nn.Module) -> None:
-    for mine, theirs in zip(_patterned(average.module), _patterned(model), strict=True):
+    averaged, latest = _patterned(average.module), _patterned(model)
+    if list(map(type, averaged)) != list(map(type, latest)):
+        raise ValueError("the model's layers were swapped after its AveragedModel was made; make a new one")
+    for mine, theirs in zip(averaged, latest, strict=True):
         mine._match_structure(theirs)
     type(average).update_parameters(average, model)

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..surgery.descriptions import FORMAT_VERSION, Description, fitted
 from ..surgery.kinds import form_of
-from ..surgery.layers import quantized
+from ..surgery.layers import quantized, weight_shape
 from ..surgery.pretrained import METHOD
 from ..surgery.swap import replace
 from ..surgery.tree import named_layers
@@ -57,9 +57,12 @@ class SparseclLoader(HfQuantizer):
         layers: dict[str, Any] = {
             name: layer for layer, names in named_layers(model, None).items() for name in names
         }
+        dense = _dense_layers(self.files)
         ignored = set(model._keys_to_ignore_on_load_unexpected or ())
         for saved_name, description in self.quantization_config.layers.items():
             name = _name_in(model, saved_name)
+            if saved_name in dense:  # the config came from another folder
+                continue
             ignored |= {rf"(^|\.){re.escape(each)}\." for each in (name or saved_name, saved_name)}
             if name is None:  # such as a head that this class lacks
                 continue
@@ -68,6 +71,8 @@ class SparseclLoader(HfQuantizer):
                     f"{name!r} is {description['form']} in the folder, and no such layer in the model"
                 )
             layer = layers[name]
+            if list(weight_shape(layer)) != description["shape"]:  # a new head, which transformers reports
+                continue
             self.swaps[layer] = saved_name, fitted(layer, name, description)
             layer.weight = nn.Parameter(layer.weight.new_empty(1))
             layer._is_hf_initialized = True  # some initialisers need a matrix
@@ -115,6 +120,17 @@ def _name_in(model: Any, saved: str) -> str | None:
             continue
         return name
     return None
+
+
+def _dense_layers(files: list[str]) -> set[str]:
+    names = set()
+    for path in files:
+        with safe_open(path, "pt") as file:
+            weights = [key for key in file.keys() if key.endswith(".weight")]  # noqa: SIM118
+            names |= {
+                key.removesuffix(".weight") for key in weights if len(file.get_slice(key).get_shape()) > 1
+            }
+    return names
 
 
 def _read(files: list[str], layers: list[str]) -> dict[str, dict[str, Tensor]]:

@@ -94,16 +94,31 @@ class MaskedLayer(WeightedLayer):
     def _is_kept(self) -> Tensor:
         return self.mask.to_bool()
 
-    def _assign(self, weight: Tensor) -> None:
-        super()._assign(weight)
-        if type(weight) is nn.Parameter:  # which may be another layer's, to tie the two
-            self.weight_orig = weight
+    def _parameter_in(self, weight: Tensor) -> Tensor | None:
+        if type(weight) is not nn.Parameter:
+            return super()._parameter_in(weight)
+        self._check_fits(weight, whole=True)
+        return weight
 
     def _dense_parameter(self) -> nn.Parameter:
         return parameter_from(self._applied_weight().detach(), self.weight_orig)
 
     def _checked_structure(self, structure: Structure) -> Structure:
         return {"mask_words": checked_words(structure["mask_words"], self.weight_shape)}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        is_dense = getattr(state.get(prefix + "weight"), "shape", None) == self.weight_shape
+        if (
+            is_dense
+            and prefix + "mask_words" not in state
+            and self._has_structure
+            and not self._is_kept().all()
+        ):
+            raise ValueError(
+                f"{prefix + 'weight'!r} is a dense layer's, and this layer would hide some of it. Call "
+                "sk.densify_ first or, to keep the mask, name the entry 'weight_orig'"
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def checked_words(words: Tensor, shape: Sequence[int]) -> Tensor:

@@ -112,13 +112,22 @@ class PatternedLayer(nn.Module):
 
     def _bind(self, structure: Structure) -> None:
         """Takes valid tensors as they are."""
+        is_new = structure is not self._structure
         self._structure, self._is_sealed, self._checked = structure, True, (None, None)
         self._own_fingerprint = own = fingerprint_of(list(structure.values()))
         old = self._buffers.get("fingerprint")
-        if is_compiling() or old is None or old.device != own.device or old.is_inference():
+        if (
+            is_compiling()
+            or old is None
+            or old.device != own.device
+            or old.is_inference()
+            or own.is_inference()
+        ):
             self._buffers["fingerprint"] = own.clone()
+        elif is_new:
+            old.data = own.clone()  # a list of buffers sees the change, and an earlier state dict does not
         else:
-            old.copy_(own)  # a loop may be holding it
+            old.copy_(own)
         self._own_buffer = self._buffers["fingerprint"]
 
     def _take_structure(self, structure: Structure) -> None:
@@ -283,12 +292,13 @@ class PatternedLayer(nn.Module):
         except (TypeError, ValueError) as error:
             layer = f"{type(self).__name__} {prefix[:-1]!r}" if prefix else type(self).__name__
             raise ValueError(f"cannot load the {layer}: {error}") from error
+        implied = structure is not None and structure is not self._structure
         if structure is not None:
             assigned = metadata.get("assign_to_params_buffers")
             self._adopt_structure(
                 structure, next(iter(structure.values())).device if assigned else self._device
             )
-        if saved.keys().isdisjoint(self._STRUCTURE):
+        if saved.keys().isdisjoint(self._STRUCTURE) and not implied:
             missing += [prefix + name for name in self._structure]
         with mode_of(self):
             self._make_room(saved)

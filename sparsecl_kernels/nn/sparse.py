@@ -12,7 +12,7 @@ from ..formats.packing import unpack_pattern
 from ..formats.pattern import UNSTRUCTURED, Pattern, checked_block, from_positions
 from ..formats.random_pattern import random_pattern
 from ..interop.layouts import Layout
-from ..interop.optimizers import catch_up
+from ..interop.optimizers import catch_up, settle_optimizers
 from ..interop.parameters import Move, announce, relay_
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
 from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor, moved
@@ -127,6 +127,7 @@ class SparseLayer(WeightedLayer):
         return self
 
     def _rewire(self, keep: Tensor | None, grow: Tensor | None, block: Sequence[int] | None) -> None:
+        settle_optimizers()
         positions = self.pattern.positions()
         if keep is None:
             keep = torch.ones_like(positions, dtype=torch.bool)
@@ -228,7 +229,6 @@ class SparseLayer(WeightedLayer):
         new = Layout(self.weight_shape, pattern)
         if structure is self._structure:
             self._bind(structure)
-            announce({self.values: Move(new, new, lambda tensor: tensor, True)})
         elif self._has_structure and not geometry.is_meta:
             self._switch(structure, Move.between(self._layout, new, loaded=True))
         else:

@@ -1,13 +1,17 @@
 """The `weight` of a layer that does not store the weight that it applies."""
 
-from collections.abc import Callable
+import copy
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..interop.layouts import Layout, relaid
+from ..interop.parameters import Move, announce, layers
 from ..runtime.checks import check_tensor
 from ..runtime.op import is_transformed
 from ..runtime.torch_compat import (
@@ -15,6 +19,7 @@ from ..runtime.torch_compat import (
     make_wrapper_subclass,
     tree_leaves,
     tree_map_only,
+    version_of,
     without_subclasses,
 )
 from .patterned import PatternedLayer
@@ -40,6 +45,9 @@ _WRITERS = {
 PLACEHOLDER_SHAPE = (1,)
 
 
+_lazy_weights: WeakValueDictionary[int, "LazyWeight"] = WeakValueDictionary()
+
+
 class WeightedLayer(PatternedLayer):
     """A layer that stands in for a dense one, and whose parents may read or write its `weight`.
 
@@ -48,7 +56,16 @@ class WeightedLayer(PatternedLayer):
     """
 
     _STORED: str  # the name of the tensor that holds the weights
+    _was_transposed = False  # in the dense layer that it replaced
     _SETTINGS: tuple[str, ...] = ()  # attributes that a file keeps beside the state dict
+
+    def __init__(self, weight_shape: Sequence[int]) -> None:
+        super().__init__(weight_shape)
+        layers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        layers.add(self)
 
     @property
     def weight(self) -> Tensor:
@@ -75,6 +92,10 @@ class WeightedLayer(PatternedLayer):
     def _layout(self) -> Layout:
         return Layout(self.weight_shape)
 
+    @property
+    def _dense_layout(self) -> Layout:
+        return Layout(self.weight_shape, transposed=self._was_transposed)
+
     def _stored(self) -> Tensor:
         return getattr(self, self._STORED)
 
@@ -88,18 +109,20 @@ class WeightedLayer(PatternedLayer):
     def _is_kept(self) -> Tensor:
         raise NotImplementedError
 
-    @torch.no_grad()
-    def _write(self, weight: Tensor, *, whole: bool) -> None:
+    def _check_fits(self, weight: Tensor, *, whole: bool) -> None:
         """With `whole`, nothing of `weight` may be lost."""
         if weight.shape != self.weight_shape:
             raise ValueError(f"weight must have shape {self.weight_shape}; got {tuple(weight.shape)}")
-        weight = weight.to(self._device)
-        if whole and weight.masked_fill(self._is_kept(), 0).any():
+        if whole and weight.detach().to(self._device).masked_fill(self._is_kept(), 0).any():
             raise ValueError(
                 f"this write to a {type(self).__name__}'s weight would be lost where the layer has no "
                 f"weights. Write to its `{self._STORED}` or, to merge an adapter, call sk.densify_ first"
             )
-        self._stored().copy_(self._kept_part(weight.to(self._stored().dtype)))
+
+    @torch.no_grad()
+    def _write(self, weight: Tensor, *, whole: bool) -> None:
+        self._check_fits(weight, whole=whole)
+        self._stored().copy_(self._kept_part(weight.to(self._stored())))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`Module` would register a Parameter under this name, and never reach the setter."""
@@ -110,8 +133,30 @@ class WeightedLayer(PatternedLayer):
             raise TypeError(f"a {type(self).__name__}'s weight is no parameter; use its `{self._STORED}`")
         super().register_parameter(name, param)
 
+    def _parameter_in(self, weight: Tensor) -> Tensor | None:
+        """The Parameter to share, if assigning `weight` ties this layer to another."""
+        other = weight._layer if isinstance(weight, LazyWeight) else None
+        if other is None or not isinstance(other._stored(), nn.Parameter):
+            return None
+        if type(other) is not type(self) or not self._is_own(other._structure):
+            raise ValueError(
+                "only layers of one class and pattern can share a weight; assign its clone() to copy it"
+            )
+        return other._stored()
+
     def _assign(self, weight: Tensor) -> None:
-        self._write(weight, whole=True)
+        """As in a dense layer, a `weight` that was read earlier keeps the old values, and can be put back."""
+        shared, former = self._parameter_in(weight), copy.copy(self)
+        layers.discard(former)
+        former._parameters, former._buffers = dict(self._parameters), dict(self._buffers)
+        if shared is None:
+            table: Any = former._parameters if self._STORED in self._parameters else former._buffers
+            table[self._STORED] = self._stored().detach().clone()
+            self._write(weight, whole=True)
+        else:
+            setattr(self, self._STORED, shared)
+        for each in list(_lazy_weights.values()):
+            each._layer = former if each._layer is self else each._layer
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -124,13 +169,16 @@ class WeightedLayer(PatternedLayer):
         if weight is not None and weight.shape != PLACEHOLDER_SHAPE:
             state.setdefault(prefix + self._STORED, weight)  # a dense layer's, or one of format 1
         super()._load_from_state_dict(state, prefix, *rest)
+        layout = self._layout
+        announce({self._stored(): Move(layout, layout, lambda tensor: tensor, loaded=True)})
 
 
 class WeightView(Tensor):
     """Shares memory with `_whole`, a dense copy of a layer's weight, and hands writes on to the layer."""
 
-    _layer: WeightedLayer
+    _layer: Any
     _whole: Tensor
+    _seen: int  # the version of the stored weights from which `_whole` was built
 
     @property
     def _is_param(self) -> bool:
@@ -164,9 +212,11 @@ class WeightView(Tensor):
 
     def _opened(self, to_write: bool) -> tuple[Tensor, Tensor]:
         """A plain tensor with these values, and the whole weight whose memory it shares."""
-        if to_write:  # the layer may have trained since
+        version = version_of(self._layer._stored())
+        if to_write or version != self._seen:  # the layer may have trained since
             with torch.no_grad():
                 self._whole.copy_(self._layer._applied_weight())
+            self._seen = version
         with without_subclasses():
             return self.as_subclass(Tensor), self._whole
 
@@ -179,7 +229,7 @@ class LazyWeight(WeightView):
         like = layer._stored()
         options = {"dtype": dtype or like.dtype, "device": like.device, "requires_grad": requires_grad}
         weight = make_wrapper_subclass(LazyWeight, layer.weight_shape, **options)
-        weight._layer = layer
+        weight._layer, _lazy_weights[id(weight)] = layer, weight
         return weight
 
     @classmethod
@@ -204,6 +254,8 @@ class LazyWeight(WeightView):
         """Gradients, and whether there are any, belong to the parameter."""
         layer, stored = self._layer, self._layer._stored()
         if name == "data":
+            if args[0].dtype is not self.dtype:
+                raise TypeError(f"cast a {type(layer).__name__} with its `to`, and not through `weight.data`")
             return layer._write(args[0], whole=True)
         if (
             stored.shape == self.shape
@@ -216,11 +268,38 @@ class LazyWeight(WeightView):
             return (
                 None
                 if stored.grad is None
-                else relaid(stored.grad, layer._layout, Layout(layer.weight_shape))
+                else _view_of(_Gradient(layer), _Gradient(layer)._applied_weight())
             )
         raise TypeError(
             f"a {type(layer).__name__}'s weight is no parameter; use `{name}` of its `{layer._STORED}`"
         )
+
+
+class _Gradient:
+    """Stands in for the layer behind a view of its gradient."""
+
+    def __init__(self, layer: WeightedLayer) -> None:
+        self.grad: Any = layer._stored().grad
+        self.layout, self.dense = layer._layout, Layout(layer.weight_shape)
+
+    def _stored(self) -> Tensor:
+        return self.grad
+
+    def _applied_weight(self) -> Tensor:
+        return relaid(self.grad, self.layout, self.dense)
+
+    def _write(self, grad: Tensor, *, whole: bool) -> None:
+        self.grad.copy_(relaid(grad, self.dense, self.layout))
+
+
+def _view_of(layer: Any, tensor: Tensor, whole: Tensor | None = None) -> WeightView:
+    view = tensor.as_subclass(WeightView)
+    view._layer, view._whole, view._seen = (
+        layer,
+        tensor if whole is None else whole,
+        version_of(layer._stored()),
+    )
+    return view
 
 
 class _Differentiable(torch.autograd.Function):
@@ -264,7 +343,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     # An initialiser or a scalar is meant for the weights that exist. Another tensor's values must all fit.
     from_tensors = sum(isinstance(each, Tensor) and each.dim() > 0 for each in given) > len(written)
     for each in written:
-        each._layer._write(opened[id(each)][1], whole=from_tensors)
+        each._layer._write(opened[id(each)][1], whole=from_tensors and not _is_initialising())
     if isinstance(result, np.ndarray):
         result.flags.writeable = False
 
@@ -273,12 +352,18 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
             if tensor is plain and written:
                 return weights[key]
             if type(tensor) is Tensor and tensor.layout is torch.strided and _share_memory(tensor, whole):
-                view = tensor.as_subclass(WeightView)
-                view._layer, view._whole = weights[key]._layer, whole
-                return view
+                return _view_of(weights[key]._layer, tensor, whole)
         return tensor
 
     return tree_map_only(Tensor, linked, result)
+
+
+def _is_initialising() -> bool:
+    """Some of `torch.nn.init` draws its values apart and copies them in, with no other sign of what it is."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not vars(nn.init):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:

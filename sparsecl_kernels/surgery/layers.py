@@ -192,7 +192,7 @@ def succeeding(old: Any, new: Any) -> nn.Module:
         if not is_swapped(new):
             new = _assembled(origin, _oriented(new.weight.detach(), origin.kind).contiguous(), new.bias)
         else:
-            new._origin = origin
+            new._origin, new._was_transposed = origin, transposed_linear_base(origin.kind) is not None
             vars(new).update(
                 {name: value for name, value in origin.attributes.items() if not hasattr(new, name)}
             )

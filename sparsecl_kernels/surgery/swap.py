@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..interop.layouts import Layout
+from ..interop.optimizers import settle_optimizers
 from ..interop.parameters import Move, announce, relay_
 from ..nn.parts import mode_of
 from .encoders import adapt_encoders
-from .kinds import PRUNABLE, form_of
+from .kinds import PRUNABLE, form_of, transposed_linear_base
 from .layers import layout_of, stored
 from .pretrained import adapt_pretrained
 
@@ -22,6 +23,8 @@ def swap_(model: nn.Module, successors: Mapping[nn.Module, nn.Module], *, loaded
     caller still holds stays whole, on new Parameters. With `loaded`, the new layers come from a checkpoint.
     """
     moves: dict[Tensor, Move] = {}
+    if not loaded:
+        settle_optimizers()
     with mode_of(model), torch.no_grad():
         for old, new in successors.items():
             if old is not new and form_of(old) in PRUNABLE and form_of(new) in PRUNABLE:
@@ -41,8 +44,17 @@ def replace(model: nn.Module, successors: Mapping[nn.Module, nn.Module]) -> None
         for name, child in parent._modules.items():
             if child is not None and child in successors:
                 parent._modules[name] = successors[child]
+                if name == "base_layer":
+                    _tell_adapters(parent, transposed_linear_base(type(successors[child])) is not None)
     adapt_encoders(model)
     adapt_pretrained(model)
+
+
+def _tell_adapters(holder: nn.Module, transposed: bool) -> None:
+    """PEFT notes how a weight lies when it attaches an adapter."""
+    for module in holder.modules():
+        if "fan_in_fan_out" in vars(module):
+            vars(module)["fan_in_fan_out"] = transposed
 
 
 def _inherit(old: nn.Module, new: nn.Module, name: str, move: Move) -> dict[Tensor, Move]:

@@ -38,6 +38,12 @@ def obstacles(model: nn.Module, *, keeping_ties: bool = False) -> dict[nn.Module
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention) and form_of(module.out_proj) == "dense":
             found[module.out_proj] = "its parent never calls it"
+        if type(module).__module__.startswith("sentence_transformers."):
+            found |= {
+                each: "its parent loads only dense layers"
+                for each in module.children()
+                if form_of(each) == "dense"
+            }
     holders = Counter(
         _address(parameter) for module in model.modules() for parameter in module.parameters(recurse=False)
     )

@@ -176,7 +176,7 @@ def test_an_averaged_model_follows_a_changing_mask():
 
 def test_an_averaged_model_follows_rewiring():
     layer = sk.nn.SparseLinear(40, 30, bias=False, density=0.2)
-    want, average = layer.weight.detach(), ema(layer)
+    want, average = layer.weight.detach().clone(), ema(layer)
     for grown in 5, 50:
         absent = (~layer.pattern.to_mask()).nonzero()
         layer.rewire_(torch.rand(layer.pattern.nnz) < 0.8, absent[torch.randperm(len(absent))[:grown]].T)

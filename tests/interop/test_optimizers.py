@@ -202,3 +202,56 @@ def test_importances_follow_swaps_and_rewiring(kind):
     assert_close(spread(layer, method.importance["0.values"]), want)
     assert method.penalty() == 0
     assert method.learn(data) == 1
+
+
+def trained_pair():
+    layer = sk.nn.SparseLinear(20, 30, density=0.3)
+    step(layer, optimizer := torch.optim.Adam(layer.parameters()), torch.randn(3, 20))
+    return layer, optimizer
+
+
+def moments_after_a_still_step(layer, optimizer):
+    step(layer, optimizer, torch.zeros(20))
+    return spread(layer, optimizer.state[layer.values]["exp_avg"]) / 0.9
+
+
+def test_a_state_that_was_saved_after_a_rewiring_is_not_moved_again():
+    layer, _ = trained_pair()
+    rewire(layer)
+    step(twin := copy.deepcopy(layer), theirs := torch.optim.Adam(twin.parameters()), torch.randn(20))
+    (optimizer := torch.optim.Adam(layer.parameters())).load_state_dict(copy.deepcopy(theirs.state_dict()))
+    assert_close(moments_after_a_still_step(layer, optimizer), moments_after_a_still_step(twin, theirs))
+
+
+def test_a_state_of_an_unknown_pattern_starts_afresh():
+    (_, theirs), (layer, optimizer) = trained_pair(), trained_pair()
+    optimizer.load_state_dict(theirs.state_dict())
+    with pytest.warns(UserWarning, match="another pattern"):
+        assert not moments_after_a_still_step(layer, optimizer).any()
+
+
+def test_a_compiled_step_follows():
+    layer = sk.nn.SparseLinear(20, 30, density=0.3)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1, momentum=0.9)
+    compiled = torch.compile(lambda: optimizer.step(), backend="eager")
+    layer(torch.randn(20)).sum().backward()
+    compiled()
+    want = spread(layer, optimizer.state[layer.values]["momentum_buffer"]) * rewire(layer)
+    assert_close(spread(layer, optimizer.state[layer.values]["momentum_buffer"]), want)
+
+
+def test_optimisers_that_have_never_been_seen_catch_up_and_so_do_their_checkpoints():
+    """As in a process in which they stepped before the first sparse layer was built."""
+    model, x = conv1d(), torch.randn(3, 20)
+    step(model, seen := torch.optim.Adam(model.parameters()), x)
+    saved = seen.state_dict()
+    saved["param_groups"][0].pop("sparsecl_layouts", None)
+    unseen = [torch.optim.Adam(model.parameters(), fused=True) for _ in range(2)]
+    for optimizer in unseen:
+        optimizer.load_state_dict(copy.deepcopy(saved))
+    resumed = copy.deepcopy(sk.sparsify_(model, 0.3))
+    unseen.append(torch.optim.Adam(resumed.parameters()))
+    unseen[-1].load_state_dict(copy.deepcopy(saved))
+    for optimizer, owner in zip(unseen, (model, model, resumed), strict=True):
+        optimizer.step()
+        assert_close(optimizer.state[owner[2].values], seen.state[model[2].values])

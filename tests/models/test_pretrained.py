@@ -171,6 +171,24 @@ def test_lora_trains_and_merges_exactly_or_not_at_all(to, options):
     assert_close(output(sk.densify_(model).merge_and_unload()), tuned, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*(lm_head|fan_in_fan_out)")
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_adapters_follow_a_swap_that_transposes_their_layer(use_dora):
+    config = peft.LoraConfig(target_modules=["attn.c_proj"], init_lora_weights=False, use_dora=use_dora)
+    model = peft.get_peft_model(gpt2(), config).eval()
+    want = output(model)
+    assert_close(output(sk.sparsify_(model, 1.0)), want)
+    assert_close(output(sk.densify_(model).merge_and_unload()), want)
+
+
+def test_a_folder_loads_under_a_new_head_and_its_config_makes_an_ordinary_model(tmp_path):
+    (model := sk.sparsify_(bert(), 0.2)).save_pretrained(tmp_path)
+    wider = type(model).from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True)
+    assert output(wider.bert).equal(output(model.bert))
+    (fresh := type(model)(transformers.AutoConfig.from_pretrained(tmp_path)).eval()).save_pretrained(tmp_path)
+    assert output(type(model).from_pretrained(tmp_path)).equal(output(fresh))
+
+
 def test_adapters_are_left_alone():
     model = peft.get_peft_model(
         bert(), peft.LoraConfig(r=4, target_modules=["query"], init_lora_weights=False)

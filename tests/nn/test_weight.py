@@ -102,6 +102,50 @@ def test_a_write_that_would_be_lost_raises_and_changes_nothing(layer):
     assert applied(layer).equal(before)
 
 
+def test_a_weight_that_was_replaced_can_be_put_back(layer):
+    before, original = applied(layer), layer.weight
+    layer.weight = nn.Parameter(torch.zeros(8, 12))
+    assert not applied(layer).any()
+    layer.weight = original
+    assert applied(layer).equal(before)
+
+
+def test_assigning_another_layer_s_weight_ties_the_two():
+    first, second, third = (
+        sk.nn.MaskedLinear(4, 4),
+        sk.nn.MaskedLinear(4, 4),
+        sk.nn.SparseLinear(4, 4, density=1),
+    )
+    second.weight = first.weight
+    assert second.weight_orig is first.weight_orig
+    with pytest.raises(ValueError, match="can share a weight"):
+        third.weight = first.weight
+
+
+@pytest.mark.parametrize("initialise", [nn.init.trunc_normal_, nn.init.orthogonal_, nn.init.xavier_normal_])
+def test_an_initialiser_draws_the_kept_entries(layer, initialise):
+    kept = applied(layer) != 0
+    torch.manual_seed(1)
+    initialise(layer.weight)
+    torch.manual_seed(1)
+    assert_close(applied(layer), initialise(torch.empty(8, 12)) * kept)
+
+
+def test_held_data_follows_training():
+    layer = sk.nn.SparseLinear(12, 8, density=0.3)
+    held = layer.weight.data
+    nn.init.ones_(layer.values)
+    assert_close(held, applied(layer))
+
+
+def test_a_masked_layer_refuses_a_dense_state_that_it_would_hide():
+    layer, state = sk.nn.MaskedLinear(12, 8), nn.Linear(12, 8).state_dict()
+    layer.load_state_dict(state, strict=False)
+    layer.set_mask(torch.rand(8, 12) < 0.5)
+    with pytest.raises(ValueError, match="would hide"):
+        layer.load_state_dict(state, strict=False)
+
+
 def test_seeded_weights_refuse_writes():
     with pytest.raises(ValueError, match="come from its seed"):
         nn.init.zeros_(sk.nn.SupermaskLinear(4, 4).weight)
@@ -119,6 +163,8 @@ def test_its_gradient_and_freezing_are_the_parameter_s(to):
     layer = SWAPS[to](nn.Sequential(nn.Linear(12, 8)))[0]
     layer(torch.ones(12)).sum().backward()
     assert layer.weight.grad.equal((applied(layer) != 0).float())
+    layer.weight.grad.zero_()
+    assert not next(layer.parameters()).grad.any()
     layer.weight.requires_grad = False
     assert [each.requires_grad for each in layer.parameters()] == [False, True]
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
+from ...interop.optimizers import catch_up
 from ...interop.parameters import Move, followers
 from ...ops.penalties import Penalty, penalised_step
 from ...runtime.checks import check_choice, check_fraction, checked_positive
@@ -108,6 +109,7 @@ class Anchored(Continual):
         self._unguarded = start if self.num_tasks or self.measure == "si" else {}
 
     def step(self, optimizer: Optimizer) -> None:
+        catch_up(optimizer)  # the fused step passes no hook
         self._unguarded, kept = {}, self.memory.tensors.get
         penalties = {
             weight: Penalty(
