@@ -187,6 +187,18 @@ def test_work_on_sizes_is_remembered_unless_the_caller_could_change_it(graphs):
     assert "cos" not in calls(graphs[0])
 
 
+def test_large_images_go_through_the_first_layers_one_at_a_time(graphs):
+    def forward(self, x):
+        x = self.a(x).relu()
+        x = functional.max_pool2d(self.b(x) + x, 4)
+        return self.c(x) + x.mean(0)
+
+    layers = {"a": nn.Conv2d(3, 64, 3, padding=1), "b": nn.Conv2d(64, 64, 1), "c": nn.Conv2d(64, 64, 1)}
+    check(quantized(Custom(forward, **layers)), torch.randn(3, 3, 64, 64))
+    assert "image_by_image" in calls(graphs[0])
+    assert len(products(graphs[0])) == 1
+
+
 def test_a_stock_encoder_keeps_its_int8_layers_and_its_padding(graphs):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 1)
     with pytest.warns(UserWarning, match="never calls it"):

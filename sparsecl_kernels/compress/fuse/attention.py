@@ -64,6 +64,7 @@ def _replace(found: FoundAttention) -> None:
     if len(views) == 3 and joining:
         sources, columns = zip(*views, strict=True)
         step = call_before(last, attention_on_columns(columns, *options), *sources, mask, like=joining[-1])
+        step.meta["has_free_queries"] = not found.causal  # a causal mask counts them from the first
         replace(joining[-1], step, *found.nodes, *joining[:-1])
     else:
         replace(last, call_before(last, _attention, *operands, mask, *options, like=last), *inner)

@@ -9,6 +9,7 @@ from .attention import fuse_attention
 from .blocks import join_feed_forwards, stack_projections
 from .epilogues import fuse_epilogues
 from .hoisting import hoist_size_work
+from .images import run_images_singly
 from .layouts import relax_layouts
 from .norms import fuse_norms
 from .products import find_products, lower_products
@@ -35,4 +36,6 @@ def rewrite(graph: fx.Graph, weights: Weights, root: fx.GraphModule) -> Callable
         drop_unused(graph)
         hoist_size_work(graph, weights)
     lower_products(graph)
+    if any_layout:
+        run_images_singly(graph)
     return fx.GraphModule(root, graph).forward
