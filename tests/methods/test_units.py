@@ -136,3 +136,9 @@ def test_early_bird_leaves_no_layer_empty():
     with pytest.warns(UserWarning, match="keeps only its best: 5"):
         methods.EarlyBird(model).prune()
     assert (model[1].weight.tolist(), model[5].weight.tolist()) == ([5, 6, 7], [0.5])
+
+
+def test_early_bird_names_the_norms_that_it_cannot_reach():
+    head = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    with pytest.warns(UserWarning, match=r"1 batch norms.*: body"):
+        methods.EarlyBird(nn.ModuleDict({"body": nn.BatchNorm1d(4), "head": head}))

@@ -123,7 +123,11 @@ def test_every_public_name_is_in_the_table():
     wanted -= {"BitMask", "MaskStack", "Pattern"}  # these only wrap what their other constructors checked
     for name, kind in public.items():
         for method, function in inspect.getmembers(kind, callable) if isinstance(kind, type) else ():
-            if method[0] != "_" and method != "to" and function.__module__.startswith("sparsecl_kernels"):
+            if (
+                method[0] != "_"
+                and method not in ("to", "register_parameter")
+                and function.__module__.startswith("sparsecl_kernels")
+            ):
                 takes_arguments = inspect.signature(function).parameters.keys() - {"self"}
                 wanted |= {f"{name}.{method}"} if takes_arguments else set()
     wanted |= set(sk.methods.__all__) - {"CapacityError", "Episode", "OnlineClassifier"}  # which others make

@@ -1,5 +1,6 @@
 """Early-Bird tickets (You et al., 2020): prune channels as soon as the choice of them settles."""
 
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from ...formats.bit_mask import BitMask
 from ...runtime.bits import count_bits
 from ...runtime.checks import check_fraction, check_integer, check_module, checked_list
-from .narrowing import links
+from .narrowing import NORMS, links
 from .ranking import checked_density, largest_overall
 
 
@@ -48,6 +49,15 @@ class EarlyBird:
         }
         if not self.links:
             raise ValueError("model must hold an nn.Sequential with an affine batch norm between two layers")
+        left = [
+            name for module, name in names.items() if isinstance(module, NORMS) and name not in self.links
+        ]
+        if left:
+            warnings.warn(
+                f"EarlyBird keeps every channel of {len(left)} batch norms, which lie between no two layers "
+                f"of an nn.Sequential: {', '.join(left)}",
+                stacklevel=2,
+            )
 
     def scales(self) -> dict[str, Tensor]:
         """Of the batch norms whose channels can be removed, by name."""
