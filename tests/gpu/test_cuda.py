@@ -153,6 +153,20 @@ def test_a_large_two_four_layer_reaches_the_sparse_tensor_cores_without_waiting(
     assert_rounded(second[-64:], first[-64:], scale=100)
 
 
+@pytest.mark.parametrize("batch", [64, 4096])
+def test_a_fused_two_four_layer_replays_from_a_graph(batch):
+    mask = torch.rand(4096, 1024, 4, device="cuda").argsort(2).view(4096, 4096) < 2
+    layer = sk.nn.SparseLinear.from_dense(
+        torch.nn.Linear(4096, 4096, device="cuda", dtype=torch.float16), mask
+    )
+    fused, x = sk.fuse(layer), torch.randn(batch, 4096).to(layer.values)
+    graph, out = captured(lambda: fused(x))
+    x.normal_()
+    graph.replay()
+    for got in out, fused(x):
+        assert_rounded(got, layer(x), scale=100)
+
+
 def test_a_temporal_memory_steps_without_waiting():
     memory, stream = sk.methods.TemporalMemory(device="cuda"), torch.rand(8, 2048, device="cuda") < 0.02
     with sk.use_backend("triton"), no_synchronisation():

@@ -1,6 +1,5 @@
 """What the GPU back ends do around their kernels, with stand-ins for torch's CUDA calls."""
 
-import gc
 import subprocess
 import sys
 import weakref
@@ -46,7 +45,6 @@ class Graph:
 
 
 def alive(references):
-    gc.collect()
     return [each() is not None for each in references]
 
 

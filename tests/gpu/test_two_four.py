@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import sparsecl_kernels as sk
 from sparsecl_kernels import Pattern
 from sparsecl_kernels.functional import sparse_linear
 from sparsecl_kernels.runtime.gpu.cards import H100
@@ -41,7 +42,7 @@ def products(device):
     """Puts the route first, and gives a spy on the library's product."""
     real = device.type == "cuda"
     spy = mock.Mock(wraps=two_four.cusparselt_mm if real else multiply)
-    library = {"cusparselt_compress": compress, "_has_cusparselt": lambda _: True}
+    library = {"cusparselt_compress": compress, "has_cusparselt": lambda _: True}
     with (
         mock.patch.multiple(two_four, cusparselt_mm=spy, **({} if real else library)),
         mock.patch.object(gpu.routes, "spmm_routes", return_value=["two_four", "dense"]),
@@ -96,7 +97,7 @@ def test_a_write_that_torch_does_not_count_is_seen(device, products):
 def test_cublas_serves_until_the_answer_has_arrived(device, products):
     pattern = Pattern.from_mask(two_four_mask(16, 16)).to(device)
     x, values = (torch.randn(shape).to(device, torch.float16) for shape in ((8, 16), pattern.nnz))
-    answer = gpu.Matrix(pattern.crow, pattern.col, 16).plan(two_four._fullest_groups)
+    answer = gpu.Matrix(pattern.crow, pattern.col, 16).plan(two_four._sent_to_host)
     arrived = answer.clone()
     answer.fill_(two_four._UNKNOWN)
     early = sparse_linear(x, values, pattern)
@@ -122,3 +123,39 @@ def test_only_large_products_that_the_library_takes_rank_it_first(
     problem = gpu.routes.Problem(H100, batch, side, side, int(density * side**2), (1, 1), precision)
     ranked = gpu.routes.spmm_routes(problem, False)
     assert ("two_four" in ranked[: ranked.index("dense")]) is first
+
+
+@pytest.mark.parametrize("route", ["sparse", "dense", "two_four"])
+def test_a_fused_layer_keeps_its_fastest_form_until_its_weight_changes(device, products, route):
+    dense = torch.nn.Linear(32, 16, device=device, dtype=torch.float16)
+    layer = sk.nn.SparseLinear.from_dense(dense, two_four_mask(16, 32, share=0.8).to(device))
+    fused, x = sk.fuse(layer), torch.randn(2, 3, 32).to(dense.weight)
+    with (
+        mock.patch.multiple(gpu.routes, suits_two_four=lambda _: True, frozen_route=lambda *_: route),
+        mock.patch.object(gpu.dense, "scatter", wraps=gpu.dense.scatter) as scatter,
+        torch.no_grad(),
+    ):
+        for _ in range(2):
+            want = exact(x) @ exact(layer.to_dense().weight).T + exact(layer.bias)
+            assert_rounded(fused(x), want)
+            scatter.reset_mock()
+            assert_rounded(fused(x), want)
+            assert scatter.called is (route == "sparse")
+            layer.values.neg_()
+    assert products.called is (route != "dense")
+
+
+@pytest.mark.parametrize(
+    ("batch", "density", "in_graph", "route"),
+    [
+        (1, 0.1, True, "sparse"),
+        (64, 0.5, False, "dense"),
+        (64, 0.5, True, "two_four"),
+        (4096, 0.5, False, "two_four"),
+    ],
+)
+def test_a_frozen_layer_takes_the_library_only_where_its_planning_is_hidden(
+    device, batch, density, in_graph, route
+):
+    problem = gpu.routes.Problem(H100, batch, 8192, 8192, int(density * 8192**2), (1, 1), "half")
+    assert gpu.routes.frozen_route(problem, True, in_graph) == route

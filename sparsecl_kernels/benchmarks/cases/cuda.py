@@ -1,14 +1,17 @@
 """The cases for a GPU, at sizes that overflow its cache."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ...baselines import selection as plain
+from ...compress import fuse
 from ...experiments.learners.dendrites import DendriticRecipe
 from ...methods import TemporalMemory
 from ...nn.sparse import SparseLinear
@@ -34,6 +37,28 @@ def _two_four(batch: int, device: torch.device) -> Race:
     layer(x)  # so that the call that is checked knows the pattern to be 2:4
     torch.cuda.synchronize(device)
     return Race(partial(layer, x), baselines)
+
+
+def _fused(build: Callable[[torch.device], Race], device: torch.device) -> Race:
+    """The same race of a layer's forward pass, with ours fused and each side in a CUDA graph."""
+    race = build(device)
+    ours = cast("partial[Tensor]", race.ours)
+    baselines = {name: _replayed(run) for name, run in race.baselines.items()}
+    return Race(_replayed(partial(fuse(cast(nn.Module, ours.func)), *ours.args)), baselines)
+
+
+def _replayed(run: Contender) -> Contender:
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        run()
+        with torch.cuda.graph(graph):
+            out = run()
+
+    def replay(_inputs: Contender = run) -> object:  # held, since the graph reads their addresses
+        graph.replay()
+        return out
+
+    return replay
 
 
 def _temporal_memory(steps: int, device: torch.device) -> Race:
@@ -94,6 +119,14 @@ def _k_winners_case(rows: int, n: int, k: int, dtype: torch.dtype = torch.float3
     return Case("selection", label, partial(_k_winners, (rows, n), k, dtype))
 
 
+def _two_four_case(batch: int) -> Case:
+    return Case("sparse", f"8192->8192, batch {batch}, 2:4, bfloat16", partial(_two_four, batch))
+
+
+def _fused_case(case: Case) -> Case:
+    return replace(case, label=f"{case.label}, fused, in a graph", build=partial(_fused, case.build))
+
+
 def _on_host(case: Case) -> Case:
     return replace(
         case, label=f"host time: {case.label}", build=lambda device: replace(case.build(device), on_host=True)
@@ -105,14 +138,9 @@ _CASES = [
         sparse.layer_case(_WIDE, *each, dtype=_HALF)
         for each in product((1, 4, 16, 64, 256, 1024, 4096), (0.005, 0.03, 0.1, 0.5, 0.9))
     ),
-    *(
-        Case(
-            "sparse",
-            f"8192->8192, batch {batch}, 2:4, bfloat16",
-            partial(_two_four, batch),
-        )
-        for batch in (64, 4096)
-    ),
+    *(_two_four_case(batch) for batch in (64, 4096)),
+    *(_fused_case(_two_four_case(batch)) for batch in (64, 256, 4096)),
+    *(_fused_case(sparse.layer_case(_WIDE, batch, 0.1, dtype=_HALF)) for batch in (64, 256, 4096)),
     sparse.layer_case(_WIDE, 2048, 0.05),
     sparse.layer_case(_WIDE, 2048, 0.05, backward=True),
     sparse.layer_case(_WIDE, 4096, 0.1, backward=True, block=(64, 64), dtype=_HALF),

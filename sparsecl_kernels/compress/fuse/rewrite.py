@@ -8,6 +8,7 @@ from torch import fx
 from .attention import fuse_attention
 from .blocks import join_feed_forwards, stack_projections
 from .epilogues import fuse_epilogues
+from .gpu_products import freeze_gpu_products
 from .hoisting import hoist_size_work
 from .images import run_images_singly
 from .layouts import relax_layouts
@@ -38,4 +39,5 @@ def rewrite(graph: fx.Graph, weights: Weights, root: fx.GraphModule) -> Callable
     lower_products(graph)
     if any_layout:
         run_images_singly(graph)
+    freeze_gpu_products(graph, weights)
     return fx.GraphModule(root, graph).forward

@@ -3,6 +3,7 @@
 The product, its transpose and the sampled product are each other's gradients, as are scatter and gather.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +31,13 @@ def sparse_linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | No
             f"values must have shape ({pattern.nnz},), like the pattern; got {tuple(values.shape)}"
         )
     return sparse_product(x, values, bias, crow, col, columns, *(pattern.block or UNSTRUCTURED), False)
+
+
+def frozen_product(*operands: Any) -> Callable[[Tensor], Tensor]:
+    """For inference on a GPU: `sparse_product` as a function of x, given its other operands but the last."""
+    from .gpu.frozen import FrozenProduct
+
+    return FrozenProduct(*operands).__call__
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -40,6 +40,10 @@ class _Held:
 _held: WeakKeyDictionary[Any, _Held] = WeakKeyDictionary()
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def keep_for_graph(read: Any) -> None:
     """Holds the tensors in a nest of containers for as long as the graph that is being captured lives."""
     graph = capturing_graph()

@@ -12,7 +12,7 @@ from .matrix import Matrix
 _BY_ROWS = {"spmv": spmv.spmv, "row_groups": row_groups.spmm, "row_tiles": row_tiles.spmm}
 
 
-def _problem(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
+def problem_of(x: Tensor, outputs: int, nnz: int, tile: tuple[int, int]) -> routes.Problem:
     card, (batch, inputs) = card_of(x.get_device()), x.shape
     return routes.Problem(card, batch, inputs, outputs, nnz, tile, precision_of(x.dtype))
 
@@ -43,11 +43,10 @@ def sparse_product(
         return without_terms(new_output(x, outputs), bias)
 
     flat, tile = as_matrix(x), blocks.tile_of(block_rows, block_columns, x.element_size())
-    ranked = routes.spmm_routes(_problem(flat, outputs, matrix.nnz, tile), transposed)
+    ranked = routes.spmm_routes(problem_of(flat, outputs, matrix.nnz, tile), transposed)
     route = next(each for each in ranked if _is_open(each, flat, matrix, transposed))
     if route == "two_four":
-        out = two_four.multiply(flat, two_four.compress(values, matrix, transposed), bias)
-        return out.resize_(*x.shape[:-1], outputs)  # autograd would refuse writes to a view
+        return two_four.multiply(x, two_four.compress(values, matrix, transposed), bias)
     if route == "dense":
         full = matrix.nnz == matrix.rows * columns
         return dense_product(
@@ -70,7 +69,7 @@ def sampled_product(
     matrix, tile = Matrix(crow, col, b.shape[1]), blocks.tile_of(block_rows, block_columns, a.element_size())
     if not (matrix.nnz and a.numel() and b.numel()):
         return a.new_zeros(matrix.nnz)
-    route = routes.sddmm_route(_problem(b, matrix.rows, matrix.nnz, tile))
+    route = routes.sddmm_route(problem_of(b, matrix.rows, matrix.nnz, tile))
     out = a.new_empty(matrix.nnz)
     if route == "dense":
         dense.gather(out, dense_outer(a, b), matrix)

@@ -44,22 +44,33 @@ def _dense(p: Problem) -> float:
     if p.elements > max(_LARGEST_SCRATCH, 32 * p.nnz):
         return float("inf")
     rebuild = LAUNCH + 1.2 * (p.elements + p.nnz) * p.size / p.card.memory_bytes
-    multiply = dense_microseconds(p.card, p.batch, p.inputs, p.outputs, p.precision)
-    return multiply if p.nnz == p.elements else rebuild + multiply
+    return _cublas(p) if p.nnz == p.elements else rebuild + _cublas(p)
+
+
+def suits_two_four(p: Problem) -> bool:
+    """cuSPARSELt gains only on large weights."""
+    takes = p.size == 2 and 2 * p.nnz <= p.elements and not (p.inputs | p.outputs) % two_four.SIDES
+    return takes and min(p.inputs, p.outputs) > 2048
+
+
+def _cublas(p: Problem) -> float:
+    return dense_microseconds(p.card, p.batch, p.inputs, p.outputs, p.precision)
+
+
+def _cusparselt(p: Problem) -> float:
+    """From published measurements."""
+    return _cublas(p) / (1.5 if p.batch >= 1024 else 1.25)
 
 
 def _two_four(p: Problem, transposed: bool) -> float:
-    """From others' measurements of cuSPARSELt, which gains only on large weights.
+    """The values are compressed afresh, since an optimiser may have changed them.
 
-    The values are compressed afresh, since an optimiser may have changed them. torch also plans each call
-    afresh, so the route pays only where the GPU has enough to do to hide that.
+    torch also plans each call afresh, so the route pays only where the GPU has enough to do to hide that.
     """
-    suits = p.size == 2 and 2 * p.nnz <= p.elements and not (p.inputs | p.outputs) % two_four.SIDES
-    if not suits or min(p.inputs, p.outputs) <= 2048:
+    if not suits_two_four(p):
         return float("inf")
     compress = 2 * LAUNCH + (7 if transposed else 3) * p.elements * p.size / p.card.memory_bytes
-    saved = dense_microseconds(p.card, p.batch, p.inputs, p.outputs, p.precision) / 3
-    return max(_dense(p) + compress - saved, _CUSPARSELT_PLANNING)
+    return max(_dense(p) - _cublas(p) + compress + _cusparselt(p), _CUSPARSELT_PLANNING)
 
 
 def _blocks(p: Problem) -> float:
@@ -115,18 +126,32 @@ def _sddmm(p: Problem) -> float:
     return around + max(p.nnz * strips * a_step, 0.5 * strips)
 
 
-@lru_cache(maxsize=4096)
-def spmm_routes(p: Problem, transposed: bool) -> tuple[str, ...]:
-    """Fastest first. "row_tiles" is always among them, and takes any problem."""
-    costs = {
+def _in_place(p: Problem, transposed: bool) -> dict[str, float]:
+    """The routes that make no other form of the weight."""
+    return {
         "spmv" if p.batch <= spmv.LARGEST_BATCH else "row_groups": _by_rows(p, transposed),
         "row_tiles": _row_tiles(p),
         "blocks": _blocks(p),
         "shared_tiles": _shared_tiles(p),
-        "two_four": _two_four(p, transposed),
-        "dense": _dense(p),
     }
+
+
+@lru_cache(maxsize=4096)
+def spmm_routes(p: Problem, transposed: bool) -> tuple[str, ...]:
+    """Fastest first. "row_tiles" is always among them, and takes any problem."""
+    costs = _in_place(p, transposed) | {"two_four": _two_four(p, transposed), "dense": _dense(p)}
     return tuple(route for route in sorted(costs, key=costs.__getitem__) if costs[route] < float("inf"))
+
+
+@lru_cache(maxsize=4096)
+def frozen_route(p: Problem, is_compressed: bool, in_graph: bool) -> str:
+    """Where the dense and 2:4 forms are kept. A CUDA graph replays cuSPARSELt without its planning."""
+    costs = {"sparse": min(*_in_place(p, False).values(), _dense(p))}
+    if _dense(p) < float("inf"):
+        costs["dense"] = _cublas(p)
+    if is_compressed:
+        costs["two_four"] = max(_cusparselt(p), 0 if in_graph else _CUSPARSELT_PLANNING)
+    return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(maxsize=4096)
