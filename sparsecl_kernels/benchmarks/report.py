@@ -16,7 +16,7 @@ from rich.text import Text
 from ..runtime.units import format_bytes, format_number, format_seconds
 from .case import Case, Result, describe_failure, measure
 from .environment import describe_environment, summarise_hardware
-from .smtx import FAMILY as PATTERNS
+from .matrices import FAMILY as PATTERNS
 
 
 @dataclass

@@ -3,24 +3,17 @@
 A file has three lines: `rows, columns, non-zeros`; the row offsets; the column indices.
 """
 
-import re
 from pathlib import Path
 
 import torch
 
 from ..experiments.data.unpacking import DAMAGE, first_bytes
 from ..formats.pattern import Pattern, from_positions
-from .case import Case
-from .cases.sparse import pattern_case
 
-FAMILY = "patterns"
-
-_BATCH = 256
-_SUFFIXES = (".smtx", ".smtx.gz")
 # The dense baseline needs the whole matrix: 4 GB at this size.
 _MOST_ELEMENTS = 1 << 30
 # Of text: no more is unpacked than the header can account for.
-_MOST_BYTES, _BYTES_A_NUMBER, _SPARE_BYTES = 1 << 28, 24, 1 << 16
+MOST_BYTES, _BYTES_A_NUMBER, _SPARE_BYTES = 1 << 28, 24, 1 << 16
 _LAYOUT = "it must have three lines: `rows, columns, non-zeros`, row offsets and column indices"
 
 
@@ -29,12 +22,19 @@ def read_smtx(path: Path) -> Pattern:
     path.open("rb").close()  # a missing file is not a damaged one
     try:
         rows, columns, count = _header(_lines(first_bytes(path, _SPARE_BYTES)))
-        most = min(_SPARE_BYTES + _BYTES_A_NUMBER * (rows + count), _MOST_BYTES)
+        most = min(_SPARE_BYTES + _BYTES_A_NUMBER * (rows + count), MOST_BYTES)
         if len(data := first_bytes(path, most + 1)) > most:
             raise ValueError(f"with this header it may hold at most {most:,} bytes")
         return _parse(_lines(data), rows, columns, count)
     except DAMAGE as error:
         raise ValueError(f"{path} is not a valid .smtx file: {error}") from error
+
+
+def check_size(rows: int, columns: int, count: int) -> None:
+    if min(rows, columns) < 1 or rows * columns > _MOST_ELEMENTS:
+        raise ValueError(f"its matrix must have from 1 to 2^30 elements; the header says {rows} x {columns}")
+    if not 0 <= count <= rows * columns:
+        raise ValueError(f"a {rows} x {columns} matrix cannot have {count} non-zeros")
 
 
 def _lines(data: bytearray) -> list[list[str]]:
@@ -45,11 +45,8 @@ def _header(lines: list[list[str]]) -> tuple[int, int, int]:
     if not lines or len(lines[0]) != 3:
         raise ValueError(_LAYOUT)
     rows, columns, count = map(int, lines[0])
-    if min(rows, columns) < 1 or rows * columns > _MOST_ELEMENTS:
-        raise ValueError(f"its matrix must have from 1 to 2^30 elements; the header says {rows} x {columns}")
-    if not 0 <= count <= rows * columns:
-        raise ValueError(f"a {rows} x {columns} matrix cannot have {count} non-zeros")
-    if 2 * (rows + count) > _MOST_BYTES:
+    check_size(rows, columns, count)
+    if 2 * (rows + count) > MOST_BYTES:
         raise ValueError(f"it may hold at most 2^28 bytes, too few for {rows} rows and {count} non-zeros")
     return rows, columns, count
 
@@ -71,25 +68,3 @@ def _parse(lines: list[list[str]], rows: int, columns: int, count: int) -> Patte
     if len(positions) != count:
         raise ValueError("a row names one column twice")
     return from_positions(positions, (rows, columns))
-
-
-def pattern_cases(path: Path, device_type: str) -> list[Case]:
-    """A case for a file, or for each file under a folder. All are read now, to name a bad one early."""
-    if not path.is_dir():
-        return [_case(path, path.name, device_type)]
-    files = [
-        file
-        for file in sorted(path.rglob("[!.]*"))
-        if file.name.lower().endswith(_SUFFIXES) and file.is_file()
-    ]
-    if not files:
-        raise ValueError(f"{path} holds no .smtx or .smtx.gz file")
-    return [_case(file, str(file.relative_to(path)), device_type) for file in files]
-
-
-def _case(path: Path, name: str, device_type: str) -> Case:
-    pattern = read_smtx(path)
-    rows, columns = pattern.shape
-    stem = re.sub(r"\.smtx(\.gz)?$", "", name, flags=re.IGNORECASE)
-    label = f"{columns}->{rows}, density {pattern.nnz / (rows * columns):.2g}, {stem}"
-    return pattern_case(label, pattern, _BATCH, FAMILY, device_type)

@@ -23,7 +23,8 @@ def bench(
     ] = None,
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
     smtx: Annotated[
-        Path | None, Option(help="Time real patterns: an .smtx file, or a folder of them.")
+        Path | None,
+        Option("--matrices", "--smtx", help="Time real patterns: an .smtx, .mtx or .npz file, or a folder."),
     ] = None,
     everything: Annotated[bool, Option("--all", help="Add the slow and memory-hungry cases.")] = False,
     list_only: Annotated[bool, Option("--list", help="Name the cases and run nothing.")] = False,
@@ -56,9 +57,9 @@ def bench(
     `sparsecl bench models [NAME]...` races whole models against OpenVINO and ONNX Runtime, where installed.
     """
     from ..benchmarks.cases import CASES
+    from ..benchmarks.matrices import pattern_cases
     from ..benchmarks.report import Report
     from ..benchmarks.select import select_cases
-    from ..benchmarks.smtx import pattern_cases
     from .terminal import console, with_progress
 
     where = usable_device(device)
@@ -84,7 +85,7 @@ def bench(
         from ..benchmarks.sweep.trial import choose_trials
 
         if smtx is not None or everything:
-            raise ValueError("--sweep draws its own cases, so it takes neither --smtx nor --all")
+            raise ValueError("--sweep draws its own cases, so it takes neither --matrices (--smtx) nor --all")
         trials = choose_trials(sweep, where, queries or [], without or [], count, scale)
         if list_only:
             print("\n".join(f"{trial.family}: {trial.draw()[2]}" for trial in trials))

@@ -43,7 +43,7 @@ def quantize_(model: Model, data: Data | None = None) -> Model:
         raise ValueError(
             f"model must hold its layers; got a bare {type(model).__name__}. Wrap it in nn.Sequential"
         )
-    layers = [each for each in choice.layers if _is_worthwhile(each)]
+    layers = [each for each in choice.layers if "int8" in kind_of(each).forms and _is_worthwhile(each)]
     for layer in layers:
         if stored(layer, "weight").is_meta:
             raise ValueError(f"{choice.names[layer]} is on the meta device; load the model's weights first")

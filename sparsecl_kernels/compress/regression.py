@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear, unfold
 
 from ..formats.bit_mask import BitMask
+from ..nn.convolution_1d import as_images, as_planar
 from ..ops.convolution.geometry import padded, padding_sides
 from ..surgery.layers import effective_weight, weight_shape
 from .batches import Batch
@@ -38,21 +39,25 @@ def grouped_weight(layer: Any) -> Tensor:
 
 
 def is_convolution(layer: nn.Module) -> bool:
-    return len(weight_shape(layer)) == 4
+    return len(weight_shape(layer)) > 2
 
 
 def output_with(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """What `layer` would return if it had this weight, `(out, in, ...)`, and this bias."""
     if not is_convolution(layer):
         return linear(x, weight, bias)
-    x, padding = _padded(layer, x)
-    return conv2d(x, weight, bias, layer.stride, padding, layer.dilation, layer.groups)
+    planar = as_planar(layer)
+    images, padding = _padded(planar, as_images(layer, x))
+    out = conv2d(
+        images, as_images(layer, weight), bias, planar.stride, padding, planar.dilation, planar.groups
+    )
+    return out if planar is layer else out.squeeze(-2)
 
 
 def features_of(layer: nn.Module, batch: Batch, activation: Tensor) -> Tensor:
     """A layer's input or output as `(positions, features)`, without padding."""
     if is_convolution(layer):
-        return widened(activation.movedim(-3, -1).flatten(0, -2))
+        return widened(as_images(layer, activation).movedim(-3, -1).flatten(0, -2))
     return widened(batch.rows(activation))
 
 
@@ -72,6 +77,7 @@ def _columns(layer: Any, batch: Batch, x: Tensor, target: Tensor) -> Iterator[tu
         for inputs, targets in zip(*pieces, strict=True):
             yield inputs.T[None], targets.T[None]
         return
+    x, target, layer = as_images(layer, x), as_images(layer, target), as_planar(layer)
     x, target = (each.reshape(-1, *each.shape[-3:]) for each in (x, target))
     images = max(1, rows // (target.shape[2] * target.shape[3] * layer.kernel_size[0] * layer.kernel_size[1]))
     for inputs, targets in zip(x.split(images), target.split(images), strict=True):

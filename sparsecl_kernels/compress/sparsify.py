@@ -25,6 +25,7 @@ from ..surgery.layers import (
     weight_shape,
 )
 from ..surgery.pruning import candidates, present, prune_
+from ..surgery.splitting import splitting
 from ..surgery.swap import swap_
 from ..surgery.tree import Filter, choose, named_layers
 from .batches import Data, check_data
@@ -47,7 +48,10 @@ def sparsify_(
     to: str = "sparse",
     filter_fn: Filter | None = None,
 ) -> Model:
-    """Swaps `nn.Linear`, `nn.Conv2d` and Hugging Face `Conv1D` layers for sparse ones, and returns the model.
+    """Swaps linear and convolutional layers for sparse ones, and returns the model.
+
+    Those are `nn.Linear`, `nn.Conv1d`, `nn.Conv2d`, the projections of `nn.MultiheadAttention`, and Hugging
+    Face's `Conv1D` and fused experts.
 
     Without `density` it takes those at most 60% dense, and keeps their zeros. With it, it takes all, and
     keeps `round(density * numel)` weights in each "layer" or, with `scope="global"`, in the model.
@@ -66,62 +70,63 @@ def sparsify_(
     """
     _check_holds_layers(model, "`SparseLinear.from_dense` or its like converts one")
     pattern = _checked_options(density, data, structure, scope, to)
-    choice = choose(model, filter_fn)
-    layers, names = choice.layers, choice.names
-    for layer in layers:
-        if stored(layer, "weight").is_meta:
-            raise ValueError(f"{names[layer]} is on the meta device; load the model's weights first")
+    with splitting(model):
+        choice = choose(model, filter_fn)
+        layers, names = choice.layers, choice.names
+        for layer in layers:
+            if stored(layer, "weight").is_meta:
+                raise ValueError(f"{names[layer]} is on the meta device; load the model's weights first")
 
-    pruning = Pruning({}, {}, [])
-    if density is None:
-        skipped = [layer for layer in choice.skipped if _looks_pruned(layer)]
-        others = [layer for layer in layers if form_of(layer) != to]
-        taken = [layer for layer in others if form_of(layer) == "sparse" or is_sparse_enough(layer)]
-        too_dense = [
-            names[each] for each in others if each not in taken and density_of(each) <= _SURELY_PRUNED
-        ]
-        masks: Iterator[tuple[nn.Module, Tensor | BitMask]] = ((layer, present(layer)) for layer in taken)
-    else:
-        by_name = isinstance(density, Mapping)
-        wanted = (
-            _by_layer(model, density)
-            if isinstance(density, Mapping)
-            else dict.fromkeys(names, float(density))
-        )
-        densities = {layer: wanted[layer] for layer in layers if layer in wanted}
-        skipped, too_dense = [layer for layer in choice.skipped if layer in wanted], []
-        if data is None:
-            masks = _largest_magnitudes(densities, pattern, scope == "global")
+        pruning = Pruning({}, {}, [])
+        if density is None:
+            skipped = [layer for layer in choice.skipped if _looks_pruned(layer)]
+            others = [layer for layer in layers if form_of(layer) != to]
+            taken = [layer for layer in others if form_of(layer) == "sparse" or is_sparse_enough(layer)]
+            too_dense = [
+                names[each] for each in others if each not in taken and density_of(each) <= _SURELY_PRUNED
+            ]
+            masks: Iterator[tuple[nn.Module, Tensor | BitMask]] = ((layer, present(layer)) for layer in taken)
         else:
-            pruning = prune_from_data(
-                model, densities, data, pattern, scope == "global", spare_head=not by_name
+            by_name = isinstance(density, Mapping)
+            wanted = (
+                _by_layer(model, density)
+                if isinstance(density, Mapping)
+                else dict.fromkeys(names, float(density))
             )
-            masks = ((layer, fit.mask) for layer, fit in pruning.fits.items())
-    pruned = prune_(model, masks, to)
-    with mode_of(model), torch.no_grad():
-        pruning.write(pruned)
-        for layer in pruned.values():
-            if isinstance(pattern, tuple):
-                _declare_blocks(layer, pattern)
+            densities = {layer: wanted[layer] for layer in layers if layer in wanted}
+            skipped, too_dense = [layer for layer in choice.skipped if layer in wanted], []
+            if data is None:
+                masks = _largest_magnitudes(densities, pattern, scope == "global")
+            else:
+                pruning = prune_from_data(
+                    model, densities, data, pattern, scope == "global", spare_head=not by_name
+                )
+                masks = ((layer, fit.mask) for layer, fit in pruning.fits.items())
+        pruned = prune_(model, masks, to)
+        with mode_of(model), torch.no_grad():
+            pruning.write(pruned)
+            for layer in pruned.values():
+                if isinstance(pattern, tuple):
+                    _declare_blocks(layer, pattern)
 
-    warned = choice.warn_of_the_rest("sparsify_", skipped) if density is not None or skipped else False
-    if emptied := [names[old] for old, new in pruned.items() if not density_of(new)]:
-        _warn(f"sparsify_ left these layers empty, with no weight: {', '.join(emptied)}")
-    if starved := [name for layer, name in names.items() if layer in pruning.starved]:
-        _warn(
-            "sparsify_ had fewer rows of data than inputs in these layers, and would do better with more: "
-            + ", ".join(starved[:_NAMED])
-            + (f" and {len(starved) - _NAMED} more" if len(starved) > _NAMED else "")
-        )
-    if too_dense and pruned:
-        _warn(f"sparsify_ left these, which are over {DENSEST_SWAPPED:.0%} dense: {', '.join(too_dense)}")
-    if not (pruned or warned or layers):
-        _warn("sparsify_ changed nothing: it found no linear or convolutional layer to choose")
-    elif not (pruned or warned) and all(form_of(layer) == "dense" for layer in names):
-        _warn(
-            f"sparsify_ changed nothing: no chosen layer is at most {DENSEST_SWAPPED:.0%} dense. "
-            "Give it a density to prune to"
-        )
+        warned = choice.warn_of_the_rest("sparsify_", skipped) if density is not None or skipped else False
+        if emptied := [names[old] for old, new in pruned.items() if not density_of(new)]:
+            _warn(f"sparsify_ left these layers empty, with no weight: {', '.join(emptied)}")
+        if starved := [name for layer, name in names.items() if layer in pruning.starved]:
+            _warn(
+                "sparsify_ had fewer rows of data than inputs in these layers, and would gain from more: "
+                + ", ".join(starved[:_NAMED])
+                + (f" and {len(starved) - _NAMED} more" if len(starved) > _NAMED else "")
+            )
+        if too_dense and pruned:
+            _warn(f"sparsify_ left these, which are over {DENSEST_SWAPPED:.0%} dense: {', '.join(too_dense)}")
+        if not (pruned or warned or layers):
+            _warn("sparsify_ changed nothing: it found no linear or convolutional layer to choose")
+        elif not (pruned or warned) and all(form_of(layer) == "dense" for layer in names):
+            _warn(
+                f"sparsify_ changed nothing: no chosen layer is at most {DENSEST_SWAPPED:.0%} dense. "
+                "Give it a density to prune to"
+            )
     return model
 
 
@@ -131,7 +136,8 @@ def densify_(model: Model) -> Model:
     ours = {layer: names[0] for layer, names in named_layers(model, ("masked", "sparse", "int8")).items()}
     with mode_of(model):
         successors = {layer: converted(layer, "dense") for layer in ours if not obstacle(layer)}
-    swap_(model, successors)
+    with splitting(model):  # which fuses attention and experts again
+        swap_(model, successors)
     if skipped := [f"{name} ({obstacle(layer)})" for layer, name in ours.items() if layer not in successors]:
         _warn(f"densify_ skipped {', '.join(skipped)}")
     return model

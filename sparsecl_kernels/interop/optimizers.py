@@ -29,6 +29,7 @@ _up_to_date: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
 _earlier = WeakIdKeyDictionary()  # by parameter: its layouts since the last step, oldest first
 _first = WeakIdKeyDictionary()  # by parameter: its dense layout, before it was first swapped
 _latest = WeakIdKeyDictionary()
+_heirs = WeakIdKeyDictionary()  # by parameter that was cut up or joined: those in its place
 
 
 class _Optimizers:
@@ -70,6 +71,7 @@ def catch_up(optimizer: Optimizer) -> None:
     """Brings a state that was made or loaded unseen into the parameters' present layouts."""
     if _up_to_date.get(optimizer):
         return
+    _take_up_heirs(optimizer)
     holders, moves = _holders(), {}
     for group in optimizer.param_groups:
         tags = group.pop(_TAGS, [])
@@ -122,6 +124,33 @@ def _add_tags(optimizer: Optimizer, saved: State) -> None:
             saved_group[_TAGS] = [
                 holders[each]._layout.tag() if each in holders else None for each in group["params"]
             ]
+
+
+def bequeath(heirs: Mapping[Any, list[nn.Parameter]]) -> None:
+    """From its next step, an optimiser trains each parameter's heirs in its place, with a fresh state."""
+    _heirs.update(heirs)
+    for optimizer in list(_up_to_date) if heirs else ():
+        _fall_behind(optimizer)
+
+
+def _take_up_heirs(optimizer: Optimizer) -> None:
+    while any(each in _heirs for each in _parameters(optimizer)):
+        taken: set[Tensor] = set()  # parts that were joined may have been in several groups
+        for group in optimizer.param_groups:
+            names, named = group.get("param_names") or [""] * len(group["params"]), {}
+            for parameter, name in zip(group["params"], names, strict=True):
+                if parameter not in _heirs:
+                    named[parameter] = name
+                    continue
+                optimizer.state.pop(parameter, None)
+                group.pop(_TAGS, None)
+                named |= {
+                    each: f"{name}.{at}" for at, each in enumerate(_heirs[parameter]) if each not in taken
+                }
+            group["params"][:], names[:] = named.keys(), named.values()
+            taken.update(named)
+        if isinstance(optimizer, LBFGS):
+            restart_lbfgs(optimizer)
 
 
 def _fall_behind(optimizer: Optimizer) -> None:

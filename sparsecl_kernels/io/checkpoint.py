@@ -15,6 +15,7 @@ from ..runtime.checks import check_module, check_tensor
 from ..runtime.torch_compat import tree_leaves
 from ..surgery.descriptions import describe_layers, fitted
 from ..surgery.kinds import PRUNABLE, form_of
+from ..surgery.splitting import splitting
 from ..surgery.swap import swap_
 from ..surgery.tree import named_layers
 from .file_format import Checkpoint, read, write
@@ -129,7 +130,8 @@ def _fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     for prefix, module in list(model.named_modules()):
         if _is_ours(module) and hasattr(module, "make_room"):  # for layers that it gains as it learns
             module.make_room(checkpoint.tensors, prefix + "." * bool(prefix))
-    swap_(model, _successors(model, checkpoint.layers), loaded=True)
+    with splitting(model):
+        swap_(model, _successors(model, checkpoint.layers), loaded=True)
     present = model.state_dict(keep_vars=True)
     state = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in checkpoint.unsaved}
     state |= {key: checkpoint.tensors[source] for key, source in checkpoint.ties.items()}

@@ -18,6 +18,7 @@ from ..surgery.descriptions import FORMAT_VERSION, Description, fitted
 from ..surgery.kinds import form_of
 from ..surgery.layers import quantized, weight_shape
 from ..surgery.pretrained import METHOD
+from ..surgery.splitting import splitting
 from ..surgery.swap import replace
 from ..surgery.tree import named_layers
 
@@ -54,6 +55,10 @@ class SparseclLoader(HfQuantizer):
     ) -> None:
         self.files = checkpoint_files
         self.swaps: dict[Any, tuple[str, nn.Module]] = {}
+        with splitting(model, keeping=self.swaps):
+            self._choose_swaps(model)
+
+    def _choose_swaps(self, model: Any) -> None:
         layers: dict[str, Any] = {
             name: layer for layer, names in named_layers(model, None).items() for name in names
         }

@@ -2,6 +2,7 @@
 
 from .bayesian import BayesianLinear
 from .convolution import MaskedConv2d, SparseConv2d
+from .convolution_1d import MaskedConv1d, SparseConv1d
 from .dendritic import DendriticLinear
 from .k_winners import KWinners, KWinners2d, update_boost_strength
 from .l0 import L0Conv2d, L0Linear
@@ -21,9 +22,11 @@ __all__ = [
     "KWinners2d",
     "L0Conv2d",
     "L0Linear",
+    "MaskedConv1d",
     "MaskedConv2d",
     "MaskedLinear",
     "ShardedWideLinear",
+    "SparseConv1d",
     "SparseConv2d",
     "SparseLinear",
     "SupermaskConv2d",

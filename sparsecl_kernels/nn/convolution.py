@@ -29,6 +29,7 @@ _ARGUMENTS = (
 class Convolution:
     """The settings of a `torch.nn.Conv2d`, under the same names."""
 
+    _DENSE: Any = nn.Conv2d
     bias: Any
     kernel_size: Any
     stride: Any
@@ -100,8 +101,8 @@ class Convolution:
         sides = padding_sides(self.padding, self.kernel_size, self.stride, self.dilation)
         return padded(x, *sides, self.padding_mode), 0
 
-    def _dense_layer(self, weight: nn.Parameter) -> nn.Conv2d:
-        dense = nn.Conv2d(**self._own_settings(), device="meta")
+    def _dense_layer(self, weight: nn.Parameter) -> Any:
+        dense = self._DENSE(**self._own_settings(), device="meta")
         dense.weight = weight
         dense.register_parameter("bias", copy_of(self.bias))
         return dense.train(self.training)
@@ -114,9 +115,9 @@ class Convolution:
         return ", ".join([*described, f"bias={self.bias is not None}"])
 
 
-def convolution_settings(layer: object) -> dict[str, Any]:
-    if not isinstance(layer, nn.Conv2d):
-        raise TypeError(f"the layer must be a torch.nn.Conv2d; got {type(layer).__name__}")
+def convolution_settings(layer: object, dense: type = nn.Conv2d) -> dict[str, Any]:
+    if not isinstance(layer, dense):
+        raise TypeError(f"the layer must be a torch.nn.{dense.__name__}; got {type(layer).__name__}")
     return {name: getattr(layer, name) for name in _ARGUMENTS}
 
 

@@ -11,6 +11,7 @@ from ..formats.bit_mask import BitMask
 from ..formats.packing import unpack_pattern
 from ..formats.pattern import UNSTRUCTURED, Pattern, checked_block, from_positions
 from ..formats.random_pattern import random_pattern
+from ..formats.sparse_matrices import entries_of
 from ..interop.layouts import Layout
 from ..interop.optimizers import catch_up, settle_optimizers
 from ..interop.parameters import Move, announce, relay_
@@ -275,6 +276,36 @@ class SparseLinear(SparseLayer, nn.Linear):
         """A copy of `linear` under `mask`, `(out, in)`: by default its non-zeros, or their whole blocks."""
         out_features, in_features = linear_weight(linear).shape
         return cls(in_features, out_features, density=0, device="meta")._adopt(linear, mask, block)
+
+    @classmethod
+    def from_sparse(
+        cls, matrix: Any, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+    ) -> "SparseLinear":
+        """A copy of a `torch.sparse` or SciPy `matrix`, `(out, in)`, and any `bias`, `(out,)`.
+
+        No dense matrix is made. The layer has the matrix's dtype, or torch's default if that holds integers
+        or bools. SciPy's usual float64 runs on no fast kernel, so pass `dtype=torch.float32` with it.
+
+        >>> sk.nn.SparseLinear.from_sparse(torch.eye(3).to_sparse()).values.shape
+        torch.Size([3])
+        """
+        pattern, values = entries_of(matrix)
+        if values.is_complex():
+            raise TypeError(f"matrix must be real; got {values.dtype}")
+        values = values.to(
+            dtype or (values.dtype if values.is_floating_point() else torch.get_default_dtype())
+        )
+        check_floating("dtype", values)
+        layer = cls(*pattern.shape[::-1], bias=False, density=0, device="meta")
+        layer.values = nn.Parameter(values)
+        if bias is not None:
+            check_floating("bias", bias)
+            if bias.shape != pattern.shape[:1]:
+                raise ValueError(f"bias must have shape ({pattern.shape[0]},); got {tuple(bias.shape)}")
+            layer.bias = nn.Parameter(moved("bias", bias.detach(), values.device).to(values.dtype, copy=True))
+        layer._start_with(pattern)
+        layer._drawn_density = layer.density
+        return layer
 
     def to_dense(self) -> nn.Linear:
         """A copy, with zeros for the absent weights."""

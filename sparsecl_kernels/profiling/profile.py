@@ -2,39 +2,47 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .. import nn as our
+from ..nn.l0 import GatedLayer
 from ..nn.parts import dense_linear
 from ..nn.patterned import PatternedLayer
-from ..nn.sparse import SparseLinear
+from ..nn.wide import WideLinear
 from ..runtime.checks import check_module
 from ..runtime.plans import plans_of
 from ..runtime.timer import time_contenders
 from ..runtime.torch_compat import tree_leaves
 from ..runtime.units import format_bytes, format_number, format_seconds
 from ..surgery.calling import evaluating
-from ..surgery.kinds import form_of
+from ..surgery.kinds import PRUNABLE, form_of, is_swapped
 from ..surgery.layers import (
     converted,
     density_of,
     is_sparse_enough,
     kept_weights,
     obstacle,
-    stored,
-    weight_shape,
 )
-from ..surgery.tree import named_layers, obstacles
+from ..surgery.tree import obstacles
 
 _SECONDS_IN_ALL = 1.0
 _SECONDS_A_LAYER = 0.05
 _LARGEST_DENSE_BYTES = 1 << 27  # far beyond any cache, where time grows in step with the rows
+_OUR_LAYERS = tuple(each for each in vars(our).values() if isinstance(each, type))
+
+
+class _Call(NamedTuple):
+    """A layer's first input, and the call, to be made again."""
+
+    x: Any
+    again: Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,9 @@ class LayerProfile:
     """One layer against its dense equal. Seconds cover all of its calls in one forward pass.
 
     `form` is "sparse" or "masked"; "pruned" for a dense layer that was measured as `sparsify_` would make it;
-    or "dense" for one that `sparsify_` would leave. Where a sparse layer's dense weight would take over
-    128 MB, `dense_seconds` is scaled up from as many rows as fit in that, and `extrapolated` is true.
+    or "dense" for one that `sparsify_` would leave. It may also be "supermask" or "int8", and for any other
+    layer of this package it is the class's name. Where the dense weight would take over 128 MB,
+    `dense_seconds` is scaled up from as many rows as fit in that, and `extrapolated` is true.
     """
 
     name: str
@@ -59,7 +68,7 @@ class LayerProfile:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """A row for each linear or convolutional layer, and the `seconds` of the whole model as it stands."""
+    """A row for each layer, and the `seconds` of the whole model as it stands."""
 
     layers: list[LayerProfile]
     seconds: float
@@ -83,16 +92,16 @@ class Profile:
 
 
 def profile(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Profile:
-    """Times each linear and convolutional layer beside its dense equal, on what `model(*inputs)` feeds it.
+    """Times each layer beside its dense equal, on what `model(*inputs)` feeds it. Print the result.
 
-    The model runs in evaluation mode without gradients, and is left as it was. Print the result.
+    Those are the linear and convolutional layers, and all layers of this package. The model runs in
+    evaluation mode without gradients, and is left as it was.
     """
     check_module("model", model)
     with evaluating(model), torch.no_grad():
         run = partial(model, *inputs, **named_inputs)
-        fed = _inputs_of_layers(model, run)
-        fixed = obstacles(model)
-        names = {layer: names[0] for layer, names in named_layers(model).items() if not obstacle(layer)}
+        names, fixed = _named_layers(model), obstacles(model)
+        fed = _calls_of(names, run)
         budget = min(_SECONDS_A_LAYER, _SECONDS_IN_ALL / max(len(names), 1))
         layers = [_measure(name, layer, layer in fixed, fed[layer], budget) for layer, name in names.items()]
         device = next(model.parameters(), torch.empty(0)).device
@@ -112,12 +121,36 @@ def held_bytes(layer: nn.Module) -> int:
     )
 
 
-def _inputs_of_layers(model: nn.Module, run: Callable[[], object]) -> dict[nn.Module, list[Tensor]]:
-    fed: dict[nn.Module, list[Tensor]] = {layer: [] for layer in named_layers(model)}
+def _named_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """The dense layers that compute what torch's do, and all of ours but those inside another."""
+    names: dict[nn.Module, str] = {}
+    inner: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if _is_ours(module) and module not in inner:
+            names[module] = name
+            inner.update(module.modules())
+        elif form_of(module) == "dense" and not obstacle(module):
+            names[module] = name
+    return names
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return isinstance(module, _OUR_LAYERS) or is_swapped(module)
+
+
+def _calls_of(layers: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, list[_Call]]:
+    fed: dict[nn.Module, list[_Call]] = {layer: [] for layer in layers}
 
     def record(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = next(iter((*args, *kwargs.values())))
-        fed[layer].append(torch.cat(x.unbind()) if isinstance(x, Tensor) and x.is_nested else x)
+        named = dict(kwargs)
+        x, *rest = args or (named.pop(next(iter(named))),)
+        x = torch.cat(x.unbind()) if isinstance(x, Tensor) and x.is_nested else x
+        # A parent may give a layer its mask or its gates only for the length of a call.
+        as_called = object.__new__(type(layer))
+        vars(as_called).update(
+            vars(layer), _parameters=dict(layer._parameters), _buffers=dict(layer._buffers)
+        )
+        fed[layer].append(_Call(x, partial(as_called.forward, x, *rest, **named)))
 
     with ExitStack() as hooks:
         for layer in fed:
@@ -126,39 +159,59 @@ def _inputs_of_layers(model: nn.Module, run: Callable[[], object]) -> dict[nn.Mo
     return fed
 
 
-def _measure(name: str, layer: nn.Module, fixed: bool, fed: list[Tensor], budget: float) -> LayerProfile:
-    form, shape = form_of(layer) or "dense", weight_shape(layer)
-    dense, scale = _dense_equal(layer)
+def _measure(name: str, layer: nn.Module, fixed: bool, fed: list[_Call], budget: float) -> LayerProfile:
+    inputs = [call.x.to_dense() for call in fed]
+    form, (dense, scale) = form_of(layer) or type(layer).__name__, _dense_equal(layer, inputs)
     ours = dense if form == "dense" else layer
     if form == "dense" and not fixed and is_sparse_enough(layer):
         form, ours = "pruned", converted(layer, "sparse", kept_weights(layer))
-    if len(shape) == 4 and fed and fed[0].dim() == 4 and fed[0].stride(1) == 1:
+    if isinstance(dense, nn.Conv2d) and inputs and inputs[0].dim() == 4 and inputs[0].stride(1) == 1:
         dense.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     # `forward`, since the user's hooks should not see these calls.
-    contenders = {each: partial(_call_on_each, each.forward, fed) for each in (ours, dense)}
-    seconds = (
-        _median_seconds(contenders, stored(layer, "weight").device, budget) if fed else {ours: 0, dense: 0}
-    )
+    calls = {each: [partial(each.forward, x) for x in inputs] for each in (ours, dense)}
+    if ours is layer:
+        calls[ours] = [call.again for call in fed]
+    contenders = {each: partial(_call_each, own) for each, own in calls.items()}
+    seconds = _median_seconds(contenders, inputs[0].device, budget) if fed else {ours: 0, dense: 0}
     times = seconds[ours], seconds[dense] * scale
     sizes = held_bytes(ours), round(held_bytes(dense) * scale)
-    return LayerProfile(name, form, density_of(layer), len(fed), *times, *sizes, extrapolated=scale > 1)
+    return LayerProfile(name, form, _density(layer), len(fed), *times, *sizes, extrapolated=scale > 1)
 
 
-def _dense_equal(layer: nn.Module) -> tuple[nn.Module, float]:
-    """The layer in its dense form or, if that is too large, a part of it; and how many make the whole."""
-    if isinstance(layer, SparseLinear):
-        rows = max(_LARGEST_DENSE_BYTES // max(layer.in_features * layer.values.itemsize, 1), 1)
-        if rows < layer.out_features:
-            weight = nn.Parameter(layer.values.new_ones(rows, layer.in_features))
-            bias = None if layer.bias is None else layer.bias[:rows]
-            return dense_linear(weight, bias, False), layer.out_features / rows
-    return converted(layer, "dense"), 1
+def _dense_equal(layer: Any, inputs: list[Tensor]) -> tuple[nn.Module, float]:
+    """A dense layer of the same size or, if that is too large, a part of one; and how many make the whole.
+
+    An activation has none, and stands for itself.
+    """
+    if form_of(layer) != "dense" and hasattr(layer, "in_features"):
+        held = (*inputs, *layer.parameters(), *layer.buffers())
+        like = next((each for each in held if each.is_floating_point()), torch.empty(0))
+        rows = min(
+            max(_LARGEST_DENSE_BYTES // max(layer.in_features * like.itemsize, 1), 1), layer.out_features
+        )
+        weight = nn.Parameter(like.new_ones(rows, layer.in_features))
+        bias = None if getattr(layer, "bias", None) is None else like.new_ones(rows)
+        return dense_linear(weight, bias, False), layer.out_features / rows if rows else 1
+    if form_of(layer):
+        return converted(layer, "dense"), 1
+    return layer.to_dense() if hasattr(layer, "to_dense") else layer, 1
 
 
-def _call_on_each(forward: Callable[[Tensor], Tensor], fed: list[Tensor]) -> None:
-    for x in fed:
-        forward(x)
+def _density(layer: Any) -> float:
+    """The share of a dense layer's weights that it has."""
+    if form_of(layer) in (*PRUNABLE, "supermask"):
+        return density_of(layer)
+    if isinstance(layer, WideLinear):
+        return layer.mask.count() / max(layer.in_features * layer.out_features, 1)
+    if isinstance(layer, GatedLayer):
+        return density_of(layer.to_dense())  # type: ignore[operator]
+    return getattr(getattr(layer, "synapses", layer), "density", 1.0)
+
+
+def _call_each(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
 
 
 def _median_seconds(contenders: dict[Any, Any], device: torch.device, budget: float) -> dict[Any, float]:

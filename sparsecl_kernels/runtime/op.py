@@ -26,6 +26,7 @@ from .torch_compat import (
 )
 
 NAMESPACE = "sparsecl"
+ARGUMENTS: dict[str, list[str]] = {}  # by op: their names
 _LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -59,9 +60,8 @@ class Op:
         _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, _on_one_device(self.name, fake), lib=_LIBRARY)
 
-        kinds = [
-            argument.split()[0] for argument in schema[schema.index("(") + 1 : schema.index(")")].split(", ")
-        ]
+        declared = schema[schema.index("(") + 1 : schema.index(")")].split(", ")
+        kinds, ARGUMENTS[self.name] = ([each.split()[part] for each in declared] for part in (0, 1))
         self._is_tensor = [kind in ("Tensor", "Tensor?") for kind in kinds]
         self._takes_list = kinds[0] == "Tensor[]"
 

@@ -55,6 +55,11 @@ CONVOLUTION = Kind(
     },
     lambda layer, shape: convolution_settings(layer),
 )
+CONVOLUTION_1D = Kind(
+    nn.Conv1d,
+    {"masked": Form(our.MaskedConv1d), "sparse": Form(our.SparseConv1d, {"density": 0})},
+    lambda layer, shape: convolution_settings(layer, nn.Conv1d),
+)
 EMBEDDING = Kind(
     nn.Embedding,
     {"int8": Form(QuantizedEmbedding, has_bias=False)},
@@ -64,7 +69,7 @@ EMBEDDING = Kind(
         "padding_idx": layer.padding_idx,
     },
 )
-KINDS = [LINEAR, CONVOLUTION, EMBEDDING]
+KINDS = [LINEAR, CONVOLUTION, CONVOLUTION_1D, EMBEDDING]
 
 
 def classify(module: nn.Module) -> tuple[Kind, str | None] | None:

@@ -177,7 +177,7 @@ def _assembled(origin: Origin, weight: Tensor, bias: Tensor | None) -> nn.Module
 
 
 def as_plain(layer: Any) -> nn.Module:
-    """As `from_dense` wants it: exactly an `nn.Linear` or an `nn.Conv2d`."""
+    """As `from_dense` wants it: exactly its kind's class in `torch.nn`."""
     if is_swapped(layer):
         return layer.to_dense()
     weight = effective_weight(layer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ..nn.split import Split
 from ..runtime.checks import check_module
 from .kinds import PRUNABLE, classify, form_of
 from .layers import obstacle, stored, weight_shape
@@ -37,7 +38,7 @@ def obstacles(model: nn.Module, *, keeping_ties: bool = False) -> dict[nn.Module
     found = {layer: reason for layer in layers if (reason := obstacle(layer))}
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention) and form_of(module.out_proj) == "dense":
-            found[module.out_proj] = "its parent never calls it"
+            found |= {} if isinstance(module, Split) else {module.out_proj: "its parent never calls it"}
         if type(module).__module__.startswith("sentence_transformers."):
             found |= {
                 each: "its parent loads only dense layers"

@@ -133,6 +133,8 @@ LAYERS = {
         lambda: sk.nn.MaskedLinear(24, 11, straight_through=True), use=mask_at_random
     ),
     "SparseConv2d": Entry(lambda: sk.nn.SparseConv2d(4, 5, 3, padding=1, density=0.3), IMAGES),
+    "SparseConv1d": Entry(lambda: sk.nn.SparseConv1d(4, 5, 3, padding=1, density=0.3), IMAGES[:3]),
+    "MaskedConv1d": Entry(lambda: sk.nn.MaskedConv1d(4, 5, 3, stride=2), IMAGES[:3], mask_at_random),
     "MaskedConv2d": Entry(lambda: sk.nn.MaskedConv2d(4, 5, 3, stride=2), IMAGES, mask_at_random),
     "KWinners": Entry(lambda: sk.nn.KWinners(24, 0.25), is_product=False),
     "KWinners2d": Entry(lambda: sk.nn.KWinners2d(4, 0.25), IMAGES, is_product=False),

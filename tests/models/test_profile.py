@@ -7,6 +7,7 @@ from torch import nn
 import sparsecl_kernels as sk
 from sparsecl_kernels.profiling import profile as profiling
 
+from ..integration.layers import LAYERS
 from .support import convnet, pruned_copy
 
 
@@ -66,3 +67,28 @@ def test_the_model_is_left_as_it_was_even_when_it_fails():
     assert [each.training for each in model.modules()] == [each.training for each in before.modules()]
     assert not any(each._forward_pre_hooks for each in model.modules())
     torch.testing.assert_close(model.state_dict(), before.state_dict())
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_of_ours_has_a_row(name, monkeypatch):
+    def once(contenders, device, budget):
+        return {key: [1e-3] for key, run in contenders.items() if [run()]}
+
+    monkeypatch.setattr(profiling, "time_contenders", once)
+    model = LAYERS[name].used()
+    ours = {each for each, layer in model.named_modules() if type(layer).__name__ in sk.nn.__all__}
+    rows = sk.profile(model, torch.randn(LAYERS[name].shape)).layers
+    assert {row.name for row in rows} == ours
+    assert all(row.calls == 1 and row.nbytes and 0 < row.density <= 1 for row in rows)
+
+
+def test_a_wide_layer_is_set_against_part_of_its_dense_weight(monkeypatch):
+    monkeypatch.setattr(profiling, "_LARGEST_DENSE_BYTES", 4 * 100 * 50)
+    winners = sk.functional.select_winners(torch.randn(2, 100), 5)
+    (row,) = sk.profile(sk.nn.WideLinear(100, 10_000, fan_out=20), winners).layers
+    assert (row.form, row.density, row.extrapolated, row.dense_nbytes) == (
+        "WideLinear",
+        0.002,
+        True,
+        4_000_000,
+    )

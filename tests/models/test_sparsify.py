@@ -152,7 +152,7 @@ def test_what_cannot_be_swapped_is_named_in_one_warning():
         {
             "embedding": nn.Embedding(8, 8),
             "head": nn.Linear(8, 8),
-            "attention": nn.MultiheadAttention(8, 2),
+            "attention": prune.identity(nn.MultiheadAttention(8, 2), "in_proj_weight"),
             "doubled": Doubled(8, 8),
             "normed": parametrizations.weight_norm(nn.Linear(8, 8)),
             "lazy": nn.LazyLinear(8),
@@ -171,10 +171,10 @@ def test_what_cannot_be_swapped_is_named_in_one_warning():
 
 
 def test_without_a_density_only_pruned_layers_are_reported_as_skipped():
-    model = nn.Sequential(pruned_copy(nn.Linear(8, 8), 0.1), nn.MultiheadAttention(8, 2))
+    model = nn.Sequential(pruned_copy(nn.Linear(8, 8), 0.1), Doubled(8, 8))
     sk.sparsify_(model)
-    prune.l1_unstructured(model[1].out_proj, "weight", 0.9)
-    with pytest.warns(UserWarning, match="out_proj"):
+    prune.l1_unstructured(model[1], "weight", 0.9)
+    with pytest.warns(UserWarning, match="forward of its own"):
         sk.sparsify_(model)
 
 
@@ -231,10 +231,8 @@ def test_swapping_draws_no_random_number():
 @pytest.mark.parametrize("padded", [False, True])
 def test_torchs_encoder_really_calls_the_new_layers(to, padded, monkeypatch):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
-    with pytest.warns(UserWarning, match="out_proj"):
-        want = pruned_copy(model, 0.2, swapped(sk.sparsify_(copy.deepcopy(model), 0.2)))
-    with pytest.warns(UserWarning, match="38% of the weights.*self_attn"):
-        sk.sparsify_(model, 0.2, to=to, filter_fn=lambda _, name: "linear" in name)
+    want = pruned_copy(model, 0.2, [f"layers.{layer}.linear{each}" for layer in (0, 1) for each in (1, 2)])
+    sk.sparsify_(model, 0.2, to=to, filter_fn=lambda _, name: "linear" in name)
     kind, calls = type(model.layers[0].linear1), []
     forward = kind.forward  # a hook would itself turn the fused path off
     monkeypatch.setattr(kind, "forward", lambda layer, x: calls.append(1) or forward(layer, x))

@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+import scipy.sparse
 import torch
 from torch import nn
 from torch.nn.functional import linear
@@ -216,3 +217,26 @@ def test_from_dense_names_a_weight_that_it_cannot_read():
         SparseLinear.from_dense(nn.Linear(3, 3, device="meta"))
     with pytest.raises(TypeError, match="weight must be float32"):
         SparseLinear.from_dense(nn.Linear(3, 3, dtype=torch.complex64))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_from_sparse_takes_every_layout_of_torch_and_scipy():
+    dense, bias, x = torch.randn(6, 8) * (torch.rand(6, 8) < 0.3), torch.randn(6), torch.randn(5, 8)
+    listed = dense.to_sparse()
+    twice = torch.sparse_coo_tensor(
+        listed.indices().repeat(1, 2).flip(1), listed.values().repeat(2).flip(0) / 2, (6, 8)
+    )
+    blocked = dense.to_sparse_bsr((2, 4))
+    ours = [listed, twice, dense.to_sparse_csr(), dense.to_sparse_csc(), blocked, dense.to_sparse_bsc((3, 2))]
+    formats = "csr", "csc", "coo", "bsr", "dia", "lil", "dok"
+    for matrix in *ours, *(scipy.sparse.csr_array(dense.numpy()).asformat(each) for each in formats):
+        torch.testing.assert_close(SparseLinear.from_sparse(matrix, bias)(x), x @ dense.T + bias)
+    assert SparseLinear.from_sparse(blocked).block == (2, 4)
+    assert SparseLinear.from_sparse(twice).values.equal(listed.values())
+
+
+def test_from_sparse_makes_no_dense_matrix_and_shares_no_memory():
+    matrix = scipy.sparse.coo_array(([1, 2], ([0, 999_999], [999_999, 3])), shape=(10**6, 10**6))
+    layer = SparseLinear.from_sparse(matrix)
+    matrix.data *= 0
+    assert layer(torch.ones(10**6))[[0, 1, -1]].tolist() == [1, 0, 2]

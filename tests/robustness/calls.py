@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import scipy.sparse
 import torch
 from torch import nn
 from torch.nn.functional import conv2d, linear
@@ -350,6 +351,8 @@ LAYERS = {
     "SparseLinear": (_LINEAR | {"density": 0.5, "block": (2, 2)}, rows),
     "MaskedLinear": (_LINEAR, rows),
     "SparseConv2d": (_CONVOLUTION | {"density": 0.5}, images),
+    "SparseConv1d": (_CONVOLUTION | {"kernel_size": 3, "density": 0.5}, lambda: images()[:, :, 0]),
+    "MaskedConv1d": (_CONVOLUTION | {"kernel_size": 3, "padding_mode": "reflect"}, lambda: images()[:, :, 0]),
     "MaskedConv2d": (_CONVOLUTION | {"padding": 1, "padding_mode": "reflect"}, images),
     "KWinners": ({"n": 6, "percent_on": 0.3}, rows),
     "KWinners2d": ({"channels": 2}, images),
@@ -406,6 +409,7 @@ def in_context(method, **arguments):
 
 def converting(name, key):
     dense = nn.Conv2d(2, 4, (2, 3)) if "Conv" in name else nn.Linear(6, 4)
+    dense = nn.Conv1d(2, 4, 3) if "1d" in name else dense
     if "Supermask" in name:
         return call(getattr(sk.nn, name).from_dense, layer=dense, density=0.5)
     return Call(
@@ -451,15 +455,22 @@ CALLS = {
     **CONTAINERS,
     **_for_each(LAYERS, "", building),
     **_for_each(LAYERS, ".forward", running),
+    "SparseLinear.from_sparse": lambda: call(
+        sk.nn.SparseLinear.from_sparse,
+        lambda matrix, **_: torch.tensor(matrix.toarray()),
+        lambda layer: layer.to_dense().weight,
+        matrix=scipy.sparse.csr_array(rows().relu().numpy()),
+        bias=numbers(3),
+    ),
     **_for_each(["SparseLinear"], ".from_dense", lambda name: converting(name, "linear")),
-    **_for_each(["SparseConv2d"], ".from_dense", lambda name: converting(name, "conv")),
+    **_for_each(["SparseConv1d", "SparseConv2d"], ".from_dense", lambda name: converting(name, "conv")),
     **_for_each(
-        ["MaskedLinear", "MaskedConv2d", "SupermaskLinear", "SupermaskConv2d"],
+        ["MaskedLinear", "MaskedConv1d", "MaskedConv2d", "SupermaskLinear", "SupermaskConv2d"],
         ".from_dense",
         lambda name: converting(name, "layer"),
     ),
-    **_for_each(["MaskedLinear", "MaskedConv2d", "WideLinear"], ".set_mask", masking),
-    **_for_each(["SparseLinear", "SparseConv2d"], ".rewire_", rewiring),
+    **_for_each(["MaskedLinear", "MaskedConv1d", "MaskedConv2d", "WideLinear"], ".set_mask", masking),
+    **_for_each(["SparseLinear", "SparseConv1d", "SparseConv2d"], ".rewire_", rewiring),
     **_for_each(
         ["SupermaskLinear", "SupermaskConv2d"],
         ".reset_scores",

@@ -10,7 +10,7 @@ from ...ops.sparse import sparse_linear
 from ...runtime.checks import check_finite, check_integer, check_module
 from ...runtime.torch_compat import foreach_add_
 from ...surgery.kinds import form_of, is_dense
-from ...surgery.layers import stored
+from ...surgery.layers import layout_of, stored
 from .ranking import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
 
 
@@ -54,7 +54,7 @@ def snip_(
     scores = {}
     for (name, layer), weight, total in zip(layers.items(), weights, totals, strict=True):
         score = total.mul_(weight.detach())
-        scores[name] = score if isinstance(layer, nn.Linear | nn.Conv2d) else score.T  # Hugging Face's Conv1D
+        scores[name] = score.T if layout_of(layer).transposed else score
     return make_sparse_(model, list(layers.values()), largest_overall(scores, density))
 
 

@@ -49,6 +49,10 @@ def convolution():
     return nn.Sequential(nn.Conv2d(2, 3, (3, 2), padding=(0, 1)))
 
 
+def convolution_1d():
+    return nn.Sequential(nn.Conv1d(2, 3, 3, padding=1))
+
+
 def tied():
     model = nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9), nn.Linear(9, 3))
     model[1].weight = model[0].weight
@@ -147,6 +151,10 @@ GOLDENS = {
     ),
     "MaskedLinear": Golden(linear, lambda model: sk.sparsify_(model, 0.4, to="masked")),
     "SparseConv2d": Golden(convolution, lambda model: sk.sparsify_(model, 0.4), shape=IMAGES),
+    "SparseConv1d": Golden(convolution_1d, lambda model: sk.sparsify_(model, 0.4), shape=IMAGES[:3]),
+    "MaskedConv1d": Golden(
+        convolution_1d, lambda model: sk.sparsify_(model, 0.4, to="masked"), shape=IMAGES[:3]
+    ),
     "MaskedConv2d": Golden(convolution, lambda model: sk.sparsify_(model, 0.4, to="masked"), shape=IMAGES),
     "KWinners": Golden(lambda: sk.nn.KWinners(9, 0.3, boost_strength=9), lambda layer: layer(inputs(ROWS))),
     "KWinners2d": Golden(
