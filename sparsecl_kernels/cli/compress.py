@@ -40,7 +40,7 @@ def compress(
     seed: Annotated[int, Option(help="Picks the held-out examples, and orders the rest.")] = 0,
 ) -> None:
     """Prune, distil and quantise a pretrained model, from unlabelled data."""
-    from .. import compress as steps_of
+    from ..compress import distill_, fuse, quantize_, sparsify_
     from ..experiments.run.ranks import joined
     from ..io import load, save
     from .pretrained import load_corpus, load_model
@@ -71,7 +71,7 @@ def compress(
         else:
             say(f"Pruning to density {density:g}.")
             if ranks.leads:
-                steps_of.sparsify_(model, density, data=calibration, structure=pattern, scope="global")
+                sparsify_(model, density, data=calibration, structure=pattern, scope="global")
                 save(model, pruned)
         ranks.gather(None)
         load(model, pruned)
@@ -80,18 +80,16 @@ def compress(
         if minutes and steps != 0:
             say(f"Distilling for at most {minutes:g} minutes" + (f" or {steps:,} steps." if steps else "."))
             checkpoint = progress / "distilling.pt"
-            steps_of.distill_(
-                model, dense, corpus.training, steps=steps, seconds=60 * minutes, checkpoint=checkpoint
-            )
+            distill_(model, dense, corpus.training, steps=steps, seconds=60 * minutes, checkpoint=checkpoint)
         if not ranks.leads:
             return
     if int8:
-        steps_of.quantize_(model, calibration)
+        quantize_(model, calibration)
     model.save_pretrained(out)
     corpus.processor.save_pretrained(out)
     shutil.rmtree(progress)
     say(f"Saved in {out}.")
-    say(_report(steps_of.fuse(model) if int8 else model, dense, corpus, out))
+    say(_report(fuse(model) if int8 else model, dense, corpus, out))
 
 
 def _parsed_structure(text: str | None, density: float) -> Any:

@@ -28,18 +28,18 @@ _OTHERS = 0.4  # a step of a bias or a norm moves every row of data the same way
 class Standardised:
     """A layer's stored weight in units of its inputs' deviations, and its bias about their means."""
 
-    def __init__(self, layer: Any, mean: Tensor, variance: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = stored(layer, "weight"), bias
+    def __init__(self, layer: Any, mean: Tensor, variance: Tensor, trained: set[Any]) -> None:
+        self.weight, self.bias = stored(layer, "weight"), layer.bias if layer.bias in trained else None
         self.outputs, inputs = _places(layer)
         variance = variance + _FLOOR * variance.median() + 1e-6 * variance.max() + 1e-20
         self.means, deviations = mean[inputs], variance.sqrt()[inputs]
         self.units = _size(widened(self.weight.detach()) * deviations) / deviations
 
-    def centre_(self, gradients: dict[Tensor, Tensor]) -> None:
+    def centre_(self, gradients: dict[Any, Any]) -> None:
         if self.bias is not None:
             gradients[self.weight].addcmul_(gradients[self.bias][self.outputs], self.means, value=-1)
 
-    def restore_(self, moves: dict[Tensor, Tensor]) -> None:
+    def restore_(self, moves: dict[Any, Any]) -> None:
         """Turns a step in these coordinates into one of the parameters."""
         move = moves[self.weight].mul_(self.units)
         if self.bias is not None:
@@ -56,7 +56,7 @@ class Coordinates:
             each for each in named_layers(model) if each not in fixed and stored(each, "weight") in trained
         ]
         self.layers = [
-            Standardised(layer, mean, variance, layer.bias if layer.bias in trained else None)
+            Standardised(layer, mean, variance, trained)
             for layer, (mean, variance) in _input_moments(model, layers, batches).items()
         ]
         weights = [each.weight for each in self.layers]
@@ -65,11 +65,11 @@ class Coordinates:
         )
         self.others = trained.difference(weights)
 
-    def centre_(self, gradients: dict[Tensor, Tensor]) -> None:
+    def centre_(self, gradients: dict[Any, Any]) -> None:
         for layer in self.layers:
             layer.centre_(gradients)
 
-    def restore_(self, moves: dict[Tensor, Tensor]) -> None:
+    def restore_(self, moves: dict[Any, Any]) -> None:
         for parameter in self.others:
             moves[parameter] *= self.unit
         for layer in self.layers:

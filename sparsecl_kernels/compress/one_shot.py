@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -19,16 +19,16 @@ from ..surgery.kinds import form_of
 from ..surgery.layers import kept_weights, stored, weight_shape
 from .allocation import allocate, damages, trial_densities
 from .batches import Batch, Data, batches_of, device_of
+from .lockstep import NORMS, Lockstep
 from .outputs import named_outputs, relative_error, widened
-from .passes import FastDense, Pass, current_pass, intercepted
+from .passes import FastDense, Pass, current_pass, intercepted, own_output
 from .progress import progress_bar
-from .regression import Fit, NormMoments, features_of, grouped_weight, observe, output_with
+from .regression import Fit, grouped_weight, observe
 from .sensitivity import sensitivities
 from .solver import LeastSquares, Moments
 from .spilling import Scratch
 from .structures import Structure, project
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGEST_HEAD = 0.1  # as a share of the chosen weights
 # Statistics that are gathered together, and activations that wait in memory, each as a share of the model.
 _ROOM = 0.25
@@ -91,13 +91,13 @@ class Calibration:
         self.norms = [
             module
             for module in model.modules()
-            if type(module) in _NORMS and module.running_mean is not None and "forward" not in vars(module)
+            if type(module) in NORMS and module.running_mean is not None and "forward" not in vars(module)
         ]
         self.calls: Counter[nn.Module] = Counter()  # in the order of the first batch
 
         def counted(layer: nn.Module, x: Tensor) -> Tensor:
             self.calls[layer] += 1
-            return _own_output(layer, x)
+            return own_output(layer, x)
 
         with intercepted(self.layers + self.norms, counted):
             self.batches[0].through(model)
@@ -134,7 +134,7 @@ class Calibration:
                 [layer for layer in densities if self.calls[layer] > 1 or not in_step], self.batches, fit
             )
             if in_step:
-                _Lockstep(self, list(densities), fit).run()
+                Lockstep(self, list(densities), fit).run()
             for layer in densities:
                 if layer not in self.result.fits:  # the data never reach it
                     fit(layer, self.moments_for(layer))
@@ -191,7 +191,7 @@ class Calibration:
         """Hands over layers' moments in the dense model, from one plain pass for as many as fit in memory."""
 
         def observed(batch: Batch, layer: nn.Module, x: Tensor) -> Tensor:
-            y = _own_output(layer, x)
+            y = own_output(layer, x)
             observe(held[layer], layer, batch, x, y)
             return y
 
@@ -211,8 +211,8 @@ class Calibration:
         """Whether two passes can take turns. A model may keep one's tensors on itself, or draw noise."""
 
         def waiting(layer: nn.Module, x: Tensor) -> Tensor:
-            current_pass().wait(layer)
-            return _own_output(layer, x)
+            current_pass().wait(layer, x)
+            return own_output(layer, x)
 
         first, last = self.batches[0], self.batches[-1]
         wanted = list(named_outputs(first.through(self.model)).values())[:1]
@@ -231,109 +231,6 @@ class Calibration:
             got.shape == want.shape and not relative_error(widened(got), widened(want)) > 1e-4
             for got, want in zip(named_outputs(output).values(), wanted, strict=False)
         )
-
-
-class _Lockstep:
-    """Runs a pruned and a dense pass of every batch. All wait at each layer in turn, until it is fitted."""
-
-    def __init__(
-        self, calibration: Calibration, layers: list[nn.Module], fit: Callable[[nn.Module, Moments], None]
-    ) -> None:
-        self.calibration, self.fit, self.result = calibration, fit, calibration.result
-        self.stops = layers + [norm for norm in calibration.norms if calibration.calls[norm] == 1]
-        self.pairs = [
-            (
-                batch,
-                Pass(calibration.model, batch, calibration.scratch),
-                Pass(calibration.model, batch, calibration.scratch),
-            )
-            for batch in calibration.batches
-        ]
-        self.pruned = {pruned for _, pruned, _ in self.pairs}
-        self.seen: dict[nn.Module, Any] = {}
-        self.weight_of = lru_cache(1)(lambda layer, fits=self.result.fits: fits[layer].weight())
-
-    def run(self) -> None:
-        # A layer that the first batch did not reach, such as an expert, follows the one defined before it.
-        called = {layer: rank for rank, layer in enumerate(self.calibration.calls)}
-        order, rank = {}, -1
-        for place, module in enumerate(self.calibration.names):
-            rank = called.get(module, rank)
-            order[module] = rank, place
-
-        with intercepted(self.stops, self._at), ExitStack() as stack:
-            for _, *passes in self.pairs:
-                for each in passes:
-                    stack.enter_context(closing(each))
-            while not all(map(self._is_done, self.stops)):
-                self._advance()
-                if not self.seen:
-                    break
-                layer = min(self.seen, key=order.__getitem__)
-                if isinstance(layer, _NORMS):
-                    self.result.norms[layer] = self.seen.pop(layer).statistics()
-                else:
-                    self.fit(layer, self.seen.pop(layer))
-
-    def _is_done(self, layer: nn.Module | None) -> bool:
-        return layer is None or layer in self.result.fits or layer in self.result.norms
-
-    def _at(self, layer: Any, x: Tensor) -> Tensor:
-        running = current_pass()
-        if not self._is_done(layer):
-            running.wait(layer, x)
-        if running not in self.pruned:
-            return _own_output(layer, x)
-        if isinstance(layer, _NORMS):
-            return nn.functional.batch_norm(
-                x, *self.result.norms[layer], layer.weight, layer.bias, eps=layer.eps
-            )
-        bias = self.result.fits[layer].bias
-        return output_with(layer, x, self.weight_of(layer), layer.bias if bias is None else bias)
-
-    def _advance(self) -> None:
-        trim_heap()
-        room = self.calibration.room
-        for batch, pruned, dense in self.pairs:
-            moving = [each for each in (pruned, dense) if not each.dead and self._is_done(each.layer)]
-            for each in moving:
-                each.advance()
-            if pruned in moving and pruned.layer is not None:
-                self._observe(
-                    batch, pruned.layer, *pruned.held, dense.held[0] if dense.layer is pruned.layer else None
-                )
-            for each in pruned, dense:
-                room -= each.activations.nbytes()
-                if room < 0:
-                    each.activations.spill()
-                else:
-                    each.activations.release()
-
-    def _observe(self, batch: Batch, layer: nn.Module, x: Tensor, dense: Tensor | None) -> None:
-        if layer not in self.seen:
-            self.seen[layer] = (
-                NormMoments(layer) if isinstance(layer, _NORMS) else self.calibration.moments_for(layer)
-            )
-        if isinstance(layer, _NORMS):
-            self.seen[layer].add(x, x if dense is None else dense)
-        else:
-            source = dense if dense is not None and _correspond(layer, batch, x, dense) else x
-            observe(self.seen[layer], layer, batch, x, _own_output(layer, source))
-
-
-def _correspond(layer: nn.Module, batch: Batch, pruned: Tensor, dense: Tensor) -> bool:
-    """Whether the rows of two inputs are the same positions. A router may have picked others."""
-    if pruned.shape != dense.shape:
-        return False
-    pruned, dense = (features_of(layer, batch, each) for each in (pruned, dense))
-    pruned, dense = pruned[:512], dense[:512]
-    return len(dense) < 2 or bool(
-        torch.dist(pruned, dense) <= 0.9 * torch.dist(pruned, dense.roll(len(dense) // 2, 0))
-    )
-
-
-def _own_output(layer: nn.Module, x: Tensor) -> Tensor:
-    return type(layer).forward(layer, x)
 
 
 def _size(layer: nn.Module) -> int:

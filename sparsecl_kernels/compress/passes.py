@@ -18,28 +18,28 @@ from .batches import Batch
 from .spilling import Activations, Scratch
 
 
-class Pass(greenlet):  # type: ignore[misc]
+class Pass(greenlet):
     """One call of a model, which an `intercepted` layer can make `wait`."""
 
     def __init__(self, model: nn.Module, batch: Batch, scratch: Scratch) -> None:
         super().__init__(partial(batch.through, model))
         self.activations = Activations(scratch)
         self.layer: nn.Module | None = None  # where it waits
-        self.held: tuple[Tensor, ...] = ()
+        self.input: Any = None  # of that layer
 
     def advance(self) -> Any:
         """Runs until the pass waits again or ends. At the end it returns the model's output."""
-        self.layer, self.held = None, ()
+        self.layer = self.input = None
         with _own_modes():
             return self.switch()
 
-    def wait(self, layer: nn.Module, *held: Tensor) -> None:
-        self.layer, self.held = layer, held
+    def wait(self, layer: nn.Module, x: Tensor) -> None:
+        self.layer, self.input = layer, x
         with _own_modes():
             self.parent.switch()
 
     def close(self) -> None:
-        self.held = ()
+        self.input = None
         with _own_modes():
             self.throw()
         self.activations.release()
@@ -82,6 +82,11 @@ def intercepted(layers: Iterable[nn.Module], at: Callable[[nn.Module, Tensor], T
             vars(layer).pop("forward", None)
 
 
+def own_output(layer: nn.Module, x: Tensor) -> Tensor:
+    """What an `intercepted` layer would have returned."""
+    return type(layer).forward(layer, x)
+
+
 class FastDense(TorchFunctionMode):
     """Sends dense products that need no gradient to the fastest library, and tells a pass what it made.
 
@@ -95,7 +100,7 @@ class FastDense(TorchFunctionMode):
             function is torch.addmm
             and not kwargs
             and args[0].shape == args[2].shape[1:]
-            and _are_plain(*args[1:], args[0])
+            and _are_plain(args[1], args[2], args[0])
         ):
             result = library_linear(args[1], args[2].T, args[0])
         else:

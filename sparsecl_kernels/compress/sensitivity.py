@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..surgery.layers import stored, weight_shape
 from .batches import Batch
 from .outputs import TEMPERATURE, are_logits, named_outputs, real_rows
-from .passes import intercepted
+from .passes import intercepted, own_output
 from .regression import features_of
 from .spilling import Scratch
 
@@ -36,7 +36,7 @@ def sensitivities(
             sums[layer] += gradient.square().sum(0)
             rows[layer] += len(gradient)
 
-        y = type(layer).forward(layer, x) + tap
+        y = own_output(layer, x) + tap
         if y.requires_grad:
             y.register_hook(add)
         return y

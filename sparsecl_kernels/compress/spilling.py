@@ -17,7 +17,7 @@ from ..runtime.torch_compat import base_of, tree_leaves
 _SMALLEST_SPILLED = 1 << 16  # bytes
 
 
-class Scratch(TemporaryDirectory):  # type: ignore[type-arg]
+class Scratch(TemporaryDirectory):
     """A folder for storages."""
 
     def __init__(self) -> None:

@@ -48,7 +48,7 @@ def reloaded(dense, out):
     ).from_pretrained(out)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "resnet"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("t5", marks=pytest.mark.slow), "resnet"])
 def test_the_folder_holds_a_sparse_model_and_its_processor(sparsecl, tmp_path, name):
     (dense, data), out = saved(name, tmp_path), tmp_path / "out"
     options = "--density", 0.25, "--steps", 2, "--structure", "2:4", "--no-int8"
@@ -79,6 +79,7 @@ def test_a_killed_run_resumes_without_pruning_again(sparsecl, tmp_path, monkeypa
     torch.testing.assert_close(*(reloaded(dense, tmp_path / each).state_dict() for each in ("out", "whole")))
 
 
+@pytest.mark.slow
 def test_the_default_is_int8(sparsecl, tmp_path):
     dense, data = saved("distilbert", tmp_path)
     outcome = sparsecl(
