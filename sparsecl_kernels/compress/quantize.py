@@ -53,7 +53,7 @@ def quantize_(model: Model, data: Data | None = None) -> Model:
     inputs = Inputs(model, linear, batches, are_random=data is None)
     with mode_of(model), torch.no_grad():
         scales = _input_scales(linear, inputs)
-        successors = {}
+        successors: dict[nn.Module, nn.Module] = {}
         for tied in _grouped(layers, lambda each: id(stored(each, "weight"))):
             source = max(tied, key=lambda each: kind_of(each) is EMBEDDING)  # a table has no pattern
             weight = _int8_weight(source, next((scales[each] for each in tied if each in scales), None))

@@ -42,7 +42,7 @@ class Inputs:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(self._record, with_kwargs=True))
             for self._batch in batches:
-                with suppress(Exception if are_random else ()):
+                with suppress(*([Exception] if are_random else [])):
                     self._batch.through(model)
 
     def _record(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
@@ -67,7 +67,7 @@ def probes(model: nn.Module) -> Iterator[Batch]:
         return
     weight, generator = stored(first, "weight"), torch.Generator().manual_seed(0)
     rows, columns = weight_shape(first)[:2]
-    options = {"generator": generator, "device": "cpu"}
+    options: dict[str, Any] = {"generator": generator, "device": "cpu"}
     if kind_of(first) is EMBEDDING:
         x = torch.randint(rows, (4, 32), **options)
     elif kind_of(first) is LINEAR:

@@ -29,6 +29,7 @@ NAMESPACE = "sparsecl"
 ARGUMENTS: dict[str, list[str]] = {}  # by op: their names
 _LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
+OPS: dict[str, "Op"] = {}
 
 
 class Op:
@@ -54,6 +55,7 @@ class Op:
         self.package = package
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
+        OPS[self.name] = self
         self._implementations: dict[str, Callable[..., Any]] = {}
         # `torch.compile` may break its graph at a dynamic op, and would then trace the back end.
         self._dispatched = without_dynamo(lambda *args: self._run(*args)) if dynamic else self._run

@@ -176,7 +176,7 @@ def write_counts(tensors: Iterable[Tensor]) -> Iterable[int]:
     return map(_write_count, tensors)
 
 
-def size_hint(size: Any) -> int | None:
+def size_hint(size: Any) -> Any:
     """What a size was in the call that Dynamo traced. Unlike `int`, it does not fix the size at that."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
@@ -203,7 +203,7 @@ class CaptureSettings:
 
     def __init__(self, only_batch_varies: bool) -> None:
         inputs = r"L\['(args|kwargs)'\]" + (":0" if only_batch_varies else "")
-        settings = {
+        settings: dict[str, dict[str, Any]] = {
             "torch._dynamo.config": {
                 "skip_nnmodule_hook_guards": False,  # a hook that is added later is seen
                 "specialize_float": True,

@@ -82,6 +82,16 @@ def test_attributes_weights_and_submodules_that_keep_changing_are_all_seen():
         assert_follows(fused, model, x)
 
 
+@pytest.mark.slow
+def test_a_hook_that_fills_a_list_is_not_captured_for_ever(graphs):
+    model, seen = nn.Sequential(nn.Linear(4, 4)), []
+    model[0].register_forward_hook(lambda module, args, out: seen.append(out))
+    fused = sk.fuse(model)
+    outputs = [fused(torch.randn(2, 4)) for _ in range(9)]
+    torch.testing.assert_close(seen, outputs)
+    assert len(graphs) <= 4
+
+
 def test_python_takes_its_own_path_in_each_call():
     def forward(self, x, twice=False):
         for each in self.blocks:
@@ -121,6 +131,7 @@ def test_an_input_that_wants_a_gradient_gets_it_or_an_error():
         sk.fuse(sk.quantize_(model))(x).sum().backward()
 
 
+@pytest.mark.slow
 def test_other_dtypes_run_as_before():
     model, x = quantized(block()), torch.randn(4, 32)
     with torch.autocast("cpu"), torch.no_grad():
@@ -132,6 +143,7 @@ def test_it_copies_pickles_and_is_freed():
     expected = fused(x)
     assert sk.fuse(fused) is fused
     assert isinstance(fused, nn.Sequential)
+    assert fused[:1](x).shape == (4, 64)
     assert copy.deepcopy(fused)[0].values.data_ptr() != fused[0].values.data_ptr()
     assert pickle.loads(pickle.dumps(fused))(x).equal(expected)
     weights = weakref.ref(fused[0].values)

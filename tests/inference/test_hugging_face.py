@@ -104,7 +104,7 @@ def test_generate_runs_fused_with_its_cache_and_left_padding(graphs, name):
     assert all({"_attention", "attend"} & set(calls(graph)) for graph in graphs)
 
 
-@pytest.mark.parametrize("name", ["distilbert", "bert", "gpt2", "t5", "resnet"])
+@pytest.mark.parametrize("name", slow_unless("bert", "resnet"))
 @torch.no_grad()
 def test_a_quantized_model_comes_back_from_a_folder_and_from_a_file(tmp_path, name):
     model, inputs = quantized(built(name)), inputs_for(name, 2, 7)

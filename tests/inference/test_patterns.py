@@ -1,5 +1,6 @@
 """What `fuse` finds in a graph, and what it must leave alone. The unfused model gives the right answer."""
 
+import copy
 import math
 
 import pytest
@@ -59,7 +60,7 @@ def test_a_pre_norm_gated_block_becomes_one_product(graphs):
     assert calls(graphs[0]) == ["_contiguous"]
 
 
-@pytest.mark.parametrize("form", ["dense", "sparse", "int8"])
+@pytest.mark.parametrize("form", [pytest.param("dense", marks=pytest.mark.slow), "sparse", "int8"])
 def test_batch_norms_fold_into_products_of_every_form(graphs, form):
     def forward(self, x):
         hidden = self.second(self.first(x))
@@ -95,7 +96,7 @@ def test_a_batch_norm_over_tokens_or_of_the_batch_is_left_alone():
     assert model[4].num_batches_tracked == 2
 
 
-@pytest.mark.parametrize("masking", ["fill", "add"])
+@pytest.mark.parametrize("masking", ["fill", pytest.param("add", marks=pytest.mark.slow)])
 def test_attention_that_is_written_out_reads_one_stacked_projection(graphs, masking):
     def forward(self, x, hidden):
         query, key, value = (
@@ -199,6 +200,18 @@ def test_large_images_go_through_the_first_layers_one_at_a_time(graphs):
     assert len(products(graphs[0])) == 1
 
 
+def test_a_weight_that_the_model_writes_to_is_read_afterwards():
+    def forward(self, x):
+        self.layers[1].running_mean.add_(1)
+        return self.layers(x)
+
+    model = shaken(Custom(forward, layers=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))))
+    fused, x = sk.fuse(copy.deepcopy(model)), torch.randn(4, 8)
+    for _ in range(2):
+        torch.testing.assert_close(fused(x), model(x))
+
+
+@pytest.mark.slow
 def test_a_stock_encoder_keeps_its_int8_layers_and_its_padding(graphs):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 1)
     with pytest.warns(UserWarning, match="never calls it"):

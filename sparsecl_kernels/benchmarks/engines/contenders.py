@@ -75,7 +75,11 @@ def _store_pruned(subject: Subject, calibration: list[Inputs], folder: Path) -> 
 
 def _store_quantized(subject: Subject, calibration: list[Inputs], folder: Path) -> None:
     model = _pruned(subject)
-    quantize_(ByPosition(model), calibration if subject.data else None).model.save_pretrained(folder)
+    if subject.data is None:
+        quantize_(model)
+    else:
+        quantize_(ByPosition(model), calibration)
+    model.save_pretrained(folder)
 
 
 def _open_unfused(subject: Subject, folder: Path) -> Callable[[Inputs], Runners]:

@@ -45,7 +45,7 @@ def fuse(model: Model) -> Model:
         return model
     kind = type(model)
     members = {"forward": _fused_forward(model), "_unfused": (model,), "__module__": kind.__module__}
-    fused = object.__new__(type(kind.__name__, (Fused, kind), members))
+    fused: Any = object.__new__(type(kind.__name__, (Fused, kind), members))
     object.__setattr__(fused, "__dict__", vars(model))
     return cast(Model, fused)
 
@@ -54,6 +54,11 @@ class Fused:
     """A second view of a model's state. As it is of the model's class, methods like `generate` call it."""
 
     _unfused: tuple[nn.Module]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """A new module that is made from this one's class, such as a slice, is an ordinary one."""
+        self.__class__ = type(self._unfused[0])  # type: ignore[assignment]
+        type(self).__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return fuse, self._unfused
@@ -64,6 +69,8 @@ def _fused_forward(model: nn.Module) -> Callable[..., Any]:
 
     @wraps(type(model).forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if vars(self) is not vars(model):  # a replica
+            return type(model).forward(self, *args, **kwargs)
         if torch.compiler.is_compiling() or is_tracing() or is_transformed() or has_global_hooks():
             return model.forward(*args, **kwargs)
         if torch.is_grad_enabled() and any_requires_grad(*args, **kwargs):

@@ -52,7 +52,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tens
 
 def _replace(found: FoundAttention) -> None:
     *inner, last = found.nodes
-    key = found.key
+    key: Any = found.key
     if found.key_is_transposed:
         is_swap = name_of(key) == "transpose" and {*key.args[1:]} in ({2, 3}, {-1, -2})
         key = key.args[0] if is_swap else call_before(last, torch.transpose, key, 2, 3)

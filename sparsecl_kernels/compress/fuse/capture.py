@@ -4,7 +4,9 @@ Dynamo guards each attribute that it read of each module. With the caches full o
 guards take as long as a short sentence does. The version numbers of the modules' dicts say as much.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -30,7 +32,10 @@ _LIBRARIES = (
     "G['__import_torch_dot_",
     "G['__import_sparsecl_kernels_dot_",
 )
+_MOST_CAPTURES = 4  # for calls that look alike
 _IMMUTABLE = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+_serial_numbers = count()
 
 
 class Capture:
@@ -53,6 +58,7 @@ class Capture:
             return [not (guard.name in covered or _is_library_code(guard)) for guard in guards]
 
         self._programs = Programs(model, is_watched=watching)
+        self._captures, self._counted, self._is_futile = Counter[Any](), 0, False
         self._call = _caller(model)
         self._captured = torch.compile(self._call, backend=backend, options={"guard_filter_fn": is_needed})
 
@@ -63,7 +69,10 @@ class Capture:
         return self._state == self._present_state()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        undo = self._settings.apply()
+        if self._is_futile:
+            with torch.no_grad():
+                return self._call(*args, **kwargs)
+        undo, graphs = self._settings.apply(), self._programs.graph_count
         try:
             with torch.no_grad(), self._programs:
                 return self._captured(*args, **kwargs)
@@ -73,6 +82,16 @@ class Capture:
         finally:
             for each in undo:
                 each()
+            if self._programs.graph_count > graphs >= self._counted:  # calls that overlap count once
+                self._counted = self._programs.graph_count
+                self._count_capture((args, kwargs))
+
+    def _count_capture(self, inputs: Any) -> None:
+        """Python whose state moves on in every call, like a hook that fills a list, outdates each graph."""
+        leaves = tree_leaves(inputs)
+        kind = repr([(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves])
+        self._captures[(kind, torch.is_inference_mode_enabled(), *inputs[1])] += 1
+        self._is_futile = max(self._captures.values()) >= _MOST_CAPTURES
 
 
 def _is_library_code(guard: Any) -> bool:
@@ -86,8 +105,12 @@ def _caller(fused_model: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return fused_model.forward(*args, **kwargs)
 
-    # Dynamo keeps, and limits, the graphs of a code object. With a copy, each capture has its own.
-    return FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    # Dynamo keeps graphs with a code object, and the sizes that it has seen with its name.
+    return FunctionType(
+        call.__code__.replace(co_name=f"fused_{next(_serial_numbers)}"),
+        call.__globals__,
+        closure=call.__closure__,
+    )
 
 
 def _covered_names(name: str, value: Any) -> Iterator[str]:

@@ -21,32 +21,9 @@ from .products import Product, product_nodes, product_of
 from .weights import Weights
 
 _ELEMENTWISE = frozenset(
-    [
-        "add",
-        "iadd",
-        "sub",
-        "mul",
-        "imul",
-        "div",
-        "truediv",
-        "itruediv",
-        "pow",
-        "square",
-        "neg",
-        "exp",
-        "erf",
-        "tanh",
-        "sigmoid",
-        "clamp",
-        "clamp_min",
-        "relu",
-        "relu6",
-        "hardtanh",
-        "hardsigmoid",
-        "hardswish",
-        "gelu",
-        "silu",
-    ]
+    {"add", "iadd", "sub", "mul", "imul", "div", "truediv", "itruediv", "pow", "square", "neg"}
+    | {"exp", "erf", "tanh", "sigmoid", "clamp", "clamp_min"}
+    | {"relu", "relu6", "hardtanh", "hardsigmoid", "hardswish", "gelu", "silu"}
 )
 _LONGEST_FORMULA = 12
 

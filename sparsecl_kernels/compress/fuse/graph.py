@@ -12,24 +12,10 @@ from torch.fx import Node
 from ...runtime.op import NAMESPACE
 from ...runtime.torch_compat import HigherOrderOperator, schemas_of, size_hint
 
-_WRITING_OPERATORS = {"setitem", "delitem", "setattr"} | {
-    f"i{name}"
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-}
+_WRITING_OPERATORS = frozenset(
+    {"setitem", "delitem", "setattr", "iand", "ior", "ixor", "ilshift", "irshift"}
+    | {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
+)
 
 
 class Value(NamedTuple):
@@ -50,13 +36,15 @@ class Value(NamedTuple):
         strides = tuple(
             0 if size == 1 else _plain(each) for size, each in zip(shape, example.stride(), strict=True)
         )
-        dense = [_plain(math.prod(example.shape[at + 1 :])) for at in range(len(shape))]
-        is_contiguous = all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+        sizes, steps = tuple(map(size_hint, example.shape)), tuple(map(size_hint, example.stride()))
+        is_contiguous = None not in sizes + steps and all(
+            size == 1 or steps[at] == math.prod(sizes[at + 1 :]) for at, size in enumerate(sizes)
+        )
         return cls(
             shape,
             strides,
             _plain(example.storage_offset()),
-            tuple(map(size_hint, example.shape)),
+            sizes,
             is_contiguous,
             example.dtype,
             example.device,
@@ -74,12 +62,12 @@ def _plain(size: int | torch.SymInt) -> int | str:
 
 def described_copy(graph: fx.Graph) -> fx.Graph:
     """A copy whose nodes hold a `Value` in place of Dynamo's fake tensors."""
-    copy, nodes = fx.Graph(), {}
+    copy, nodes = fx.Graph(), dict[Node, Node]()
     for node in graph.nodes:
         nodes[node] = copy.node_copy(node, nodes.__getitem__)
         example, value = node.meta.get("example_value"), node.meta.get("value")
         is_plain = isinstance(example, Tensor) and example.layout is torch.strided and not example.is_nested
-        nodes[node].meta = {"value": Value.of(example) if is_plain else value}  # type: ignore[arg-type]
+        nodes[node].meta = {"value": Value.of(example) if is_plain else value}
         nodes[node].meta["is_size"] = isinstance(example, torch.SymInt) or node.meta.get("is_size")
         nodes[node].type = None
     return copy

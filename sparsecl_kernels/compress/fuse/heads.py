@@ -41,7 +41,7 @@ def columns_of(operand: Node) -> tuple[Node, Columns] | None:
 def joining_of_heads(result: Node) -> list[Node] | None:
     """The nodes that take `(batch, heads, tokens, width)` to `(batch, tokens, heads * width)`, in order."""
     batch, heads, tokens, width = value_of(result).shape
-    nodes, steps = [result], []
+    nodes, steps = [result], list[Node]()
     while (user := only_user(nodes[-1])) and (name_of(user) == "contiguous" or len(steps) < 2):
         nodes.append(user)
         steps += [] if name_of(user) == "contiguous" else [user]

@@ -11,51 +11,11 @@ from .graph import call_before, may_write, name_of, value_of
 from .weights import Weights
 
 _PURE = frozenset(
-    [
-        "arange",
-        "zeros",
-        "ones",
-        "full",
-        "new_ones",
-        "new_zeros",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "getitem",
-        "unsqueeze",
-        "expand",
-        "reshape",
-        "permute",
-        "transpose",
-        "contiguous",
-        "cat",
-        "gather",
-        "to",
-        "float",
-        "long",
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "neg",
-        "abs",
-        "log",
-        "sin",
-        "cos",
-        "min",
-        "where",
-        "ge",
-        "gt",
-        "le",
-        "lt",
-        "eq",
-        "and_",
-        "or_",
-        "sym_sum",
-        "embedding",
-        "sparsecl::int8_embedding",
-    ]
+    {"arange", "zeros", "ones", "full", "new_ones", "new_zeros", "zeros_like", "ones_like", "full_like"}
+    | {"getitem", "unsqueeze", "expand", "reshape", "permute", "transpose", "contiguous", "cat", "gather"}
+    | {"to", "float", "long", "add", "sub", "mul", "truediv", "floordiv", "neg", "abs", "log", "sin", "cos"}
+    | {"min", "where", "ge", "gt", "le", "lt", "eq", "and_", "or_", "sym_sum"}
+    | {"embedding", "sparsecl::int8_embedding"}
 )
 _REMEMBERED = 4
 

@@ -23,7 +23,7 @@ def run_images_singly(graph: fx.Graph) -> None:
     first = next(iter(product_nodes(graph, Int8Convolution)), None)
     if first is None or value_of(first).shape[0] == 1:
         return
-    source = first.args[0]
+    source = first.all_input_nodes[0]
     stretch = _large_stretch(graph, source)
     if len(stretch) < 2 or not can_wait(stretch[0], stretch[-1]):
         return

@@ -66,7 +66,7 @@ def _run_with_its_sum(x: Node, norm: Norm, nodes: list[Node]) -> None:
     *inner, last = nodes
     if not (value_of(last).is_contiguous and can_wait(nodes[0], last)):
         return
-    terms = [x]
+    terms: list[Any] = [x]
     while _is_sum_of_rows(total := terms[0]) and set(total.users) <= {*inner, last} and can_wait(total, last):
         terms, inner = [*total.args, *terms[1:]], [total, *inner]
 
@@ -106,7 +106,8 @@ def _norm_at(node: Node, weights: Weights) -> FoundNorm | None:
         return None
     if not isinstance(shape, tuple | list) or tuple(shape) != value_of(x).shape[-1:]:
         return None
-    return FoundNorm(x, Norm(*weights.values(weight, bias), float(eps), name == "layer_norm"), nodes)
+    weight, bias = weights.values(weight, bias)
+    return FoundNorm(x, Norm(weight, bias, float(eps), name == "layer_norm"), nodes)
 
 
 def _written_out_rms_norm(result: Node) -> tuple[Node, Node, float, list[Node]] | None:
@@ -123,7 +124,7 @@ def _written_out_rms_norm(result: Node) -> tuple[Node, Node, float, list[Node]] 
         ("square", (x,)),
         ("mul", (x, x)),
     ]
-    inner = [squares, mean, shifted, root, scaled]
+    inner: list[Any] = [squares, mean, shifted, root, scaled]
     if is_square and dim in (-1, len(value_of(x).shape) - 1) and keepdim and all(map(only_user, inner)):
         return x, weight, eps, [*inner, result]
     return None

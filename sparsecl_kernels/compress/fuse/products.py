@@ -28,7 +28,7 @@ class Product:
     weight: Any
     bias: Tensor | None
     geometry: Sequence[Any] = ()  # of a convolution: kernel, stride, padding, dilation and groups
-    pattern: Pattern | None = None
+    pattern: Any = None  # of a float weight that is sparse
     activation: str | None = None
 
     has_epilogue: ClassVar[bool] = False
@@ -115,6 +115,8 @@ def find_products(graph: fx.Graph, weights: Weights) -> None:
             continue
         if weights.known(node.args[1:], dict(node.kwargs)) and (product := read(node, weights)):
             replace(node, add_product(node, product, node.args[0]))
+            if pattern := getattr(product.weight, "pattern", product.pattern):
+                weights.indices |= {id(pattern.crow), id(pattern.col)}
 
 
 def lower_products(graph: fx.Graph) -> None:

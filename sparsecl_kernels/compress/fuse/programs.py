@@ -37,6 +37,7 @@ class Programs:
         self._programs: dict[Hashable, Program] = {}
         self._derived: dict[Hashable, Any] = {}
         self._lock = RLock()
+        self.graph_count = 0
 
     def __enter__(self) -> None:
         vars(_thread).setdefault("stack", []).append(self)
@@ -75,9 +76,10 @@ class Programs:
         weights = Weights({placeholders[at]: tensor for at, tensor in constant.items()}, self._derived)
         run = rewrite(copy, weights, graph.module)
         if graph.positions is None:
+            self.graph_count += 1
             graph.positions = [at for at in constant if placeholders[at] in weights.used]
         used = [inputs[at] for at in graph.positions]
-        counted = [each for each in used if not each.is_inference()]
+        counted = [each for each in used if not (each.is_inference() or id(each) in weights.indices)]
         program = self._programs[graph.key(inputs)] = Program(
             run, used, counted, self._state_of(used, counted)
         )

@@ -14,7 +14,7 @@ from .images import run_images_singly
 from .layouts import relax_layouts
 from .norms import fuse_norms
 from .products import find_products, lower_products
-from .tidying import check_weights_once, drop_identities, drop_unused
+from .tidying import check_weights_once, drop_identities, drop_unused, forget_written_weights, skip_dispatcher
 from .tokens import skip_unread_tokens
 from .weights import Weights
 
@@ -22,6 +22,7 @@ from .weights import Weights
 def rewrite(graph: fx.Graph, weights: Weights, root: fx.GraphModule) -> Callable[..., Any]:
     """A function of the graph's inputs. `root` holds the attributes that the graph names."""
     drop_identities(graph)
+    forget_written_weights(graph, weights)
     check_weights_once(graph, weights)
     drop_unused(graph)
     find_products(graph, weights)
@@ -40,4 +41,5 @@ def rewrite(graph: fx.Graph, weights: Weights, root: fx.GraphModule) -> Callable
     if any_layout:
         run_images_singly(graph)
     freeze_gpu_products(graph, weights)
+    skip_dispatcher(graph)
     return fx.GraphModule(root, graph).forward

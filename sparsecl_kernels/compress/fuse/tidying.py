@@ -1,12 +1,14 @@
-"""Drops the nodes that need not run on every call."""
+"""Drops the work that need not be done on every call."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from torch import fx
 from torch.fx import Node
 
-from ...runtime.torch_compat import assert_on_device
+from ...runtime.op import NAMESPACE, OPS, Op
+from ...runtime.torch_compat import assert_on_device, tree_leaves
 from .graph import arguments_of, may_write, name_of, replace, run, value_of
 from .weights import Weights
 
@@ -45,6 +47,30 @@ def check_weights_once(graph: fx.Graph, weights: Weights) -> None:
         if node.target is assert_on_device and is_constant(node):
             evaluate(node)
             graph.erase_node(node)
+
+
+def forget_written_weights(graph: fx.Graph, weights: Weights) -> None:
+    """A tensor that the graph itself writes to is state, and no constant."""
+    targets = (node.kwargs.get("out", node.args[:1]) for node in graph.nodes if may_write(node))
+    written = {value.memory for value in map(value_of, tree_leaves(list(targets))) if value}
+    for node in graph.find_nodes(op="placeholder"):
+        if (value := value_of(node)) and value.memory in written:
+            weights.forget(node)
+
+
+def skip_dispatcher(graph: fx.Graph) -> None:
+    """Dynamo records this package's ops as calls through torch's dispatcher, which eager calls go round."""
+    for node in graph.nodes:
+        namespace, _, name = name_of(node).partition("::")
+        if namespace == NAMESPACE and not node.kwargs:
+            node.target = _as_function(OPS[name])
+
+
+def _as_function(op: Op) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        return op(*args)
+
+    return call
 
 
 def drop_unused(graph: fx.Graph) -> None:

@@ -12,12 +12,16 @@ Derived = TypeVar("Derived")
 
 class Weights:
     def __init__(self, tensors: Mapping[fx.Node, Tensor], derived: dict[Hashable, Any]) -> None:
-        self._tensors, self._derived = tensors, derived
+        self._tensors, self._derived = dict(tensors), derived
         self.used: set[fx.Node] = set()
+        self.indices: set[int] = set()  # the ids of patterns' tensors, which never change
 
     def known(self, *arguments: Any) -> bool:
         """Whether each argument of a node is a plain value or one of the model's tensors."""
         return all(each in self._tensors for each in tree_leaves(arguments) if isinstance(each, fx.Node))
+
+    def forget(self, node: fx.Node) -> None:
+        self._tensors.pop(node, None)
 
     def values(self, *arguments: Any) -> Any:
         """Of arguments that are known."""

@@ -45,7 +45,8 @@ def _launch(sizes: list[int], memories: Sequence[Tensor], mask: Tensor | None, *
     else:
         mask = _memory(mask.expand(batch, heads, queries, keys), sizes)
     out = recycled_empty(batch, queries, heads * value_width)
-    int8_kernels().attention(sizes, *memories, mask, *options, out)
+    (query, key, value), (scale, causal, int16) = memories, options
+    int8_kernels().attention(sizes, query, key, value, mask, scale, causal, int16, out)
     return out
 
 
@@ -53,5 +54,5 @@ def _memory(operand: Tensor, layouts: list[int]) -> Tensor:
     """The operand's whole storage, since a kernel takes contiguous tensors. Its layout joins `layouts`."""
     if operand.stride(3) != 1 and operand.shape[3] > 1:
         operand = operand.contiguous()
-    layouts += operand.storage_offset(), *operand.stride()[:3]
+    layouts += int(operand.storage_offset()), *operand.stride()[:3]
     return operand.as_strided((operand.untyped_storage().nbytes() // operand.itemsize,), (1,), 0)
