@@ -40,8 +40,9 @@ def run(
     method: Annotated[
         str,
         Argument(
-            help="supsup, edge-popup, piggyback; l0, k-winners, dpf, snip, early-bird, rewind; finetune, "
-            "joint, ewc, si, mas, selfless, clnp, ucb, ucb-prune, dendrites, oml, anml or temporal-memory."
+            help="supsup, edge-popup, piggyback; l0, k-winners, dpf, snip, early-bird, rewind, rigl, set; "
+            "finetune, joint, ewc, si, mas, selfless, clnp, ucb, ucb-prune, dendrites, oml, anml or "
+            "temporal-memory."
         ),
     ],
     scenario: Scenario = None,

@@ -69,7 +69,7 @@ class Pattern:
 
     def positions(self) -> Tensor:
         """int64 `(nnz,)`: where each entry lies in the flattened matrix."""
-        return entry_rows(self.crow, self.nnz) * self.shape[1] + self.col
+        return entry_rows(self.crow, self.nnz).mul_(self.shape[1]).add_(self.col)
 
     def to_mask(self) -> Tensor:
         """bool `(rows, columns)`: True at each entry."""
@@ -94,7 +94,7 @@ def entry_rows(crow: Tensor, nnz: int) -> Tensor:
     """The row of each entry, as int64. It stays in bounds whatever `crow` holds, and never synchronises."""
     starts = torch.zeros(nnz + 1, dtype=torch.int64, device=crow.device)
     later_rows = crow[1:-1].long()
-    return starts.index_add_(0, later_rows, torch.ones_like(later_rows))[:nnz].cumsum(0)
+    return starts.index_add_(0, later_rows, torch.ones_like(later_rows))[:nnz].cumsum_(0)
 
 
 def narrowed(crow: Tensor, col: Tensor, shape: Sequence[int], block: Block | None = None) -> Pattern:
@@ -110,6 +110,27 @@ def from_positions(positions: Tensor, shape: Sequence[int], block: Sequence[int]
         positions.contiguous(), torch.arange(rows + 1, device=positions.device) * columns
     )
     return _with_block(narrowed(crow, positions % max(columns, 1), shape), block)
+
+
+def rewired(
+    pattern: Pattern, keep: Tensor, grown: Tensor, block: Sequence[int] | None
+) -> tuple[Pattern, Tensor, Tensor]:
+    """The kept entries, merged with those at the positions `grown`. Sorting them all takes far more memory.
+
+    With the new pattern come, for each of its entries, the old one's index and whether it is new instead.
+    """
+    kept, grown = keep.nonzero()[:, 0].to(pattern.crow.dtype), grown.sort().values
+    positions = pattern.positions().index_select(0, kept)
+    slots = torch.searchsorted(positions, grown).add_(torch.arange(len(grown), device=grown.device))
+    is_new = keep.new_zeros(len(kept) + len(grown)).index_fill_(0, slots, True)
+    positions = (
+        positions.new_empty(is_new.shape).masked_scatter_(~is_new, positions).index_copy_(0, slots, grown)
+    )
+    if (repeats := positions[1:] == positions[:-1]).any():
+        entry = divmod(int(positions[1:][repeats][0]), pattern.shape[1])
+        raise ValueError(f"grow must hold distinct entries that are absent or dropped; {entry} is not one")
+    source = kept.new_zeros(is_new.shape).masked_scatter_(~is_new, kept)
+    return from_positions(positions, pattern.shape, block), source, is_new
 
 
 def checked_block(block: Sequence[int] | None) -> Block | None:

@@ -20,6 +20,9 @@ from .pruning.k_winners import KWTA, k_wta_, sparse_cnn
 from .pruning.l0 import clamp_gates_, expected_flops, export_l0, layerwise_l0_penalty
 from .pruning.rewind import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
 from .pruning.snip import orthogonal_init_, repair_isometry_, snip_
+from .sparse_training.allocation import erk_, erk_densities
+from .sparse_training.rigl import RigL
+from .sparse_training.set import SET
 from .supermasks.conversion import edge_popup_, piggyback_
 from .supermasks.score_training import ScoreTrainer, warm_then_fall
 from .supermasks.supsup import SupSup
@@ -33,6 +36,7 @@ __all__ = [
     "KWTA",
     "MAS",
     "OML",
+    "SET",
     "SI",
     "UCB",
     "CapacityError",
@@ -44,6 +48,7 @@ __all__ = [
     "Joint",
     "OnlineClassifier",
     "RewindPoint",
+    "RigL",
     "ScoreTrainer",
     "Selfless",
     "SupSup",
@@ -53,6 +58,8 @@ __all__ = [
     "clamp_gates_",
     "cubic_density",
     "edge_popup_",
+    "erk_",
+    "erk_densities",
     "expected_flops",
     "export_l0",
     "k_wta_",

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..formats.bit_mask import BitMask
+from ..interop.taps import tapped
 from ..ops.convolution import Size, masked_conv2d, sparse_conv2d
 from ..ops.convolution.geometry import padded, padding_sides, pair
 from ..runtime.checks import check_choice, check_floating, check_integer
@@ -167,7 +168,7 @@ class SparseConv2d(Convolution, SparseLayer, nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         x, padding = self._padded(input)
-        return sparse_conv2d(
+        out = sparse_conv2d(
             x,
             self._parameter("values"),
             self.pattern,
@@ -178,6 +179,7 @@ class SparseConv2d(Convolution, SparseLayer, nn.Conv2d):
             self.dilation,
             self.groups,
         )
+        return tapped(self._tap, input, out)
 
     def extra_repr(self) -> str:
         return f"{self._describe()}, {self._describe_pattern()}"

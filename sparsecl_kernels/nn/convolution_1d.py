@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..formats.bit_mask import BitMask
+from ..interop.taps import tapped
 from ..ops.convolution import Size, masked_conv2d, sparse_conv2d
 from ..ops.convolution.geometry import padded, padding_sides
 from ..runtime.checks import check_floating
@@ -121,7 +122,8 @@ class SparseConv1d(_Convolution1d, SparseLayer, nn.Conv1d):
     def forward(self, input: Tensor) -> Tensor:
         image, sizes = self._image(input)
         values, bias = self._parameter("values"), self._parameter("bias")
-        return sparse_conv2d(image, values, self.pattern, (1, *self.kernel_size), bias, *sizes).squeeze(-2)
+        out = sparse_conv2d(image, values, self.pattern, (1, *self.kernel_size), bias, *sizes)
+        return tapped(self._tap, input, out.squeeze(-2))
 
     def extra_repr(self) -> str:
         return f"{self._describe()}, {self._describe_pattern()}"

@@ -9,12 +9,13 @@ from torch.autograd.graph import increment_version
 
 from ..formats.bit_mask import BitMask
 from ..formats.packing import unpack_pattern
-from ..formats.pattern import UNSTRUCTURED, Pattern, checked_block, from_positions
+from ..formats.pattern import UNSTRUCTURED, Pattern, checked_block, rewired
 from ..formats.random_pattern import random_pattern
 from ..formats.sparse_matrices import entries_of
 from ..interop.layouts import Layout
 from ..interop.optimizers import catch_up, settle_optimizers
 from ..interop.parameters import Move, announce, relay_
+from ..interop.taps import tapped
 from ..ops.sparse import gather_values, scatter_values, sparse_linear
 from ..runtime.checks import check_floating, check_fraction, check_real, check_tensor, moved
 from .parts import (
@@ -42,6 +43,7 @@ class SparseLayer(WeightedLayer):
     _STRUCTURE = ("crow", "col", "geometry")
     _STORED = "values"
     crow, col, geometry = StructureTensor(), StructureTensor(), StructureTensor()
+    _tap: Tensor | None = None  # set while a method wants the gradient of the absent weights
 
     def __init__(
         self,
@@ -129,22 +131,19 @@ class SparseLayer(WeightedLayer):
 
     def _rewire(self, keep: Tensor | None, grow: Tensor | None, block: Sequence[int] | None) -> None:
         settle_optimizers()
-        positions = self.pattern.positions()
+        device = self.pattern.device
         if keep is None:
-            keep = torch.ones_like(positions, dtype=torch.bool)
-        keep = moved("keep", _checked_keep(keep, len(positions)), positions.device)
-        grown = positions[:0] if grow is None else _grown_positions(grow, self.matrix_shape, positions.device)
-        positions, order = torch.cat([positions[keep], grown]).sort()
-        if len(repeated := positions[1:][positions[1:] == positions[:-1]]):
-            entry = divmod(int(repeated[0]), self.matrix_shape[1])
-            raise ValueError(
-                f"grow must hold distinct entries that are absent or dropped; {entry} is not one"
-            )
-        pattern = from_positions(positions, self.matrix_shape, block)
+            keep = torch.ones(self._nnz, dtype=torch.bool, device=device)
+        keep = moved("keep", _checked_keep(keep, self._nnz), device)
+        grow = torch.empty(2, 0, dtype=torch.int64, device=device) if grow is None else grow
+        pattern, source, is_new = rewired(
+            self.pattern, keep, _grown_positions(grow, self.matrix_shape, device), block
+        )
 
         def carry(tensor: Tensor) -> Tensor:
-            kept = tensor[keep.to(tensor.device)]
-            return torch.cat([kept, tensor.new_zeros(len(grown))])[order.to(tensor.device)]
+            if not len(tensor):
+                return tensor.new_zeros(pattern.nnz)
+            return tensor.index_select(0, source.to(tensor.device)).masked_fill_(is_new.to(tensor.device), 0)
 
         self._switch(
             _structure_of(pattern), Move(self._layout, Layout(self.weight_shape, pattern), carry, False)
@@ -312,7 +311,8 @@ class SparseLinear(SparseLayer, nn.Linear):
         return dense_linear(self._dense_parameter(), self.bias, self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_linear(input, self._parameter("values"), self.pattern, self._parameter("bias"))
+        out = sparse_linear(input, self._parameter("values"), self.pattern, self._parameter("bias"))
+        return tapped(self._tap, input, out)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,7 +1,7 @@
 """Layers whose weights are frozen, and which learn a mask over them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,13 @@ from ..interop.wrappers import broadcast_state
 from ..ops.convolution import Size
 from ..ops.dense import quick_linear
 from ..ops.masked import apply_mask, masked_linear
+from ..ops.multitask import multitask_product
+from ..ops.multitask.vectorised import PickedMask, picked_linear
 from ..ops.products import check_linear_shapes, operands
 from ..ops.supermask import (
     check_rule,
     chosen_mask,
     scored_linear,
-    scored_product,
     signed_linear,
     signed_weight,
     supermask,
@@ -32,7 +33,7 @@ from ..runtime.philox import checked_seed, draw_seed, random_words
 from ..runtime.torch_compat import may_autocast
 from .convolution import Convolution, convolution_settings
 from .masked import checked_words
-from .parts import checked_features, current, dense_linear, linear_weight
+from .parts import checked_features, current, dense_linear, linear_weight, mode_of
 from .patterned import Structure, StructureTensor
 from .weight import WeightedLayer
 
@@ -42,37 +43,26 @@ Layer = TypeVar("Layer", bound="SupermaskLayer")
 _HEAD_START = 0.01
 
 
-class _MaskWords(StructureTensor):
-    """A frozen layer's mask is part of its structure. Any other's is that of a task, set for one call."""
-
-    def __get__(self, layer: Any, owner: type | None = None) -> Any:
-        return super().__get__(layer, owner) if layer is None or layer.frozen else layer._task_words
-
-    def __set__(self, layer: Any, words: Tensor) -> None:
-        if layer.frozen:
-            super().__set__(layer, words)
-        else:
-            layer._task_words = words
-
-
 class SupermaskLayer(WeightedLayer):
-    """Frozen weights, `weight_orig`, under a mask that comes from `scores` or, when set, `mask_words`.
+    """Frozen weights, `weight_orig`, under a mask that comes from `scores` or, without them, is fixed.
 
     The weights are given, or seeded: weight i is negative where bit i of the seed's Philox words is set,
     counted as in a `BitMask`. Saved layers depend on that: it is a file format.
     """
 
     # `rule` holds the bits of `density` and `threshold` as float64, with NaN for None. A frozen layer has the
-    # `sizes` of its matrix, since the words alone would fit other layers too.
-    _STRUCTURE = ("rule", "seed", "mask_words", "sizes")
+    # `sizes` of its matrix, since the words alone would fit other layers too. Between a `SupSup`'s tasks,
+    # a layer has the last one's mask as `last_words`, and its scores are empty.
+    _STRUCTURE = ("rule", "seed", "mask_words", "sizes", "last_words")
     _STORED = "weight_orig"
-    rule, seed, mask_words, sizes = StructureTensor(), StructureTensor(), _MaskWords(), StructureTensor()
+    rule, seed, mask_words = StructureTensor(), StructureTensor(), StructureTensor()
+    sizes, last_words = StructureTensor(), StructureTensor()
 
     # Each of these is None in some state of the layer.
     scores: Any
     weight_orig: Any
     _negative_words: Any = None
-    _task_words: Any
+    _lent_words: Any
 
     _like: Tensor  # empty; it follows `to` even when no other float is left
 
@@ -100,7 +90,7 @@ class SupermaskLayer(WeightedLayer):
         self.scores = nn.Parameter(self._like.new_empty(self.weight_shape))
         for name in "weight_orig", "bias":
             self.register_buffer(name, None, persistent=name == "bias")
-        self._task_words = None
+        self._lent_words = None
         self._structure = {"seed": self._like.new_zeros((), dtype=torch.int64)}
         self.reset_parameters()
 
@@ -117,11 +107,7 @@ class SupermaskLayer(WeightedLayer):
             self.reset_scores()
 
     def _rebind(self, **changes: Tensor | None) -> None:
-        numbers = [math.nan if each is None else each for each in self._rule]
-        rule = (
-            torch.tensor(numbers, dtype=torch.float64, device="cpu").view(torch.int64).to(self._like.device)
-        )
-        structure = self._structure | changes | {"rule": rule}
+        structure = self._structure | changes | {"rule": _bits_of(self._rule, self._like.device)}
         self._bind({name: each for name in self._STRUCTURE if (each := structure.get(name)) is not None})
 
     @property
@@ -155,12 +141,17 @@ class SupermaskLayer(WeightedLayer):
         With `shares`, of the weight's shape and between 0 and 1, it starts with the largest or, under a
         threshold, those from a half up.
         """
-        bound, threshold = self._fan_in**-0.5, self.threshold or 0
         if shares is not None:
             check_floating("shares", shares)
             check_device("shares", shares, "the layer", self.scores)
             if shares.shape != self.weight_shape:
                 raise ValueError(f"shares must have shape {self.weight_shape}; got {tuple(shares.shape)}")
+        if "last_words" in self._structure:
+            with mode_of(self):
+                self._rebind(last_words=None)
+                self._resize_scores(self.weight_shape)
+        bound, threshold = self._fan_in**-0.5, self.threshold or 0
+        if shares is not None:
             self.scores.copy_(
                 shares * bound if self.density is not None else (2 * shares - 1) * bound + threshold
             )
@@ -185,12 +176,34 @@ class SupermaskLayer(WeightedLayer):
 
     def _fixed_words(self) -> Any:
         self._check()
-        return self._structure.get("mask_words", self._task_words)
+        lent, structure = self._lent_words, self._structure
+        if lent is None:
+            return structure.get("mask_words", structure.get("last_words"))
+        if isinstance(lent, PickedMask):
+            raise RuntimeError("a layer that has a mask for each sample has no one mask, and no one weight")
+        return lent
+
+    def _lend(self, words: Tensor | PickedMask | None) -> None:
+        """Puts a task's mask in place of the layer's own, until it is given None."""
+        vars(self)["_lent_words"] = words  # sooner than through `Module.__setattr__`
+
+    def _release_scores(self) -> None:
+        """Keeps the mask as bits, and frees the scores until `reset_scores`. FSDP2 owns sharded ones."""
+        if "last_words" not in self._structure and not (self.frozen or self._mesh or self.scores.is_meta):
+            with mode_of(self):
+                self._rebind(last_words=self.mask.words)
+                self._resize_scores((0,))
+
+    def _resize_scores(self, shape: tuple[int, ...]) -> None:
+        """They stay the same Parameter, which DDP and optimisers hold."""
+        if self.scores.shape != shape:
+            self.scores.grad, self.scores.data = None, self.scores.new_zeros(shape)
 
     def freeze(self: Layer) -> Layer:
         """Fixes the mask and drops the scores, in place. Seeded weights shrink to their signs."""
         words = self.mask.words
-        self._rebind(mask_words=words, sizes=torch.tensor(self.matrix_shape, device=words.device))
+        sizes = torch.tensor(self.matrix_shape, device=words.device)
+        self._rebind(mask_words=words, sizes=sizes, last_words=None)
         self.scores = None
         if self._is_seeded:
             self._grow_from_seed()
@@ -202,12 +215,12 @@ class SupermaskLayer(WeightedLayer):
         self._negative_words, weight = negative, None
         if not self.frozen:
             everything, signs = (BitMask(words, self.weight_shape) for words in (negative | -1, negative))
-            self._negative_words, weight = None, signed_weight(self._like, everything, signs, self._scale)
+            weight = signed_weight(self._like, everything, signs, self._scale)
         self.register_buffer("weight_orig", weight, persistent=False)
 
     def _adopt(self: Layer, dense: nn.Module) -> Layer:
         weight, bias = current(dense, "weight").detach(), current(dense, "bias")
-        self._like = weight.new_empty(0)
+        self._like, self._negative_words = weight.new_empty(0), None
         self._rebind(seed=None)
         self.register_buffer("weight_orig", weight.clone(memory_format=torch.contiguous_format))
         self.bias = None if bias is None else bias.detach().clone()
@@ -255,13 +268,15 @@ class SupermaskLayer(WeightedLayer):
                 )
         if ("mask_words" in structure) != ("sizes" in structure):
             raise ValueError("a frozen layer's mask_words and sizes load together; one is missing")
+        if "mask_words" in structure and "last_words" in structure:
+            raise ValueError("it has both mask_words and last_words")
         sizes, rule = structure.get("sizes"), structure.get("rule")
         if sizes is not None and not sizes.is_meta and sizes.tolist() != list(self.matrix_shape):
             raise ValueError(f"sizes must be {self.matrix_shape}; got {sizes.tolist()}")
         if rule is not None and not rule.is_meta:
             check_rule(*_rule_from(rule))
         return {
-            name: checked_words(each, self.weight_shape) if name == "mask_words" else each.clone()
+            name: checked_words(each, self.weight_shape) if name.endswith("words") else each.clone()
             for name, each in structure.items()
         }
 
@@ -269,12 +284,12 @@ class SupermaskLayer(WeightedLayer):
         """Given weights of format 1 come with no integer at all, and still replace a seed."""
         structure = super()._saved_structure(saved)
         if structure is None and "weight_orig" in saved:
-            return {"rule": self._structure["rule"].to(saved["weight_orig"].device)}
+            return {"rule": _bits_of(self._rule, saved["weight_orig"].device)}
         return structure
 
     def _check_saved(self, saved: Mapping[str, Tensor], structure: Structure | None) -> None:
         shapes = {
-            "scores": self.weight_shape,
+            "scores": (0,) if "last_words" in (structure or self._structure) else self.weight_shape,
             "weight_orig": self.weight_shape,
             "bias": self.weight_shape[:1],
         }
@@ -288,8 +303,11 @@ class SupermaskLayer(WeightedLayer):
             and self._is_seeded
         ):
             raise ValueError("it has neither a seed nor weights")
-        if structure is not None and "mask_words" not in structure and "scores" not in saved and self.frozen:
-            raise ValueError("it has neither a mask nor scores")
+        if structure is not None and "mask_words" not in structure and "scores" not in saved:
+            if self.frozen:
+                raise ValueError("it has neither a mask nor scores")
+            if ("last_words" in structure) != ("last_words" in self._structure):
+                raise ValueError("its scores are missing")
 
     def _take_structure(self, structure: Structure) -> None:
         """The layer becomes of the structure's kind: seeded or given, frozen or not."""
@@ -304,8 +322,9 @@ class SupermaskLayer(WeightedLayer):
             self._bind(structure)
         if "mask_words" in structure:
             self.scores = None
-        elif self.frozen:
-            self.scores = nn.Parameter(self._like.new_empty(self.weight_shape))
+        else:
+            self.scores = nn.Parameter(self._like.new_empty(0)) if self.frozen else self.scores
+            self._resize_scores((0,) if "last_words" in structure else self.weight_shape)
         if self._is_seeded and regrow:
             self.bias = None
             self._grow_from_seed()
@@ -315,6 +334,19 @@ class SupermaskLayer(WeightedLayer):
             self._negative_words = None
             self.register_buffer("weight_orig", self._like.new_empty(self.weight_shape))
             self.bias = self._like.new_empty(self.weight_shape[0]) if "bias" in saved else None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if "last_words" in self._structure and self.scores.numel():
+            destination[prefix + "scores"] = self.scores.new_empty(0)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Seeded weights are grown again in a new dtype, so that they stay equal to what their signs give."""
+        before = self._like.dtype
+        super()._apply(fn, recurse)
+        if self._like.dtype is not before and self._is_seeded and self._has_structure:
+            self._grow_from_seed()
+        return self
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
@@ -339,11 +371,18 @@ class SupermaskLayer(WeightedLayer):
 
     def _share_state(self, group: Any) -> None:
         broadcast_state(self, group)
+        if not self.frozen:  # DDP sizes its buckets now
+            self._resize_scores(self.weight_shape)
 
     def _describe_rule(self) -> str:
         if self.frozen:
             return "frozen"
         return f"threshold={self.threshold or 0}" if self.density is None else f"density={self.density}"
+
+
+def _bits_of(rule: tuple[float | None, float | None], device: torch.device) -> Tensor:
+    numbers = [math.nan if each is None else each for each in rule]
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu").view(torch.int64).to(device)
 
 
 def _rule_from(bits: Tensor) -> tuple[float | None, float | None]:
@@ -390,33 +429,44 @@ class SupermaskLinear(SupermaskLayer, nn.Linear):
         return dense_linear(*self._dense_tensors(), self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        words, weight = self._fixed_words(), self.weight_orig
+        buffers: dict[str, Any] = self._buffers  # sooner than through `Module.__getattr__`
+        weight, bias = buffers["weight_orig"], buffers["bias"]
+        if isinstance(self._lent_words, PickedMask):
+            self._check()
+            return picked_linear(*self._operands(input, weight, bias), self._lent_words)
+        words = self._fixed_words()
         if weight is None:
-            x = operands(input, self._like, None, "the layer")[0]
-            check_linear_shapes(x, None, *self.weight_shape)
+            x = self._operands(input, self._like, None)[0]
             check_device("the mask", BitMask(words, self.weight_shape).words, "x", x)
             return signed_linear(x, words, self._negative_words, self.out_features, self._scale)
-        if self.frozen:
-            return masked_linear(input, weight, self.mask, self.bias)
+        if "mask_words" in self._structure:
+            return masked_linear(input, weight, self.mask, bias)
         check_floating("x", input)
-        check_linear_shapes(input, None, *self.weight_shape)
-        if words is not None and is_mapped(words):
-            x, weight, bias = operands(input, weight, self.bias, "the layer")
+        # torch's own product has a batching rule and a forward-mode derivative.
+        if not torch.compiler.is_compiling() and is_transformed():
+            if words is None or not is_mapped(words):
+                return linear(*self._operands(input, self._applied_weight(), bias))
+            x, weight, bias = self._operands(input, weight, bias)
             out = mapped_linear(x, weight, words)
             return out if bias is None else out + bias
-        # torch's own product has a batching rule and a forward-mode derivative.
-        transformed = not torch.compiler.is_compiling() and is_transformed()
-        if not transformed and self._may_run_from_bits(input, weight):
-            if words is not None:  # by the same sums, so that a stored task answers as it did when learned
-                return scored_product(input, weight, weight, self.mask.words, 0.0, False)
-            return scored_linear(input, weight, self._ranked(), self.density, self.threshold)
-        product = linear if transformed else quick_linear
-        return product(*operands(input, self._applied_weight(), self.bias, "the layer"))
+        if self._may_run_from_bits(input, weight):
+            check_linear_shapes(input, None, *self.weight_shape)
+            if words is None:
+                return scored_linear(input, weight, self._ranked(), self.density, self.threshold)
+            return signed_linear(input, words, self._negative_words, self.out_features, self._scale)
+        if words is None:
+            return quick_linear(*self._operands(input, self._applied_weight(), bias))
+        return multitask_product(*self._operands(input, weight, bias), words, None, False)
+
+    def _operands(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+        x, weight, bias = operands(x, weight, bias, "the layer")
+        check_linear_shapes(x, None, *self.weight_shape)
+        return x, weight, bias
 
     def _may_run_from_bits(self, x: Tensor, weight: Tensor) -> bool:
         """A CPU multiplies by the signs of seeded weights sooner than by their floats."""
-        plain = x.dtype is weight.dtype and not (weight.requires_grad or may_autocast())
-        return plain and x.is_cpu and weight.is_cpu and self._is_seeded and self.bias is None
+        plain = self._is_seeded and x.dtype is weight.dtype and not (weight.requires_grad or may_autocast())
+        return plain and x.is_cpu and weight.is_cpu and self.bias is None
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._describe_rule()}"

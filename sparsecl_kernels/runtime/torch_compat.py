@@ -109,6 +109,8 @@ is_batched = _private("_C._functorch.is_batchedtensor", lambda tensor: False)
 batch_level = _private("_C._functorch.maybe_get_level")
 unwrap_batched = _private("_C._functorch._unwrap_batched")
 add_batch_dim = _private("_C._functorch._add_batch_dim")
+innermost_level = _private("_C._functorch.current_level")
+outside_innermost_level = _private("_functorch.pyfunctorch.temporarily_pop_interpreter_stack", nullcontext)
 
 # Where autograd stands, by which a recomputed call finds its first run.
 saved_tensors_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)

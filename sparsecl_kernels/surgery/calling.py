@@ -1,8 +1,9 @@
 """Calls a model in another mode or with other tensors, and leaves it as it was."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,7 +25,7 @@ def turn_at(model: nn.Module) -> AbstractContextManager[Any]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, in which no statistic moves. Each module then gets its own mode back."""
     with turn_at(model):
-        training = [module for module in model.modules() if module.training]
+        training = [module for module in _modules_of(model) if module.training]
         for module in training:
             module.training = False
         try:
@@ -42,16 +43,45 @@ def train_unfrozen(model: nn.Module) -> None:
             module.eval()
 
 
-def call_with(model: nn.Module, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
-    """`model(x)` with these tensors in place of its own."""
-    tied = not all(name.endswith("mask_words") for name in tensors)  # looking for ties is slow
-    # torch leaves the given tensors behind in a module that is registered twice, or derives its weight.
-    modules = model.modules() if tied and not torch.compiler.is_compiling() else ()
-    saved: list[Any] = [
-        (table, dict(table)) for each in modules for table in (vars(each), each._parameters, each._buffers)
-    ]
+def call_with(model: nn.Module, tensors: Mapping[str, Tensor], /, *inputs: Any, **named: Any) -> Any:
+    """The model's own call, with these parameters and buffers in place of its own."""
+    if not tensors:
+        return model(*inputs, **named)
+    if torch.compiler.is_compiling():
+        return functional_call(model, dict(tensors), inputs, named)
+    with _substituted(model, tensors):
+        return model(*inputs, **named)
+
+
+@contextmanager
+def _substituted(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """As `functional_call` does, tied tensors too, in a fraction of its time.
+
+    That also leaves the given tensors behind in a module that is registered twice, or derives its weight.
+    """
+    heirs = {id(attrgetter(name)(model)): tensor for name, tensor in tensors.items()}
+    saved: list[Any] = []
     try:
-        return functional_call(model, tensors, (x,), tie_weights=tied)
+        for module in _modules_of(model):
+            tables: tuple[Any, ...] = module._parameters, module._buffers
+            for table in tables:
+                if table and not heirs.keys().isdisjoint(map(id, table.values())):
+                    saved += (vars(module), dict(vars(module))), (table, dict(table))
+                    table.update({key: heirs.get(id(own), own) for key, own in table.items()})
+        yield
     finally:
-        for table, entries in saved:
+        for table, entries in reversed(saved):
             table.update(entries)
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, without the names and generators that cost as much as a small model's call."""
+    if torch.compiler.is_compiling():
+        return list(model.modules())
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found

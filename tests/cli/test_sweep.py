@@ -65,7 +65,7 @@ def test_every_way_of_calling_is_drawn_and_can_be_left_out():
 @pytest.mark.parametrize("passes", ["forward", "backward"])
 def test_each_op_is_checked_and_its_baselines_run(monkeypatch, op, passes):
     takes(monkeypatch, 1e-5, 1e-5)
-    query = op if op in ("topk_mask", "sparse_tenth") else f"{op} {passes}"
+    query = op if op in ("topk_mask", "topk_gradient", "sparse_tenth") else f"{op} {passes}"
     for trial in trials(query, count=2):
         assert not trial.run(0).failure
 

@@ -15,6 +15,8 @@ RUNS = [
     ("k-winners", {"channels": "12", "percent_on": "0.25"}),
     ("dpf", {"density": "0.2"}),
     ("snip", {"density": "0.2"}),
+    ("rigl", {"density": "0.2", "every": "8"}),
+    ("set", {"density": "0.2", "every": "8"}),
     ("early-bird", {"channels": "8", "every": "4"}),
     ("rewind", {"density": "0.2", "rounds": "2", "technique": "weights"}),
 ]

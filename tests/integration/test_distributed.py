@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import sparsecl_kernels as sk
 
+from ..methods import test_sparse_training as sparse_training
 from .layers import LAYERS, train_step
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")
@@ -125,6 +126,10 @@ CHECKS = {
     "drift-DDP": partial(check_patterns_that_drift, DistributedDataParallel),
     "drift-FSDP2": partial(check_patterns_that_drift, shard_whole),
     "begin_task": check_a_task_begun_after_wrapping,
+}
+CHECKS |= {
+    f"RigL-{name}": partial(sparse_training.check_ranks_rewire_as_one_process, name)
+    for name in sparse_training.LAYERS
 }
 
 

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import linear
+from torch.testing import assert_close
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.methods import ScoreTrainer, SupSup, TaskStream
 from sparsecl_kernels.methods.supermasks import task_inference
+from sparsecl_kernels.methods.supermasks.samples import Samples
 from sparsecl_kernels.methods.supermasks.task_inference import MODES, Search
 from sparsecl_kernels.nn import SupermaskConv2d, SupermaskLinear
 
@@ -71,13 +73,13 @@ def test_searches_follow_the_float_formulas(device, objective):
         model = nn.Sequential(SupermaskLinear(20, 9), nn.ReLU(), SupermaskLinear(9, 6))
     x = torch.randn(2, 20, device=device)
     supsup, masks = SupSup(model, CLASSES), []
-    search = Search(model, supsup._layers, CLASSES, objective)
+    search = Search(supsup._network, CLASSES, objective)
     for task in range(5):
         supsup.begin_task()
         masks.append([layer.mask.to_bool().cpu() for layer in model[::2]])
         supsup.end_task()
         if task in (1, 4):  # twice, since the sum of the masks is kept between calls
-            slopes = search.slopes(supsup._bank, x)
+            slopes = search.slopes(supsup._bank, Samples.of([x], {}))
 
     def outputs(alpha):
         first, last = (
@@ -94,7 +96,7 @@ def test_searches_follow_the_float_formulas(device, objective):
     else:
         value, doubts = (torch.special.entr(each).sum(-1) for each in (mixed.softmax(-1), own))
     assert_rounded(slopes, torch.autograd.grad(value.mean(), alpha)[0], scale=1)
-    assert_rounded(search._doubts_at_once(supsup._bank, x), doubts)
+    assert_rounded(search._doubts_at_once(supsup._bank, Samples.of([x], {})), doubts)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +189,152 @@ def test_a_module_that_is_used_twice_keeps_its_own_parameters():
     supsup.begin_task()
     supsup(torch.randn(2, 8), supsup.end_task())
     assert norm.weight is weight
+
+
+class Reader(nn.Module):
+    """Takes named inputs, puts the samples second on the way, and returns more than a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.embedding = nn.Parameter(torch.randn(5, 8)), nn.Embedding(20, 8)
+        self.project, self.norm, self.head = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 6)
+
+    def forward(self, tokens, weights=None, *, scale=1.0, careful=False):
+        states = self.project(self.embedding(tokens).transpose(0, 1)) + self.project(self.query)[:, None]
+        if careful and not states.isfinite().all():  # vmap cannot run this
+            raise ValueError
+        states = states if weights is None else states * weights.T[..., None]
+        pooled = self.norm(states.sum(0))
+        return {"logits": self.head(pooled) * scale, "more": (pooled, None)}
+
+
+def with_random_tasks(model, head, count=3, **inputs):
+    """A Piggyback model, and each of its tasks as a plain model that was built by hand."""
+    backbone, plain = copy.deepcopy(model), []
+    supsup = SupSup(sk.methods.piggyback_(model, filter_fn=lambda _, name: name != head), 2)
+    for _ in range(count):
+        supsup.train().begin_task()
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            nn.init.normal_(parameter, 0.3, 0.5)
+        supsup(**inputs)["logits"].sum().backward()
+        state = model.state_dict()
+        for name, layer in model.named_modules():
+            if isinstance(layer, SupermaskLinear):
+                state[f"{name}.weight"] = layer.weight_orig * (layer.scores >= 0)
+        plain.append(copy.deepcopy(backbone).eval())
+        plain[-1].load_state_dict({name: state[name] for name in backbone.state_dict()})
+        supsup.end_task()
+    return supsup, plain
+
+
+@pytest.mark.filterwarnings("ignore:piggyback_ left")
+@pytest.mark.parametrize("careful", [False, True])
+def test_named_inputs_reach_the_model_and_its_own_output_comes_back(careful):
+    inputs = {
+        "tokens": torch.randint(20, (5, 5)),
+        "weights": torch.rand(5, 5),
+        "scale": 2.0,
+        "careful": careful,
+    }
+    supsup, plain = with_random_tasks(Reader(), "head", **inputs)
+    tasks, calls = torch.tensor([2, 0, 1, 0, 2]), []
+    inputs["weights"].requires_grad_()
+    wanted = [model(**inputs) for model in plain]
+    for task, want in enumerate(wanted):
+        assert_close(supsup(**inputs, task=task), want)
+        assert_close(supsup.export(task)(**inputs), want)
+
+    supsup.model.register_forward_hook(lambda *_: calls.append(1))
+    mixed, logits = supsup(**inputs, task=tasks), torch.stack([each["logits"] for each in wanted])
+    assert len(calls) == (3 if careful else 1)
+    assert mixed["more"][1] is None
+    got, want = mixed["logits"], logits[tasks, torch.arange(5)]
+    assert_close(got, want, atol=1e-4, rtol=1e-4)
+    assert_close(
+        *(torch.autograd.grad(each.sum(), inputs["weights"]) for each in (got, want)), atol=1e-4, rtol=1e-4
+    )
+
+    doubts = logits[..., 2:].logsumexp(-1) - logits[..., :2].logsumexp(-1)
+    assert supsup.infer_tasks(**inputs).equal(doubts.argmin(0))
+    assert_close(supsup(**inputs), wanted[doubts.sum(1).argmin()])
+    assert supsup.infer_task(**inputs, mode="one-shot") in range(3)
+    with pytest.raises(TypeError, match="could be task or weights"):
+        supsup(inputs["tokens"], 1)
+    with pytest.raises(ValueError, match="each input must have the samples first"):
+        supsup(inputs["tokens"], torch.rand(4, 5), task=tasks)
+
+
+def test_a_hugging_face_classifier_serves_a_batch_of_several_tasks():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=30, **sizes))
+    inputs = {"input_ids": torch.randint(30, (4, 6)), "attention_mask": torch.ones(4, 6).long().tril(2)}
+    (supsup, plain), tasks = with_random_tasks(model, "classifier", **inputs), torch.tensor([1, 2, 0, 1])
+    out = supsup(**inputs, task=tasks)
+    assert type(out) is type(plain[0](**inputs))
+    assert_close(out.logits, torch.stack([each(**inputs).logits for each in plain])[tasks, torch.arange(4)])
+    assert supsup(**inputs, labels=tasks % 2, task=0).loss > 0
+    with pytest.raises(ValueError, match="no loss"):
+        supsup(**inputs, labels=tasks % 2, task=tasks)
+    exported = supsup.export(1)
+    assert [type(each) for each in exported.modules()] == [type(each) for each in plain[1].modules()]
+    assert_close(exported.state_dict(), plain[1].state_dict())
+
+
+def test_an_export_is_the_tasks_own_and_shares_nothing():
+    supsup, x = trained(convolutional().append(nn.Linear(20, 20)), 2), sample(0)[0]
+    want, exported = supsup(x, 0), supsup.export(0)
+    assert_close(exported(x), want)
+    assert (type(exported[1]), exported.training, supsup.model.training) == (nn.Conv2d, False, True)
+    assert all(type(each) is nn.Parameter for each in exported.parameters())
+    for tensor in exported.state_dict().values():
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensor.zero_()
+    assert supsup(x, 0).equal(want)
+
+
+def test_between_tasks_only_bits_are_held_and_the_last_mask_stays():
+    model, x = sk.methods.piggyback_(nn.Sequential(nn.Linear(256, 256, bias=False))), torch.randn(2, 256)
+    supsup, scores = SupSup(model, 2), model[0].scores
+    for _ in range(2):
+        supsup.begin_task()
+        assert (model[0].scores is scores, scores.shape) == (True, (256, 256))
+        nn.init.normal_(scores)
+        (learned := supsup(x)).sum().backward()
+        supsup.end_task()
+        assert (scores.untyped_storage().nbytes(), scores.grad) == (0, None)
+        assert_close(model(x), learned)
+    assert sum(each.nbytes for each in supsup.state_dict().values()) < 256 * 256 * (4 + 3 / 8) + 1000
+    served = SupSup(sk.methods.piggyback_(nn.Sequential(nn.Linear(256, 256, bias=False))), 2)
+    served.add_task(supsup.task_state(0))
+    assert not served.model[0].scores.numel()
+
+    supsup.begin_task()  # a checkpoint from within a task, into a wrapper that is between tasks
+    served.load_state_dict(supsup.state_dict())
+    assert served.model[0].scores.equal(scores)
+    mixed = served(x, torch.tensor([2, 1]))
+    assert_close(mixed, torch.stack([supsup(x)[0], learned[1]]))
+
+
+@pytest.mark.parametrize("form", ["sparse", "masked"])
+def test_each_task_keeps_the_pattern_of_its_head(form):
+    def build():
+        return SupSup(sk.sparsify_(nn.Sequential(SupermaskLinear(16, 16), nn.Linear(16, 8)), 0.5, to=form), 4)
+
+    supsup, x, learned = build(), torch.randn(3, 16), []
+    head = supsup.model[1]
+    for _ in range(2):
+        supsup.begin_task()
+        if form == "sparse":
+            sk.methods.SET(head, 100, every=1).step()
+        else:
+            head.set_mask(torch.rand(8, 16) < 0.5)
+        learned.append(supsup(x))
+        supsup.end_task()
+    supsup.begin_task()
+    (loaded := build()).load_state_dict(supsup.state_dict())
+    for task, want in enumerate(learned):
+        assert_close([supsup(x, task), loaded(x, task), supsup.export(task)(x)], [want] * 3)
 
 
 def test_misuse_is_named(supsup):

@@ -13,8 +13,9 @@ from ...baselines import supermask as plain
 from ...baselines import supsup as plain_supsup
 from ...baselines.models import PackedLinear
 from ...formats.mask_stack import MaskStack
-from ...methods import ScoreTrainer, SupSup, warm_then_fall
+from ...methods import ScoreTrainer, SupSup, piggyback_, warm_then_fall
 from ...nn.supermask import SupermaskLinear
+from ...ops.dense.libraries import has_onednn
 from ...ops.supermask import superpose
 from ...profiling.profile import held_bytes
 from ...runtime.bits import word_count
@@ -129,6 +130,30 @@ def _layer(inputs: int, outputs: int, density: float | None, device: torch.devic
     return Race(partial(step, ours), {"eager": partial(step, theirs)})
 
 
+def _serving(width: int, samples: int, tasks: int, tokens: int, device: torch.device) -> Race:
+    """Stored Piggyback tasks over a transformer's feed-forward block."""
+    block = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+    supsup = SupSup(piggyback_(block.to(device)), 1).eval()
+    for _ in range(tasks):
+        words = torch.randint(-(2**31), 2**31, (2, width * width // 8), dtype=torch.int32, device=device)
+        supsup.add_task({"0.mask_words": words[0], "2.mask_words": words[1]})
+    x = torch.randn(samples, *[tokens] * (tokens > 1), width, device=device)
+    numbers, dense = torch.arange(samples, device=device) % tasks, supsup.export(0).requires_grad_(False)
+    baselines = {"dense": partial(dense, x)}
+    if device.type == "cpu" and has_onednn():
+        first, last = (PackedLinear(layer, samples * tokens) for layer in (dense[0], dense[2]))  # type: ignore[index]
+        baselines["oneDNN"] = partial(nn.Sequential(first, nn.GELU(), last), x)
+    ours = partial(supsup, x, task=numbers if tasks > 1 else 0)
+
+    def check() -> None:
+        assert_matches(
+            ours(),
+            torch.stack([supsup.export(task)(x[sample]) for sample, task in enumerate(numbers.tolist())]),
+        )
+
+    return Race(ours, baselines | ({"one task": partial(supsup, x, task=0)} if tasks > 1 else {}), check)
+
+
 _case = partial(Case, "supermask")
 CASES = [
     _case("superpose 250 x 300x784, with backward", partial(superposition_race, 250, (300, 784))),
@@ -144,6 +169,18 @@ CASES = [
         quick=False,
     ),
     _case(f"{_STEPS} SupSup training steps, batch 128", _training),
+    _case("stored task, 768->3072->768, 1 sample", partial(_serving, 768, 1, 1, 1)),
+    _case("stored task, 768->3072->768, 32 samples", partial(_serving, 768, 32, 1, 1), quick=False),
+    _case(
+        "stored tasks, 768->3072->768, 32 samples of 32 tasks",
+        partial(_serving, 768, 32, 32, 1),
+        quick=False,
+    ),
+    _case(
+        "stored tasks, 384->1536->384, 8 x 24 tokens of 8 tasks",
+        partial(_serving, 384, 8, 8, 24),
+        quick=False,
+    ),
     _case("edge-popup 784->300, batch 128, training", partial(_layer, 784, 300, 0.5)),
     _case("frozen 4096->4096, batch 1", partial(frozen_race, 4096, 4096, 1)),
     _case("frozen 4096->4096, batch 16", partial(frozen_race, 4096, 4096, 16)),

@@ -16,6 +16,8 @@ METHODS = (
     "snip",
     "early-bird",
     "rewind",
+    "rigl",
+    "set",
     "finetune",
     "joint",
     "ewc",

@@ -1,5 +1,6 @@
 """Supermasks in Superposition (Wortsman et al., 2020): one frozen network, and a mask a task."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,13 +10,17 @@ from torch import Tensor, nn
 
 from ...formats.mask_stack import MaskStack
 from ...interop.wrappers import broadcast_state, process_groups
-from ...nn.parts import check_entries
+from ...nn.parts import check_entries, mode_of
+from ...nn.patterned import PatternedLayer
 from ...nn.supermask import SupermaskLayer
 from ...ops.fingerprint import CANARY, is_only
 from ...runtime.checks import check_choice, check_integer, check_module, check_real, check_tensor, moved
-from ...surgery.calling import call_with, evaluating, turn_at
+from ...runtime.precision import sparing
+from ...surgery.calling import evaluating, turn_at
+from .samples import Samples
 from .task_bank import TaskBank, Tensors
 from .task_inference import MODES, OBJECTIVES, Search
+from .task_model import TaskModel, by_task, structure_of
 
 
 class SupSup(nn.Module):
@@ -24,6 +29,7 @@ class SupSup(nn.Module):
     `model` is built of supermask layers, and its outputs past `num_classes` are superfluous: they are never a
     label, and make inference much surer. Its other trainable parameters, and its normalisation statistics,
     are kept by task. Train on the cross-entropy over all outputs, between `begin_task` and `end_task`.
+    Between tasks it holds no scores and no gradients: a finished task's masks are one bit a weight.
 
     `mode`, `objective` and `gamma` are the defaults of `infer_task`.
     """
@@ -43,6 +49,7 @@ class SupSup(nn.Module):
         self.model, self.num_classes = model, check_integer("num_classes", num_classes, 1)
         self.mode, self.objective, self.gamma = mode, objective, gamma
         self.task_is_open = False
+        self._takes_one_input, self._optional_second = _inputs_of(model)
         self._layers = {
             f"{name}.mask_words".lstrip("."): module
             for name, module in model.named_modules()
@@ -54,7 +61,8 @@ class SupSup(nn.Module):
             name: MaskStack.empty(each.weight_shape, each.weight_orig.device)
             for name, each in self._layers.items()
         }
-        self._bank = TaskBank(masks, {})
+        self._bank, self._network = TaskBank(masks, {}), TaskModel(model, self._layers, {})
+        self.register_load_state_dict_post_hook(_rest_after_loading)
         self._initial: Tensors = {}  # the values from which each task starts, of those that are kept by task
 
     @property
@@ -90,7 +98,7 @@ class SupSup(nn.Module):
         if not self.task_is_open:
             raise ValueError("no task is open; call begin_task before end_task")
         self._bank.append(self.task_state())
-        self.task_is_open = False
+        self._close()
         return self.num_tasks - 1
 
     @torch.no_grad()
@@ -98,8 +106,14 @@ class SupSup(nn.Module):
         """Closes the open task and keeps nothing of it, not even in the model's scores and statistics."""
         self._start_from(self._initial)
         for layer in self._layers.values():
-            layer.scores.zero_()
+            layer.reset_scores(torch.ones_like(layer.weight_orig))
+        self._close()
+
+    def _close(self) -> None:
         self.task_is_open = False
+        self.model.zero_grad()
+        for layer in self._layers.values():
+            layer._release_scores()
 
     def task_state(self, task: int | None = None) -> Tensors:
         """Copies of all that makes a task, by default the open one: for `add_task` here or elsewhere."""
@@ -117,27 +131,41 @@ class SupSup(nn.Module):
             raise TypeError(f"state must be what task_state returns; got {type(state).__name__}")
         self._tracked()
         self._bank.append(state)
+        if not self.task_is_open:
+            self._close()
         return self.num_tasks - 1
 
-    def forward(self, x: Tensor, task: int | Tensor | None = None) -> Tensor:
-        """Outputs `(samples, ...)` under the given task, else the open one, else the one inferred from `x`.
+    def export(self, task: int) -> nn.Module:
+        """A finished task as a plain model in evaluation mode, with dense layers and tensors of its own."""
+        if (number := self._finished(check_integer("task", task, -(2**63)))) is None:
+            raise ValueError(f"task {task} is still open; call end_task before export")
+        self._check_not_frozen()
+        with turn_at(self.model), mode_of(self):
+            return self._network.export(self._bank.task(number)).eval()
 
-        `task` may be a tensor with a task for each sample. Finished tasks always run in evaluation mode.
+    def forward(self, *inputs: Any, task: int | Tensor | None = None, **named: Any) -> Any:
+        """The model's own call under the given task, else the open one, else the one that is inferred.
+
+        `task` may be a tensor `(samples,)`, and the inputs and outputs must then have the samples first.
+        Around a model of one input, it may come second. Finished tasks always run in evaluation mode.
         """
+        if len(inputs) != 1:
+            inputs, task = self._sorted_out(inputs, named, task)
         if isinstance(task, Tensor) and task.dim():
-            return self._forward_each(x, task)
+            return self._forward_each(Samples.of(inputs, named), task)
         if task is None and not self.task_is_open:
-            task = self.infer_task(x)
-        if (number := self._finished(task)) is None:
-            with turn_at(self.model):
-                return self.model(x)
-        with evaluating(self.model):
-            return call_with(self.model, self._bank.task(number), x)
+            task = self._best(inputs, named, None, None, None)
+        return self._under(self._finished(task), inputs, named)
 
     def infer_task(
-        self, x: Tensor, *, mode: str | None = None, objective: str | None = None, gamma: float | None = None
+        self,
+        *inputs: Any,
+        mode: str | None = None,
+        objective: str | None = None,
+        gamma: float | None = None,
+        **named: Any,
     ) -> int:
-        """The finished task that a batch `(samples, ...)` most likely comes from.
+        """The finished task that a batch of the model's inputs, `(samples, ...)`, most likely comes from.
 
         "exact" runs every mask on the batch. "one-shot" takes one gradient through the superposition of all;
         "binary" and "gamma" repeat that on the best half, or share `gamma`. "auto" is exact, but with many
@@ -145,33 +173,59 @@ class SupSup(nn.Module):
         entropy, or "G", the weight of the superfluous outputs. By default it is G, but H where there are
         none, or the exact modes have 8 samples or more.
         """
-        search, mode, gamma = self._search(x, mode, objective, gamma)
-        if not len(x):
-            raise ValueError(f"x must hold at least one sample; got shape {tuple(x.shape)}")
-        with evaluating(self.model):
-            return search.best(self._bank, x, mode, gamma)
+        return self._best(inputs, named, mode, objective, gamma)
 
     def infer_tasks(
-        self, x: Tensor, *, mode: str | None = None, objective: str | None = None, gamma: float | None = None
+        self,
+        *inputs: Any,
+        mode: str | None = None,
+        objective: str | None = None,
+        gamma: float | None = None,
+        **named: Any,
     ) -> Tensor:
         """`infer_task` for each sample of a batch that mixes tasks: int64 `(samples,)`."""
-        search, mode, gamma = self._search(x, mode, objective, gamma)
+        search, x, mode, gamma = self._search(inputs, named, mode, objective, gamma)
         with evaluating(self.model):
             return search.best_for_each(self._bank, x, mode, gamma)
 
+    def _sorted_out(self, inputs: tuple[Any, ...], named: dict[str, Any], task: Any) -> tuple[Any, Any]:
+        """The model's inputs and the task. Around a model of one input, the call is `(x, task)`."""
+        if len(inputs) == 2 and task is None:
+            if self._takes_one_input:
+                return inputs[:1], inputs[1]
+            if self._optional_second and _could_be_task(inputs[1]):
+                raise TypeError(f"the second argument could be task or {self._optional_second}; name it")
+        if self._takes_one_input and not inputs and named.keys() == {"x"}:
+            return (named.pop("x"),), task
+        return inputs, task
+
+    def _best(self, inputs: tuple[Any, ...], named: dict[str, Any], *options: Any) -> int:
+        search, x, mode, gamma = self._search(inputs, named, *options)
+        if not len(x):
+            raise ValueError(f"x must hold at least one sample; got shape {tuple(x.tensors[0].shape)}")
+        with evaluating(self.model):
+            return search.best(self._bank, x, mode, gamma)
+
     def _search(
-        self, x: Tensor, mode: str | None, objective: str | None, gamma: float | None
-    ) -> tuple[Search, str, float]:
+        self,
+        inputs: tuple[Any, ...],
+        named: dict[str, Any],
+        mode: str | None,
+        objective: str | None,
+        gamma: float | None,
+    ) -> tuple[Search, Samples, str, float]:
         mode, objective = mode or self.mode, objective or self.objective
         gamma = self.gamma if gamma is None else gamma
         _check_search(mode, objective, gamma)
         self._check_not_frozen()
-        check_tensor("x", x)
-        if x.dim() < 1 + x.is_floating_point():
-            raise ValueError(f"x must be a batch, as x[None] makes of one sample; got shape {tuple(x.shape)}")
+        x = Samples.of(self._sorted_out(inputs, named, 0)[0], named)
+        if (first := x.tensors[0]).dim() < 1 + first.is_floating_point():
+            raise ValueError(
+                f"x must be a batch, as x[None] makes of one sample; got shape {tuple(first.shape)}"
+            )
         if not self.num_tasks:
             raise ValueError("there is no finished task to infer; call begin_task, train, then end_task")
-        return Search(self.model, self._layers, self.num_classes, objective), mode, gamma
+        return Search(self._network, self.num_classes, objective), x, mode, gamma
 
     def _check_not_frozen(self) -> None:
         if any(layer.frozen for layer in self._layers.values()):
@@ -181,31 +235,53 @@ class SupSup(nn.Module):
         """The task's number, or None for the open task."""
         if task is None:
             return None
-        number, count = check_integer("task", task, -(2**63)), self.num_tasks + self.task_is_open
+        number, ended = check_integer("task", task, -(2**63)), len(self._bank)
+        count = ended + self.task_is_open
         if not 0 <= number < count:
             raise IndexError(f"task must be at least 0 and below {count}, the number of tasks; got {number}")
-        return number if number < self.num_tasks else None
+        return number if number < ended else None
 
-    def _forward_each(self, x: Tensor, tasks: Tensor) -> Tensor:
-        check_tensor("x", x)
+    def _under(self, number: int | None, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        network = self._network
+        if number is None:
+            with turn_at(network.model):
+                return network.model(*inputs, **named)
+        with evaluating(network.model):
+            return network.call(self._bank.task(number), inputs, named)
+
+    def _forward_each(self, x: Samples, tasks: Tensor) -> Any:
         check_tensor("task", tasks)
-        if tasks.is_floating_point() or tasks.is_complex():
+        if tasks.is_floating_point() or tasks.is_complex() or tasks.dtype is torch.bool:
             raise TypeError(f"task must hold integers; got {tasks.dtype}")
-        if tasks.shape != x.shape[:1]:
-            raise ValueError(
-                f"task must have shape {tuple(x.shape[:1])}, one a sample; got {tuple(tasks.shape)}"
-            )
+        if tasks.shape != (len(x),):
+            raise ValueError(f"task must have shape ({len(x)},), one a sample; got {tuple(tasks.shape)}")
         if not len(x):
-            return self(x, 0)
-        order = moved("task", tasks.argsort(stable=True), x.device)
-        numbers, counts = (each.tolist() for each in tasks.unique(return_counts=True))
-        parts = zip(x[order].split(counts), numbers, strict=True)
-        return torch.cat([self(part, number) for part, number in parts])[order.argsort()]
+            return self._under(self._finished(0), *x.arguments())
+        if x.tensors[0].is_meta:
+            raise ValueError("x must have values, to be split by task; got one on the meta device")
+        tasks = moved("task", tasks, x.device).long()
+        if None in [
+            self._finished(int(each)) for each in tasks.aminmax()
+        ]:  # some samples are the open task's
+            return by_task(lambda task, part: self._under(self._finished(task), *part.arguments()), tasks, x)
+        with evaluating(self.model):
+            return self._network.call_each(self._bank, tasks, x)
 
     def _start_from(self, values: Tensors) -> None:
-        live = self._live()
-        for name in self._bank.names:
-            live[name].copy_(values[name])
+        for prefix, layer in self._network.patterned.items():
+            layer._adopt_structure(
+                layer._checked_structure(structure_of(layer, prefix, values)), layer._device
+            )
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            if name in self._bank:
+                tensor.copy_(values[name])
+
+    def _patterned(self) -> dict[str, PatternedLayer]:
+        return {
+            f"{name}.".lstrip("."): module
+            for name, module in self.model.named_modules()
+            if isinstance(module, PatternedLayer) and not isinstance(module, SupermaskLayer)
+        }
 
     def _live(self) -> Tensors:
         """The model's saved tensors outside its supermask layers, each under its first name."""
@@ -213,21 +289,41 @@ class SupSup(nn.Module):
         for module in self.model.modules():
             if isinstance(module, SupermaskLayer):
                 saved -= {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        named = *self.model.named_parameters(), *self.model.named_buffers()
-        return {name: tensor for name, tensor in named if id(tensor) in saved}
+        named = [*self.model.named_parameters(), *self.model.named_buffers()]
+        live = {name: tensor for name, tensor in named if id(tensor) in saved}
+        for prefix, layer in self._patterned().items():
+            live.pop(prefix + "fingerprint", None)
+            live |= {prefix + name: tensor for name, tensor in layer._structure.items()}
+        return live
 
     def _tracked(self) -> Tensors:
         """`_live`, once every tensor that training can now change is kept by task."""
         live = self._live()
+        shared = {
+            prefix + name
+            for prefix, layer in self._patterned().items()
+            if not any(each.requires_grad for each in layer.parameters())
+            for name in layer._structure
+        }
         for name, tensor in live.items():
-            if name not in self._bank and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+            changes = tensor.requires_grad if isinstance(tensor, nn.Parameter) else name not in shared
+            if changes and name not in self._bank:
                 self._initial[name] = tensor.detach().clone()
                 self._bank.share(name, tensor)
+        self._find_patterns()
         return live
+
+    def _find_patterns(self) -> None:
+        kept = {
+            prefix: layer
+            for prefix, layer in self._patterned().items()
+            if any(prefix + name in self._bank for name in layer._structure)
+        }
+        self._network = TaskModel(self.model, self._layers, kept)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._bank = self._bank.applying(fn)
-        self._initial = {name: fn(tensor) for name, tensor in self._initial.items()}
+        self._initial = {name: sparing(fn)(tensor) for name, tensor in self._initial.items()}
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -253,17 +349,27 @@ class SupSup(nn.Module):
         if canary is not None and mixture is not None and not canary.is_meta and canary.tolist() != CANARY:
             if not is_only(mixture, self._bank.fingerprint().to(mixture.device)):
                 raise ValueError("the saved tasks' masks were averaged or cast, and are not this model's")
-            tasks |= {name: stack.words for name, stack in self._bank.masks.items()}
+            for saved, own in (tasks, self._bank.stacked()), (initial, self._initial):
+                saved |= {name: each for name, each in own.items() if not each.is_floating_point()}
         is_open = state.pop(prefix + "task_is_open", None)
         if is_open is None:
             missing.append(prefix + "task_is_open")
         if is_open is not None or tasks:
             self._take_tasks(tasks, initial, metadata.get("assign_to_params_buffers", False))
+            self._find_patterns()
             self.task_is_open = bool(is_open)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
     def _take_tasks(self, tasks: Tensors, initial: Tensors, assign: bool) -> None:
         live = self._live()
+        for saved in tasks, initial:  # format 1 called a masked layer's parameter `weight`
+            saved.update(
+                {
+                    f"{name}_orig": saved.pop(name)
+                    for name in list(saved)
+                    if f"{name}_orig" in live and name not in live
+                }
+            )
         if tasks.keys() != {*self._layers, *initial} or not initial.keys() <= live.keys():
             raise ValueError(f"the saved tasks hold {sorted(tasks)}, which do not fit this model")
 
@@ -291,6 +397,26 @@ class SupSup(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, num_tasks={self.num_tasks}"
+
+
+def _rest_after_loading(supsup: SupSup, unmatched: Any) -> None:
+    """Format 1 saved the scores of finished tasks."""
+    if supsup.num_tasks and not (supsup.task_is_open or unmatched.missing_keys):
+        supsup._close()
+
+
+def _could_be_task(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.dim() < 2 and not (value.is_floating_point() or value.dtype is torch.bool)
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
+def _inputs_of(model: nn.Module) -> tuple[bool, str | None]:
+    """Whether the model takes exactly one positional input, and the name of an optional second."""
+    found = inspect.signature(model.forward).parameters.values()
+    positional = [each for each in found if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+    one = len(positional) == 1 and positional[0].kind is not inspect.Parameter.VAR_POSITIONAL
+    return one, next((each.name for each in positional[1:2] if each.default is not each.empty), None)
 
 
 def _take(state: dict[str, Any], prefix: str) -> Tensors:

@@ -81,7 +81,7 @@ class TaskBank:
         """As `Module._apply`."""
         stacked, move = self.stacked(), sparing(function)
         masks = {name: MaskStack(move(stack.words), stack.shape) for name, stack in self.masks.items()}
-        return TaskBank(masks, {name: function(stacked[name]) for name in self._others})
+        return TaskBank(masks, {name: move(stacked[name]) for name in self._others})
 
     def mean_mask(self, name: str) -> Tensor:
         """float32. Each mask is read once, however often this is asked."""

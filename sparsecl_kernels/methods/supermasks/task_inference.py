@@ -1,18 +1,17 @@
 """Finding which of a model's tasks some input belongs to."""
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...nn.supermask import SupermaskLayer, SupermaskLinear
 from ...ops.supermask import masked_sums
 from ...runtime.precision import working_dtype
-from ...surgery.calling import call_with
-from .task_bank import TaskBank
+from .samples import Samples, logits_of
+from .task_bank import TaskBank, Tensors
+from .task_model import TaskModel
 
 MODES = ("auto", "exact", "one-shot", "binary", "gamma")
 OBJECTIVES = ("G", "H")
@@ -26,14 +25,13 @@ _PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations tha
 
 @dataclass(frozen=True)
 class Search:
-    """The ways to search a bank. `layers` go by the names of their masks. Run it while `evaluating`."""
+    """The ways to search a bank. Run it while `evaluating`."""
 
-    model: nn.Module
-    layers: Mapping[str, SupermaskLayer]
+    network: TaskModel
     num_classes: int
     objective: str | None
 
-    def best(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> int:
+    def best(self, bank: TaskBank, x: Samples, mode: str, gamma: float) -> int:
         if len(bank) == 1:
             return 0
         if self.objective is None and mode in ("auto", "exact") and len(x) >= _ENOUGH_FOR_ENTROPY:
@@ -46,7 +44,7 @@ class Search:
         numbers = _lowest(self.slopes(bank, x), min(max(math.ceil(share * len(bank)), 1), len(bank) - 1))
         return numbers[self.best(bank.subset(numbers), x, mode, gamma)] if len(numbers) > 1 else numbers[0]
 
-    def _by_heats(self, bank: TaskBank, x: Tensor, earlier: Tensor | float = 0.0) -> int:
+    def _by_heats(self, bank: TaskBank, x: Samples, earlier: Tensor | float = 0.0) -> int:
         """All tasks run on the first samples, and the best few go on to the next."""
         count = max(_PASSES_A_HEAT // len(bank), 2) if len(bank) > _CUT else len(x)
         totals = earlier + self.doubts(bank, x[:count]).sum(0)
@@ -55,26 +53,29 @@ class Search:
         numbers = _lowest(totals, max(len(bank) // _CUT, _CUT))
         return numbers[self._by_heats(bank.subset(numbers), x[count:], totals[numbers])]
 
-    def best_for_each(self, bank: TaskBank, x: Tensor, mode: str, gamma: float) -> Tensor:
+    def best_for_each(self, bank: TaskBank, x: Samples, mode: str, gamma: float) -> Tensor:
         if len(x) and mode in ("auto", "exact"):
             return _checked(self.doubts(bank, x)).argmin(1)
         found = [self.best(bank, x[sample : sample + 1], mode, gamma) for sample in range(len(x))]
         return torch.tensor(found, dtype=torch.int64, device=x.device)
 
     @torch.no_grad()
-    def doubts(self, bank: TaskBank, x: Tensor) -> Tensor:
+    def doubts(self, bank: TaskBank, x: Samples) -> Tensor:
         """`(samples, tasks)`: the objective under each task's own mask."""
-        if len(x) <= len(bank) and all(isinstance(layer, SupermaskLinear) for layer in self.layers.values()):
+        if len(x) <= len(bank) and self.network.is_linear:
             # vmap refuses some models, such as those that branch on values. Real faults recur in the loop.
             with suppress(RuntimeError):
                 return self._doubts_at_once(bank, x)
-        outputs = (call_with(self.model, bank.task(number), x) for number in range(len(bank)))
+        outputs = (self._logits(bank.task(number), x) for number in range(len(bank)))
         return torch.stack([self._doubt(out[..., None])[:, 0] for out in outputs], dim=1)
 
-    def _doubts_at_once(self, bank: TaskBank, x: Tensor) -> Tensor:
-        run = torch.vmap(lambda task, x: call_with(self.model, task, x), (0, None), -1)
-        parts = x.split(max(_PASSES_AT_ONCE // len(bank), 1))
+    def _doubts_at_once(self, bank: TaskBank, x: Samples) -> Tensor:
+        run, step = torch.vmap(self._logits, (0, None), -1), max(_PASSES_AT_ONCE // len(bank), 1)
+        parts = (x[first : first + step] for first in range(0, len(x), step))
         return torch.cat([self._doubt(run(bank.stacked(), part)) for part in parts])
+
+    def _logits(self, task: Tensors, x: Samples) -> Tensor:
+        return logits_of(self.network.call(task, *x.arguments()))
 
     def _doubt(self, outputs: Tensor) -> Tensor:
         """From `(samples, ..., outputs, tasks)` to `(samples, tasks)`. G here is the superfluous log-odds."""
@@ -86,22 +87,22 @@ class Search:
             doubt = _entropy(outputs, -2)
         return doubt.reshape(len(doubt), -1, doubt.shape[-1]).sum(1)
 
-    def slopes(self, bank: TaskBank, x: Tensor) -> Tensor:
+    def slopes(self, bank: TaskBank, x: Samples) -> Tensor:
         """`(tasks,)`: the objective's gradient for each task's share of their even superposition."""
         with torch.inference_mode(False), torch.enable_grad():
             stacked = bank.stacked()
             mixture = {name: _mean(stacked[name]) for name in bank.names}
-            trained = [name for name, _ in self.model.named_parameters() if name in bank]
+            trained = [name for name, _ in self.network.model.named_parameters() if name in bank]
             leaves = [mixture[name].requires_grad_() for name in trained]
-            for name, layer in self.layers.items():
+            for name, layer in self.network.layers.items():
                 leaves.append(
                     (layer.weight_orig * bank.mean_mask(name)).to(layer.weight_orig.dtype).requires_grad_()
                 )
                 mixture[name.removesuffix("mask_words") + "weight_orig"] = leaves[-1]
                 mixture[name] = torch.full_like(stacked[name][0], -1)
-            outputs = call_with(self.model, mixture, x.detach().clone())
+            outputs = self._logits(mixture, x.cloned())
             grads = torch.autograd.grad(self._objective(outputs), leaves, materialize_grads=True)
-        pairs = zip(self.layers.items(), grads[len(trained) :], strict=True)
+        pairs = zip(self.network.layers.items(), grads[len(trained) :], strict=True)
         terms = [masked_sums(layer.weight_orig, grad, bank.masks[name]) for (name, layer), grad in pairs]
         for name, grad in zip(trained, grads, strict=False):
             terms.append((stacked[name] * grad).reshape(len(bank), -1).sum(1))

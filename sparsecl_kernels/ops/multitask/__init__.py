@@ -23,8 +23,9 @@ def multitask_linear(
     `x` is `(samples, ..., in)`, `weight` and each mask are `(out, in)`, `tasks` is int32 or int64
     `(samples,)`, and the result is `(samples, ..., out)`.
 
-    >>> masks = MaskStack.from_bool(torch.tensor([[[True, False]], [[True, True]]]))
-    >>> multitask_linear(torch.ones(2, 2), torch.tensor([[3.0, 4.0]]), masks, torch.tensor([1, 0])).tolist()
+    >>> masks = sk.MaskStack.from_bool(torch.tensor([[[True, False]], [[True, True]]]))
+    >>> weight, tasks = torch.tensor([[3.0, 4.0]]), torch.tensor([1, 0])
+    >>> sk.functional.multitask_linear(torch.ones(2, 2), weight, masks, tasks).tolist()
     [[7.0], [3.0]]
     """
     x, weight, bias = operands(x, weight, bias)

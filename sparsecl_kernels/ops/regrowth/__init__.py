@@ -18,8 +18,9 @@ def topk_gradient(x: Tensor, grad_output: Tensor, pattern: Pattern, k: int) -> T
     them. Gradients are summed and ranked in float32 at least, a tile at a time, and the matrix of them is
     never held. NaN ranks highest, and the lowest index wins a tie.
 
-    >>> diagonal = Pattern.from_mask(torch.eye(2, dtype=torch.bool))
-    >>> topk_gradient(torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, -3.0]]), diagonal, 1).tolist()
+    >>> diagonal = sk.Pattern.from_mask(torch.eye(2, dtype=torch.bool))
+    >>> x, grad_output = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, -3.0]])
+    >>> sk.functional.topk_gradient(x, grad_output, diagonal, 1).tolist()
     [[1], [0]]
     """
     k = _checked_count(pattern, k)
@@ -43,7 +44,8 @@ def random_absent(pattern: Pattern, k: int) -> Tensor:
 
     The draw follows `torch.manual_seed`. It builds no mask, so its cost does not grow with the matrix's area.
 
-    >>> random_absent(Pattern.from_mask(torch.tensor([[True, False], [True, True]])), 1).tolist()
+    >>> pattern = sk.Pattern.from_mask(torch.tensor([[True, False], [True, True]]))
+    >>> sk.functional.random_absent(pattern, 1).tolist()
     [[0], [1]]
     """
     k = _checked_count(pattern, k)

@@ -87,6 +87,11 @@ def supsup():
     return sk.methods.SupSup(nn.Sequential(*layers), 2)
 
 
+def piggyback_with_heads():
+    heads = sk.nn.SparseLinear(6, 5, density=0.5), sk.nn.MaskedLinear(5, 4)
+    return sk.methods.SupSup(sk.methods.piggyback_(nn.Sequential(nn.Linear(9, 6))).extend(heads), 2)
+
+
 def two_masks(model):
     for _ in range(2):
         model.begin_task()
@@ -182,6 +187,7 @@ GOLDENS = {
     "BayesianLinear": Golden(lambda: sk.nn.BayesianLinear(9, 3), run=spread),
     "DendriticLinear": Golden(lambda: dendritic(9, 5), run=lambda layer, x: layer(x, x)),
     "SupSup": Golden(supsup, two_masks, each_task),
+    "SupSup-heads": Golden(piggyback_with_heads, two_masks, each_task),
     "EWC": continual("EWC", strength=1000)._replace(run=with_penalty),
     "CLNP": continual("CLNP", recruits=3),
     "UCB": continual("UCB", sk.nn.BayesianLinear),

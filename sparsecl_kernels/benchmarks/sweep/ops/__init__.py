@@ -22,6 +22,8 @@ OPS: dict[str, tuple[str, Callable[[Draw], Drawn]]] = {
     "learned_mask": ("supermask", masks.supermask),
     "frozen_mask": ("supermask", masks.frozen_supermask),
     "superpose": ("supermask", masks.superpose),
+    "multitask_linear": ("supermask", masks.multitask),
+    "topk_gradient": ("regrowth", masks.topk_gradient),
     "wide_linear": ("wide", selection.wide_linear),
     "gaussian_sample": ("bayesian", layers.bayesian),
     "dendrites": ("dendritic", layers.dendritic),

@@ -1,14 +1,18 @@
-"""Gates and supermasks."""
+"""Gates, supermasks and regrowth."""
 
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn.functional import linear
 
 from .... import functional
 from ....baselines import supermask as stock
 from ....baselines.gates import hard_concrete
+from ....formats.pattern import Pattern
 from ....nn import L0Linear, SupermaskLinear
+from ....ops.dense import quick_linear
+from ...cases.regrowth import dense_topk_gradient
 from ...cases.supermask import random_masks
 from ..comparison import Call, Comparison
 from ..draw import Draw, Drawn
@@ -85,3 +89,47 @@ def superpose(draw: Draw) -> Drawn:
         )
 
     return Drawn(f"{tasks} x {shape[0]}x{shape[1]}", build)
+
+
+def multitask(draw: Draw) -> Drawn:
+    draw.way = "function"
+    while True:
+        (batch, inputs, outputs), count = draw.product(), draw.count(1, 64)
+        if draw.fits(0, min(count, batch) * inputs * outputs / 4):
+            count = min(count, batch)
+            break
+
+    def build() -> Comparison:
+        stack, floats = random_masks(count, (outputs, inputs), draw.device)
+        x, weight = draw.normal(batch, inputs), torch.randn(outputs, inputs, **draw.like)
+        tasks, masks = (
+            torch.arange(batch, device=draw.device) % count,
+            floats.to(weight).view(-1, *weight.shape),
+        )
+
+        def by_task(x: Tensor) -> Tensor:
+            return torch.cat(
+                [quick_linear(x[task::count], weight * mask, None) for task, mask in enumerate(masks)]
+            )
+
+        return Comparison(
+            Call(functional.multitask_linear, (x, weight, stack, tasks), [x]),
+            {"eager": Call(by_task, [x], [x])},
+        )
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch} of {count} tasks", build)
+
+
+def topk_gradient(draw: Draw) -> Drawn:
+    draw.way, draw.backward = "function", False
+    (batch, inputs, outputs), density = draw.product(), draw.density() / 2
+
+    def build() -> Comparison:
+        # Sums of small whole numbers are exact, so rounding decides no tie.
+        x, grad = (torch.randint(-30, 31, (batch, width), **draw.like) for width in (inputs, outputs))
+        pattern = Pattern.from_mask(draw.mask((outputs, inputs), density))
+        k = round(0.3 * pattern.nnz)
+        dense = Call(dense_topk_gradient, (x, grad, pattern.positions(), k))
+        return Comparison(Call(functional.topk_gradient, (x, grad, pattern, k)), {"dense": dense})
+
+    return Drawn(f"{inputs}->{outputs}, batch {batch}, density {density}", build)
