@@ -40,6 +40,7 @@ def vit():
     return transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SIZES)).eval()
 
 
+@torch.no_grad()  # attention takes another kernel where a gradient is wanted
 def output(model):
     images = model.main_input_name == "pixel_values"
     return model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8) if images else IDS)[0]
