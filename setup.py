@@ -22,7 +22,7 @@ if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
     INT8_EXTENSIONS = {
         "avx_vnni": [*AVX2, "-mavxvnni"],
-        "avx512_vnni": [*AVX512, "-mavx512vnni", "-mavx512vbmi"],
+        "avx512_vnni": [*AVX512, "-mavx512vnni", "-mavx512vbmi", "-mavx512vbmi2"],
     }
 elif sysconfig.get_platform() == "linux-aarch64":  # on macOS, the baseline has the dot product
     INT8_EXTENSIONS = {"dotprod": ["-march=armv8.2-a+dotprod"]}

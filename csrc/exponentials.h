@@ -18,15 +18,9 @@ SPARSECL_INLINE Floats exp2(Floats x) {
 
 // For x within [-126, 126], in fewer instructions, to a relative error of 2e-7.
 SPARSECL_INLINE Floats exp2_in_range(Floats x) {
-#ifdef __AVX512F__
-  const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  const Floats tail = ((1.86713e-3f * f + 9.01703e-3f) * f + 5.579991e-2f) * f + .24016444f;
-  return _mm512_maskz_scalef_ps(kAllLanes, (tail * f + .69315131f) * f + 1.f, x);
-#else
   const Floats shifted = x + 0x1.8p23f, f = x - (shifted - 0x1.8p23f);
   const Floats tail = ((1.326472e-3f * f + 9.671513e-3f) * f + 5.550734e-2f) * f + .24022242f;
   return (Floats)((Words)((tail * f + .69314698f) * f + 1.f) + ((Words)shifted << 23));
-#endif
 }
 
 // log2(a / b) for positive, normal a and b, with one division.

@@ -60,7 +60,7 @@ std::vector<std::string> int8_extensions() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
   if (general > 1 && eax >> 4 & 1) names.push_back("avx_vnni");
-  if (general > 2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi"))
+  if (general > 2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi2"))
     names.push_back("avx512_vnni");
   __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
   if (general > 2 && edx >> 25 & 1) names.push_back("amx_int8");

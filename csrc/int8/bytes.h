@@ -83,6 +83,23 @@ SPARSECL_INLINE Bytes look_up(const uint8_t* window, Bytes indices) {
 #endif
 }
 
+// A step's weights and indices are half padding at low densities, which VBMI2 can put back as it loads them.
+#ifdef __AVX512VBMI2__
+constexpr bool kCanExpand = true;
+#else
+constexpr bool kCanExpand = false;
+#endif
+
+// Spreads the bytes at `from` over the places whose bits are set, and zeroes the rest. It reads a whole
+// vector.
+SPARSECL_INLINE Bytes expand_bytes([[maybe_unused]] uint64_t places, const uint8_t* from) {
+#ifdef __AVX512VBMI2__
+  return (Bytes)_mm512_maskz_expand_epi8(places, load_as<__m512i>(from));
+#else
+  return load_as<Bytes>(from);  // with nothing left out
+#endif
+}
+
 // To the nearest integer, ties to even. NaN gives any.
 SPARSECL_INLINE Ints nearest(Floats v) {
 #if defined(__AVX512F__)

@@ -42,15 +42,14 @@ struct Convolution {
 
   void run_pointwise(const float* images, i64 count, const Epilogue<float>& epilogue) const {
     const bool every_pixel = down.stride == 1 && across.stride == 1;
-    for_each_run(count * height * width, [&](i64 first, i64 samples) {
-      const Levels levels(samples, channels);
-      quantize_rows(levels, channels, {}, nullptr, [&](i64 sample) {
-        if (every_pixel) return images + (first + sample) * channels;
-        const Pixel at(*this, first + sample);
-        return images +
-               ((at.image * down.size + at.y * down.stride) * across.size + at.x * across.stride) * channels;
-      });
-      multiply(layer, levels, epilogue.from(first));
+    run(count, epilogue, every_pixel ? images : nullptr, [&](Levels& levels, i64 first) {
+      const float* rows[kPanel];
+      Pixel at(*this, first);
+      for (i64 s = 0; s < levels.samples; s++, at.advance())
+        rows[s] =
+            images +
+            ((at.image * down.size + at.y * down.stride) * across.size + at.x * across.stride) * channels;
+      levels.quantize_rows(rows, channels, {}, nullptr);
     });
   }
 
@@ -63,18 +62,25 @@ struct Convolution {
       const i64 taken = std::min(together, count - image);
       quantize_images(images + image * down.size * across.size * channels, taken, grids.data(),
                       padded.data());
-      for_each_run(taken * height * width, [&](i64 first, i64 samples) {
-        const Levels levels(samples, layer.plan.patch.bytes());
-        share(levels.groups(), 2 * samples * levels.vectors, [&](i64 begin, i64 end) {
-          for (i64 group = begin; group < end; group++)
-            gather(padded.data(), grids.data(), first, levels, group);
-        });
-        multiply(layer, levels, epilogue.from(image * height * width + first));
+      run(taken, epilogue.from(image * height * width), nullptr, [&](Levels& levels, i64 first) {
+        for (i64 group = 0; group * kGroup < levels.samples; group++)
+          gather(padded.data(), grids.data(), first, levels, group);
       });
     }
   }
 
  private:
+  // `pixels` is null unless they are the samples themselves, in order.
+  template <class Fill>
+  void run(i64 images, const Epilogue<float>& epilogue, const float* pixels, Fill fill) const {
+    const auto cycles = [&](i64 count) { return layer.plan.cycles(count); };
+    for_each_run(images * height * width, channels + layer.plan.rows, cycles, [&](i64 first, i64 count) {
+      const Runs next_inputs{pixels ? pixels + (first + count) * channels : nullptr, channels, channels};
+      multiply(layer, count, epilogue.from(first), next_inputs,
+               [&](Levels& levels, i64 later) { fill(levels, first + later); });
+    });
+  }
+
   // Of a padded row of levels. Its last vector may spill over, so each row has room of its own for that.
   i64 line_bytes() const { return round_up(across.padded() * channels, kBytes) + kBytes; }
 
@@ -108,10 +114,10 @@ struct Convolution {
   }
 
   // Copies a group's patches in whole vectors. What follows a run meets only absent weights.
-  void gather(const uint8_t* padded, const Grid* grids, i64 first, const Levels& levels, i64 group) const {
+  void gather(const uint8_t* padded, const Grid* grids, i64 first, Levels& levels, i64 group) const {
     const Patch& patch = layer.plan.patch;
-    const i64 count = std::min<i64>(kGroup, levels.samples - group * kGroup), line = line_bytes();
-    Grid& grid = levels.grid(group) = Grid();
+    const i64 count = levels.samples_in(group), line = line_bytes();
+    Grid& grid = levels.grids[group];
     const uint8_t* corners[kGroup];
     Pixel at(*this, first + group * kGroup);
     for (int s = 0; s < kGroup; s++) {
@@ -144,8 +150,8 @@ void int8_convolution(Buffer x, Buffer residual, Buffer out, Opaque plan, Buffer
   require(double(images) * convolution.height * convolution.width * rows == out.size,
           "a convolution's output has the wrong size");
   const float* from = x.as<const float>(images * y.size * along.size * patch.channels);
-  const Epilogue<float> epilogue{out.as<float>(out.size), rows, layer.bias,
-                                 residual.as_optional<const float>(out.size), checked_activation(activation)};
+  const auto epilogue = layer.epilogue(out.as<float>(out.size), residual.as_optional<const float>(out.size),
+                                       checked_activation(activation));
   if (!images) return;
   if (patch.taps == 1 && patch.groups == 1 && !y.padding && !along.padding)
     convolution.run_pointwise(from, images, epilogue);

@@ -63,30 +63,29 @@ void quantize(const float* values, i64 count, Floats inverse, Ints zero, uint8_t
   if (i < count) write(i, count - i);
 }
 
-void Levels::quantize_group(i64 index, const float* const* rows, i64 count, i64 width, const Norm& norm,
-                            const float* scales) const {
+void Levels::quantize_rows(const float* const* rows, i64 width, const Norm& norm, const float* scales) {
   // As many rows together as stay in the L1 cache: narrow ones would each wait for their own division.
-  const i64 together = std::clamp<i64>(4096 / width, 1, kGroup), stride = round_up(width, kLanes);
+  const i64 together = width <= 256 ? kGroup : width <= 1024 ? 4 : 1, stride = round_up(width, kLanes);
   const Scratch<float> changed(norm.kind || scales ? together * stride : 0);
   Range ranges;
-  for (i64 first = 0; first < count; first += together) {
-    const i64 last = std::min(first + together, count);
+  for (i64 first = 0; first < samples; first += together) {
+    const i64 count = std::min(together, samples - first), index = first / kGroup, lane = first % kGroup;
     const float* values[kGroup];
-    for (i64 s = first; s < last; s++) {
-      const float* from = rows[s];
-      float* to = norm.kind || scales ? &changed[(s - first) * stride] : nullptr;
+    for (i64 s = 0; s < count; s++) {
+      const float* from = rows[first + s];
+      float* to = norm.kind || scales ? &changed[s * stride] : nullptr;
       if (norm.kind) norm.apply(from, to, width), from = to;
       const auto scaled = [&](i64 i, i64 left) {
         const Floats v = load(from + i, left) * load(scales + i, left);
         return store(to + i, v), v;
       };
-      ranges.set(s, scales ? range_over(width, scaled) : range_of(from, width));
+      ranges.set(lane + s, scales ? range_over(width, scaled) : range_of(from, width));
       values[s] = to ? to : from;
     }
-    const Grid& found = grid(index) = ranges.grid();
-    for (i64 s = first; s < last; s++)
-      quantize(values[s], width, splat(found.inverse[s]), splat(found.zero[s]), (uint8_t*)(group(index) + s),
-               kGroup);
+    const Grid& grid = grids[index] = ranges.grid();
+    for (i64 s = 0; s < count; s++)
+      quantize(values[s], width, splat(grid.inverse[lane + s]), splat(grid.zero[lane + s]),
+               reinterpret_cast<uint8_t*>(group(index) + lane + s), kGroup);
   }
 }
 

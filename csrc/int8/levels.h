@@ -53,36 +53,39 @@ struct Norm {
   void apply(const float* from, float* to, i64 width) const;
 };
 
+inline Norm checked_norm(int kind, const Buffer& weight, const Buffer& bias, float eps, i64 width) {
+  require(kind >= Norm::kNone && kind <= Norm::kLayer, "a kernel got an unknown norm");
+  return {Norm::Kind(kind), weight.as_optional<const float>(width), bias.as_optional<const float>(width),
+          eps};
+}
+
 Range range_of(const float* values, i64 count);
 
 // Writes whole vectors of levels, `stride` vectors apart, for one sample's grid in every lane.
 void quantize(const float* values, i64 count, Floats inverse, Ints zero, uint8_t* to, i64 stride);
 
-// The levels of some samples, in whole panels. A group holds a vector of columns from each of its samples in
-// turn, then the next columns.
+// The levels of a panel's samples. A group holds a vector of columns from each of its samples in turn, then
+// the next columns.
 class Levels {
  public:
   Levels(i64 samples, i64 width)
-      : samples(samples),
-        vectors(ceil_div(width, kBytes)),
-        grids_(4 * panels()),
-        bytes_(panels() * kPanel * vectors) {}
+      : samples(samples), vectors(ceil_div(width, kBytes)), bytes_(kPanel * vectors) {}
 
   const i64 samples, vectors;
+  Grid grids[4] = {};
 
-  i64 panels() const { return ceil_div(samples, kPanel); }
-  i64 groups() const { return ceil_div(samples, kGroup); }
-  i64 samples_in(i64 panel) const { return std::min<i64>(kPanel, samples - panel * kPanel); }
-  Grid& grid(i64 group) const { return grids_[group]; }
+  i64 samples_in(i64 group) const { return std::min<i64>(kGroup, samples - group * kGroup); }
   Bytes* group(i64 index) const { return &bytes_[index * kGroup * vectors]; }
 
-  // Fills a group from `count` rows of floats, normalised and then multiplied by `scales` unless that is
-  // null.
-  void quantize_group(i64 index, const float* const* rows, i64 count, i64 width, const Norm& norm,
-                      const float* scales) const;
+  // From rows of floats, normalised and then multiplied by `scales` unless that is null.
+  void quantize_rows(const float* const* rows, i64 width, const Norm& norm, const float* scales);
+  void quantize_rows(const float* first, i64 stride, i64 width, const Norm& norm, const float* scales) {
+    const float* rows[kPanel];
+    for (i64 s = 0; s < samples; s++) rows[s] = first + s * stride;
+    quantize_rows(rows, width, norm, scales);
+  }
 
  private:
-  Scratch<Grid> grids_;
   Scratch<Bytes> bytes_;
 };
 

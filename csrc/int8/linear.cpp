@@ -5,12 +5,6 @@
 namespace sparsecl::int8 {
 namespace {
 
-Norm checked_norm(int kind, const Buffer& weight, const Buffer& bias, float eps, i64 width) {
-  require(kind >= Norm::kNone && kind <= Norm::kLayer, "a kernel got an unknown norm");
-  return {Norm::Kind(kind), weight.as_optional<const float>(width), bias.as_optional<const float>(width),
-          eps};
-}
-
 i64 inputs_of(const Layer& layer) {
   require(layer.plan.patch.taps == 1, "a linear kernel got a convolution's plan");
   return layer.plan.patch.channels;
@@ -19,14 +13,25 @@ i64 inputs_of(const Layer& layer) {
 // Checks `x` against the layer, and counts its samples.
 i64 samples_in(const Buffer& x, const Layer& layer) { return x.size / inputs_of(layer); }
 
-void quantize_input(const Levels& levels, const Layer& layer, const float* x, i64 stride, const Norm& norm) {
-  quantize_rows(levels, inputs_of(layer), norm, layer.input_scales,
-                [=](i64 sample) { return x + sample * stride; });
-}
+// Rows of floats, and what a layer does to them as it quantises them.
+struct Input {
+  const Layer& layer;
+  const float* rows;
+  i64 stride;
+  Norm norm = {};
+
+  Input from(i64 sample) const { return {layer, rows + sample * stride, stride, norm}; }
+
+  Runs after(i64 samples) const { return {rows + samples * stride, stride, inputs_of(layer)}; }
+
+  void operator()(Levels& levels, i64 first) const {
+    levels.quantize_rows(rows + first * stride, stride, inputs_of(layer), norm, layer.input_scales);
+  }
+};
 
 void normalize(const Norm& norm, float* rows, i64 samples, i64 width) {
   if (!norm.kind) return;
-  share(samples, samples * width / 4, [&](i64 begin, i64 end) {
+  share(samples, samples * width / 8, [&](i64 begin, i64 end) {
     for (i64 s = begin; s < end; s++) norm.apply(rows + s * width, rows + s * width, width);
   });
 }
@@ -38,14 +43,13 @@ void int8_linear(Buffer x, Buffer residual, Buffer out, Opaque plan, Buffer scal
   const i64 inputs = inputs_of(layer), rows = layer.plan.rows, samples = samples_in(x, layer);
   const Norm before = checked_norm(before_kind, before_weight, before_bias, before_eps, inputs);
   const Norm after = checked_norm(after_kind, after_weight, after_bias, after_eps, rows);
-  const float* from = x.as<const float>(samples * inputs);
-  const Epilogue<float> epilogue{out.as<float>(samples * rows), rows, layer.bias,
-                                 residual.as_optional<const float>(samples * rows),
-                                 checked_activation(activation)};
-  for_each_run(samples, [&](i64 first, i64 count) {
-    const Levels levels(count, inputs);
-    quantize_input(levels, layer, from + first * inputs, inputs, before);
-    multiply(layer, levels, epilogue.from(first));
+  const Input input{layer, x.as<const float>(samples * inputs), inputs, before};
+  const auto epilogue =
+      layer.epilogue(out.as<float>(samples * rows), residual.as_optional<const float>(samples * rows),
+                     checked_activation(activation));
+  const auto cycles = [&](i64 count) { return layer.plan.cycles(count); };
+  for_each_run(samples, inputs + rows, cycles, [&](i64 first, i64 count) {
+    multiply(layer, count, epilogue.from(first), input.after(first + count), input.from(first));
     normalize(after, epilogue.out + first * rows, count, rows);
   });
 }
@@ -57,73 +61,78 @@ struct FeedForward {
   Activation activation;
   bool gated;
 
-  void run(const Levels& levels, const Epilogue<float>& epilogue) const {
-    const bool on_panels =
-        std::min(panels_for(up.plan, levels), panels_for(down.plan, levels)) == levels.panels();
-    on_panels && !gated ? run_transposed(levels, epilogue) : run_in_turn(levels, epilogue);
+  void run(const Input& input, i64 samples, const Epilogue<float>& epilogue) const {
+    const i64 each = std::min<i64>(samples, kPanel);
+    if (!gated && up.plan.suits_panel(each) && down.plan.suits_panel(each))
+      run_transposed(input, samples, epilogue);
+    else
+      run_in_turn(input, samples, epilogue);
   }
 
  private:
   using HiddenRow = Floats[4];
   using Ranges = Range[4];
 
-  void run_in_turn(const Levels& levels, const Epilogue<float>& epilogue) const {
-    const i64 width = inputs_of(down), stride = up.plan.rows, samples = levels.samples;
+  void run_in_turn(const Input& input, i64 samples, const Epilogue<float>& epilogue) const {
+    const i64 width = inputs_of(down), stride = up.plan.rows;
     const Scratch<float> hidden(samples * stride);
-    multiply(up, levels, {hidden.data(), stride, up.bias, nullptr, gated ? Activation::kNone : activation});
+    multiply(up, samples, up.epilogue(hidden.data(), nullptr, gated ? Activation::kNone : activation), {},
+             input);
     if (gated)
       share(samples, samples * width / 2, [&](i64 begin, i64 end) {
         for (i64 s = begin; s < end; s++) apply_gate(&hidden[s * stride], width);
       });
-    const Levels hidden_levels(samples, width);
-    quantize_input(hidden_levels, down, hidden.data(), stride, {});
-    multiply(down, hidden_levels, epilogue);
+    multiply(down, samples, epilogue, input.after(samples), Input{down, hidden.data(), stride});
   }
 
   void apply_gate(float* gate, i64 width) const {
-    with_activation(activation, [&](auto function) {
-      for (i64 i = 0; i < width; i += kLanes)
-        store(gate + i, function(load(gate + i, width - i)) * load(gate + width + i, width - i), width - i);
-    });
+    activate(activation, gate, width);
+    for (i64 i = 0; i < width; i++) gate[i] *= gate[width + i];
   }
 
   // The first product's sums have a sample in each lane, as the second one's columns must.
-  void run_transposed(const Levels& levels, const Epilogue<float>& epilogue) const {
-    const i64 panels = levels.panels(), bands = up.plan.bands(), height = bands * kBand;
-    const i64 inputs = levels.vectors * kBytes;
-    const Scratch<Bytes> columns(panels * inputs), hidden_columns(panels * height);
-    const Scratch<HiddenRow> hidden(panels * height);
+  void run_transposed(const Input& input, i64 samples, const Epilogue<float>& epilogue) const {
+    const i64 each = std::min<i64>(samples, kPanel), panels = samples / each, bands = up.plan.bands();
+    const Scratch<HiddenRow> hidden(panels * bands * kBand);
     const Scratch<Ranges> ranges(panels * bands);
-    const Scratch<Grid> grids(4 * panels);
-
-    transpose_panels(up.plan, levels, panels, columns.data());
-    share(bands * panels, up.plan.cost * panels, [&](i64 begin, i64 end) {
+    for_each_share(up.plan, samples, [&](i64 panel, i64 begin, i64 end) {
+      Levels levels(each, inputs_of(up));
+      input(levels, panel * kPanel);
+      const Columns columns(up.plan, levels);
       const Scratch<RowSums> sums(kBand);
-      for (i64 i = begin; i < end; i++) {
-        const i64 band = i / panels, panel = i % panels, at = panel * bands + band;
-        sum_band(up.plan, band, &columns[panel * inputs], &levels.grid(4 * panel), sums.data());
-        activate_band(band, sums.data(), &levels.grid(4 * panel), &hidden[at * kBand], ranges[at]);
+      for (i64 band = begin, at = panel * bands + begin; band < end; band++, at++) {
+        sum_band(up.plan, band, columns, levels.grids, {}, sums.data());
+        activate_band(band, sums.data(), levels.grids, &hidden[at * kBand], ranges[at]);
       }
     });
+
+    const Scratch<Grid> grids(4 * panels);
     for (i64 group = 0; group < 4 * panels; group++) {
       Range whole;
       for (i64 band = 0; band < bands; band++) whole.add(ranges[group / 4 * bands + band][group % 4]);
       grids[group] = whole.grid();
     }
-    share(bands * panels, 6 * height * panels, [&](i64 begin, i64 end) {
-      for (i64 i = end - 1; i >= begin; i--) {  // the latest are still in the cache
-        const i64 band = i / panels, panel = i % panels, at = (panel * bands + band) * kBand;
-        quantize_band(&hidden[at], up.plan.rows_in(band), &grids[4 * panel], &hidden_columns[at]);
-      }
-    });
-    share(down.plan.bands() * panels, down.plan.cost * panels, [&](i64 begin, i64 end) {
-      const Scratch<RowSums> sums(kBand);
-      for (i64 i = begin; i < end; i++) {
-        const i64 band = i / panels, panel = i % panels;
-        sum_band(down.plan, band, &hidden_columns[panel * height], &grids[4 * panel], sums.data());
-        store_band(down.plan, band, sums.data(), &grids[4 * panel], down.scales,
-                   epilogue.from(panel * kPanel), levels.samples_in(panel));
-      }
+    const auto quantize_bands = [&](i64 panel, i64 begin, i64 end, Bytes* columns) {
+      for (i64 band = end - 1; band >= begin; band--)  // the latest are still in the cache
+        quantize_band(&hidden[(panel * bands + band) * kBand], up.plan.rows_in(band), &grids[4 * panel],
+                      columns + band * kBand);
+    };
+    // Between threads, levels are a quarter of the traffic that floats would be.
+    const bool shared = thread_count() > 1;
+    const Scratch<Bytes> passed(shared ? panels * bands * kBand : 0);
+    if (shared)
+      for_each_share(up.plan, samples, [&](i64 panel, i64 begin, i64 end) {
+        quantize_bands(panel, begin, end, &passed[panel * bands * kBand]);
+      });
+
+    for_each_share(down.plan, samples, [&](i64 panel, i64 begin, i64 end) {
+      const Columns columns(down.plan);
+      if (shared)
+        std::copy_n(&passed[panel * bands * kBand], round_up(up.plan.rows, 4), columns.data());
+      else
+        quantize_bands(panel, 0, bands, columns.data());
+      multiply_panel(down.plan, begin, end, columns, &grids[4 * panel], each, epilogue.from(panel * kPanel),
+                     input.after(samples));
     });
   }
 
@@ -132,16 +141,19 @@ struct FeedForward {
     const i64 top = band * kBand, rows = up.plan.rows_in(band);
     const float *scales = up.scales, *bias = up.bias, *input_scales = down.input_scales;
     with_activation(activation, [&](auto function) {
+      const Floats steps[] = {grids[0].step, grids[1].step, grids[2].step, grids[3].step};
       Ranges ranges;
       for (i64 r = 0; r < rows; r++) {
-        const float scale = scales[top + r], shift = bias ? bias[top + r] : 0;
+        const float scale = scales[top + r], shift = bias ? bias[top + r] : -0.f;
         const float input_scale = input_scales ? input_scales[top + r] : 1;
+        SPARSECL_UNROLL
         for (int v = 0; v < 4; v++) {
-          const Floats value = function(to_floats(sums[r][v]) * grids[v].step * scale + shift) * input_scale;
+          const Floats value = function(to_floats(sums[r][v]) * steps[v] * scale + shift) * input_scale;
           ranges[v].add(hidden[r][v] = value);
         }
       }
-      std::copy_n(ranges, 4, found);
+      SPARSECL_UNROLL
+      for (int v = 0; v < 4; v++) found[v] = ranges[v];
     });
   }
 
@@ -171,13 +183,12 @@ void int8_feed_forward(Buffer x, Buffer residual, Buffer out, Opaque up_plan, Bu
   const i64 inputs = inputs_of(block.up), rows = block.down.plan.rows, samples = samples_in(x, block.up);
   const Norm before = checked_norm(before_kind, before_weight, before_bias, before_eps, inputs);
   const Norm after = checked_norm(after_kind, after_weight, after_bias, after_eps, rows);
-  const float* from = x.as<const float>(samples * inputs);
-  const Epilogue<float> epilogue{out.as<float>(samples * rows), rows, block.down.bias,
-                                 residual.as_optional<const float>(samples * rows)};
-  for_each_run(samples, [&](i64 first, i64 count) {
-    const Levels levels(count, inputs);
-    quantize_input(levels, block.up, from + first * inputs, inputs, before);
-    block.run(levels, epilogue.from(first));
+  const Input input{block.up, x.as<const float>(samples * inputs), inputs, before};
+  const auto epilogue = block.down.epilogue(
+      out.as<float>(samples * rows), residual.as_optional<const float>(samples * rows), Activation::kNone);
+  const auto cycles = [&](i64 count) { return block.up.plan.cycles(count) + block.down.plan.cycles(count); };
+  for_each_run(samples, inputs + 2 * block.up.plan.rows + rows, cycles, [&](i64 first, i64 count) {
+    block.run(input.from(first), count, epilogue.from(first));
     normalize(after, epilogue.out + first * rows, count, rows);
   });
 }

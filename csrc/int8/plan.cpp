@@ -3,6 +3,7 @@
 
 #include "exported.h"
 #include "parallel.h"
+#include "sparse/machine.h"
 
 namespace sparsecl::int8 {
 namespace {
@@ -104,8 +105,8 @@ void read_band(const Matrix& matrix, i64 band, Band& rows) {
 
 // ---- Panels
 
-void take_steps(Cursor& cursor, i64 left, Row& taken, std::vector<Step>& steps) {
-  cursor.take(left + kTile, taken);
+void take_steps(Cursor& cursor, i64 left, i64 right, Row& taken, std::vector<Step>& steps) {
+  cursor.take(right, taken);
   steps.assign(ceil_div(taken.size(), 4), {});
   for (size_t i = 0; i < taken.size(); i++) {
     steps[i / 4].weights[i % 4] = taken[i].weight;
@@ -113,9 +114,9 @@ void take_steps(Cursor& cursor, i64 left, Row& taken, std::vector<Step>& steps) 
   }
 }
 
-void take_steps(Cursor& cursor, i64 left, Row&, std::vector<QuadStep>& steps) {
+void take_steps(Cursor& cursor, i64 left, i64 right, Row&, std::vector<QuadStep>& steps) {
   steps.clear();
-  while (cursor.next_place() < left + kTile) {
+  while (cursor.next_place() < right) {
     const i64 place = cursor.next_place() & -4;
     const auto add = [&](uint32_t quad) {
       steps.push_back({{}, uint16_t((place - left) * kPanel)});
@@ -130,14 +131,14 @@ void take_steps(Cursor& cursor, i64 left, Row&, std::vector<QuadStep>& steps) {
 
 // Sorted by length, the rows of a pair need little padding, and the loops' ends are easy to predict.
 template <class AnyStep>
-void pack_panels(const Band& rows, int count, i64 width, PanelBand& band, std::vector<AnyStep>& stream) {
+void pack_panels(const Band& rows, int count, const Plan& plan, Panels& band, std::vector<AnyStep>& stream) {
   std::vector<Cursor> cursors(rows.begin(), rows.begin() + count);
   std::vector<std::vector<AnyStep>> steps(count);
   std::vector<uint32_t> order(count);
   Row taken;
-  for (i64 left = 0; left < width; left += kTile) {
+  for (i64 left = 0; left < plan.patch.bytes(); left += plan.tile) {
     for (int r = 0; r < count; r++)
-      take_steps(cursors[r], left, taken, steps[r]), order[r] = steps[r].size() << 8 | r;
+      take_steps(cursors[r], left, left + plan.tile, taken, steps[r]), order[r] = steps[r].size() << 8 | r;
     std::sort(order.begin(), order.end());
     for (int i = 0; i < count; i += 2) {
       const RowPair pair{{uint8_t(order[i]), uint8_t(order[i + 1])}, uint16_t(order[i + 1] >> 8)};
@@ -146,20 +147,13 @@ void pack_panels(const Band& rows, int count, i64 width, PanelBand& band, std::v
       for (size_t s = 0; s < pair.steps; s++)
         for (const int r : pair.rows) stream.push_back(s < steps[r].size() ? steps[r][s] : AnyStep{});
     }
-    band.tile_ends.push_back(band.pairs.size());
+    band.starts.push_back({band.pairs.size(), stream.size()});
   }
-  stream.shrink_to_fit();
 }
 
 // ---- Slices
 
-using Slice = std::array<Cursor, kLanes>;
-
-Slice slice_at(const Row* rows) {
-  Slice slice;
-  for (int r = 0; r < kLanes; r++) slice[r] = Cursor(rows[r]);
-  return slice;
-}
+using Slice = std::vector<Cursor>;
 
 // Calls `body(place)` for each run of `width` columns that holds an entry. It must take that run's entries.
 template <class Body>
@@ -174,7 +168,7 @@ void for_each_run(Slice& slice, i64 width, Body body) {
 
 uint32_t offset_in_group(i64 place) { return place / kBytes * kGroup * kBytes + place % kBytes; }
 
-void pack_windows(Slice slice, SliceBand& band) {
+void pack_windows(Slice slice, Slices& band) {
   Row taken;
   for_each_run(slice, kWindow, [&](i64 left) {
     const size_t first = band.offsets.size();
@@ -190,55 +184,136 @@ void pack_windows(Slice slice, SliceBand& band) {
   });
 }
 
-void pack_blocks(Slice slice, SliceBand& band) {
+void pack_blocks(Slice slice, Slices& band) {
   for_each_run(slice, 4, [&](i64 left) {
-    const auto add = [&](Words quads) {
-      band.offsets.push_back(offset_in_group(left)), band.vectors.push_back((Bytes)quads);
+    uint32_t quads[kBlockVectors * kLanes];
+    const auto add = [&](uint32_t columns) {
+      band.offsets.push_back(offset_in_group(left));
+      for (int v = 0; v < kBlockVectors; v++)
+        band.vectors.push_back((Bytes)(load(quads + v * kLanes) & columns));
     };
-    Words quads{};
     bool exact = true;
-    for (int r = 0; r < kLanes; r++) exact &= is_exact_quad(quads[r] = slice[r].take_quad(left));
+    for (size_t r = 0; r < slice.size(); r++) exact &= is_exact_quad(quads[r] = slice[r].take_quad(left));
     if (exact)
-      add(quads);
+      add(~0u);
     else
-      add(quads & kEvenColumns), add(quads & ~kEvenColumns);
+      add(kEvenColumns), add(~kEvenColumns);
   });
+}
+
+void drop_padding(Slices& band) {
+  uint8_t* bytes = reinterpret_cast<uint8_t*>(band.vectors.data());
+  size_t step = 0, kept = 0;
+  for (Slices::Start& next : band.starts) {
+    for (; step < next.step; step++) {
+      const Bytes weights = band.vectors[2 * step], indices = band.vectors[2 * step + 1];
+      uint64_t places = 0;
+      for (int i = 0; i < kBytes; i++) places |= uint64_t(weights[i] != 0) << i;
+      for (const Bytes& each : {weights, indices})
+        for (uint64_t left = places; left; left &= left - 1) bytes[kept++] = each[__builtin_ctzll(left)];
+      band.places.push_back(places);
+    }
+    next.byte = kept;
+  }
+  band.vectors.resize(ceil_div(kept, kBytes));
+}
+
+Slices pack_slices(const Band& rows, int count, const Plan& plan) {
+  Slices band;
+  for (auto row = rows.begin(); row < rows.begin() + count; row += plan.slice_rows()) {
+    (plan.windows ? pack_windows : pack_blocks)(Slice(row, row + plan.slice_rows()), band);
+    band.starts.push_back({band.offsets.size(), band.vectors.size() * kBytes});
+  }
+  if (kCanExpand && plan.windows) drop_padding(band);
+  return band;
+}
+
+// ---- Joining the bands
+
+// With `spare` zeros after them, for loads that pass the end.
+template <class Part, class T>
+std::vector<T> concatenated(const std::vector<Part>& bands, std::vector<T> Part::* member, size_t spare = 0) {
+  size_t size = spare;
+  for (const Part& band : bands) size += (band.*member).size();
+  std::vector<T> all(size);
+  auto to = all.begin();
+  for (const Part& band : bands) to = std::copy((band.*member).begin(), (band.*member).end(), to);
+  return all;
+}
+
+Slices joined(const std::vector<Slices>& bands) {
+  Slices all{{},
+             concatenated(bands, &Slices::offsets),
+             concatenated(bands, &Slices::places),
+             concatenated(bands, &Slices::vectors, 1)};
+  Slices::Start first{};
+  for (const Slices& band : bands) {
+    for (auto own = band.starts.begin(); own + 1 < band.starts.end(); own++)
+      all.starts.push_back({first.step + own->step, first.byte + own->byte});
+    first.step += band.offsets.size(), first.byte += band.vectors.size() * kBytes;
+  }
+  all.starts.push_back(first);
+  return all;
+}
+
+Panels joined(const std::vector<Panels>& bands) {
+  Panels all{{Panels::Start()},
+             concatenated(bands, &Panels::pairs),
+             concatenated(bands, &Panels::steps, kStepsAhead),
+             concatenated(bands, &Panels::quad_steps, kStepsAhead)};
+  for (const Panels& band : bands) {
+    const Panels::Start first = all.starts.back();
+    for (auto own = band.starts.begin() + 1; own < band.starts.end(); own++)
+      all.starts.push_back({first.pair + own->pair, first.step + own->step});
+  }
+  return all;
 }
 
 // ---- The choice
 
 // How many steps of each kind a weight would take, but for padding against saturation.
 struct Census {
-  i64 singles = 0, quads = 0, windows = 0, blocks = 0;
+  i64 entries = 0, quads = 0, windows = 0, blocks = 0;
 
-  void add(Slice slice) {
-    for_each_run(slice, kWindow, [&](i64 left) {
-      i64 longest = 0;
+  void add(Slice block) {
+    for_each_run(block, kWindow, [&](i64 left) {
+      i64 longest[kBlockVectors] = {};
       uint32_t any = 0;
-      for (Cursor& cursor : slice) {
-        const Entry* first = cursor.at;
+      for (size_t r = 0; r < block.size(); r++) {
+        i64 count = 0;
         uint32_t own = 0;
-        for (; cursor.next_place() < left + kWindow; cursor.at++) own |= 1u << (cursor.at->place - left) / 4;
-        longest = std::max<i64>(longest, cursor.at - first), any |= own;
-        singles += cursor.at - first, quads += __builtin_popcount(own);
+        for (; block[r].next_place() < left + kWindow; block[r].at++, count++)
+          own |= 1u << (block[r].at->place - left) / 4;
+        longest[r / kLanes] = std::max(longest[r / kLanes], count), any |= own;
+        entries += count, quads += __builtin_popcount(own);
       }
-      windows += ceil_div(longest, 4), blocks += __builtin_popcount(any);
+      for (const i64 count : longest) windows += ceil_div(count, 4);
+      blocks += kBlockVectors * __builtin_popcount(any);
     });
   }
 };
 
-// Costs are in vector instructions for a whole panel. A load that must wait its turn counts as two.
-void choose(Plan& plan, const Census& census) {
-  constexpr double kDot = kPairsSaturate ? 3 : kHasLookup ? 2 : 6;
-  const double rows = plan.rows, width = plan.patch.bytes(), tiles = ceil_div(width, kTile);
-  const double singles = (census.singles / 4. + rows * tiles / 2) * (4 * kDot + 6);
-  const double quads = census.quads * (4 * kDot + 3);
-  const double panels = std::min(singles, quads) + rows * (24 + 16 * tiles) + 16 * width;
-  const double windows = census.windows * kPanel * (kDot + 1), blocks = census.blocks * kPanel * kDot;
-  const double slices = kHasLookup ? std::min(windows, blocks) : blocks;
-  plan.quads = quads < singles, plan.windows = slices < blocks;
-  if (panels < slices) plan.fewest_for_panel = panels / slices * kPanel + 1;
-  plan.cost = (std::min(panels, slices) + 32 * (rows + width)) / 4;
+// Costs are cycles, as measured on Zen 5. A sample of the bands is enough to choose by.
+void choose_kernels(Plan& plan, const Matrix& matrix) {
+  Census census;
+  Band rows;
+  const i64 stride = ceil_div(plan.bands(), 8);
+  for (i64 band = 0; band < plan.bands(); band += stride) {
+    read_band(matrix, band, rows);
+    for (auto row = rows.begin(); row < rows.end(); row += kBlockVectors * kLanes)
+      census.add(Slice(row, row + kBlockVectors * kLanes));
+  }
+  const double scale = double(plan.bands()) / ceil_div(plan.bands(), stride), width = plan.patch.bytes();
+  const double row_tiles = plan.rows * ceil_div(width, plan.tile);
+  constexpr double kDot = kPairsSaturate ? 1 : kHasLookup ? .55 : 1.5;
+  const double singles = (scale * census.entries / 4 + row_tiles / 2) * (4 * kDot + 2.6);
+  const double quads = scale * census.quads * (4 * kDot + .8);
+  const double windows = scale * census.windows * (kDot + .4), blocks = scale * census.blocks * kDot;
+  const double both = (plan.rows + width) * 4 / kLanes;  // quantising a sample and storing its outputs
+  plan.quads = quads < singles, plan.windows = kHasLookup && windows < blocks;
+  plan.panel_cycles = std::min(singles, quads) + 4 * (row_tiles + plan.rows + width) + kPanel * both;
+  plan.sample_cycles = (plan.windows ? windows : blocks) + both + 1;
+  plan.reading_cycles = scale * (plan.windows ? 2.5 * census.entries : census.blocks * kBytes) / 5;
 }
 
 int32_t checked_sum(const Row& row) {
@@ -268,41 +343,30 @@ Opaque int8_plan(Buffer values, Buffer crow, Buffer col, i64 rows, i64 channels,
                       rows,
                       plan.patch};
 
-  // A sample of the bands is enough to choose by.
-  Census census;
-  Band sampled;
-  const i64 stride = ceil_div(plan.bands(), 8);
-  for (i64 band = 0; band < plan.bands(); band += stride) {
-    read_band(matrix, band, sampled);
-    for (int r = 0; r < kBand; r += kLanes) census.add(slice_at(&sampled[r]));
-  }
-  for (i64* count : {&census.singles, &census.quads, &census.windows, &census.blocks})
-    *count = *count * plan.bands() / ceil_div(plan.bands(), stride);
-  choose(plan, census);
+  const i64 cached = std::min<i64>(sparse::level1_cache_bytes(), 48 << 10) / kPanel,
+            width = plan.patch.bytes();
+  plan.tile = round_up(ceil_div(width, ceil_div(width, cached)), 4);
 
-  plan.row_sums.resize(round_up(rows, kLanes));
-  plan.slices.resize(plan.bands());
-  if (plan.fewest_for_panel <= kPanel) plan.panels.resize(plan.bands());
+  choose_kernels(plan, matrix);
+
+  plan.row_sums.resize(plan.bands() * kBand);
+  std::vector<Slices> slices(plan.bands());
+  std::vector<Panels> panels(plan.suits_panel(kPanel) ? plan.bands() : 0);
   parallel_for(plan.bands(), 1, [&](i64 begin, i64 end) {
     Band entries;
     for (i64 band = begin; band < end; band++) {
       read_band(matrix, band, entries);
       const int count = round_up(plan.rows_in(band), kLanes);
       for (int r = 0; r < count; r++) plan.row_sums[band * kBand + r] = checked_sum(entries[r]);
-      SliceBand& slices = plan.slices[band];
-      for (int r = 0; r < count; r += kLanes) {
-        (plan.windows ? pack_windows : pack_blocks)(slice_at(&entries[r]), slices);
-        slices.slice_ends.push_back(slices.offsets.size());
-      }
-      slices.vectors.shrink_to_fit();
-      if (plan.panels.empty()) continue;
-      PanelBand& panels = plan.panels[band];
+      slices[band] = pack_slices(entries, count, plan);
+      if (panels.empty()) continue;
       if (plan.quads)
-        pack_panels(entries, count, plan.patch.bytes(), panels, panels.quad_steps);
+        pack_panels(entries, count, plan, panels[band], panels[band].quad_steps);
       else
-        pack_panels(entries, count, plan.patch.bytes(), panels, panels.steps);
+        pack_panels(entries, count, plan, panels[band], panels[band].steps);
     }
   });
+  plan.slices = joined(slices), plan.panels = joined(panels);
   return Opaque::of(std::move(plan));
 }
 

@@ -5,6 +5,7 @@
 // blocks.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "bytes.h"
@@ -13,14 +14,10 @@ namespace sparsecl::int8 {
 
 constexpr int kPanel = kBytes;  // samples: a vector holds one column of them
 constexpr int kGroup = kLanes;  // samples that the slice kernel takes together
-#ifndef BAND
-#define BAND 128
-#endif
-#ifndef TILE
-#define TILE (24 << 10)
-#endif
-constexpr int kBand = BAND;           // rows whose sums stay in the cache, and that a thread takes together
-constexpr int kTile = TILE / kPanel;  // columns of a panel that stay in the L1 cache
+constexpr int kBand = 128;      // rows whose sums stay in the cache, and that a thread takes together
+constexpr int kStepsAhead = kRegisters / 32 * 2;  // how early the panel kernel loads a step's columns
+// Vectors of rows in a dense block. Two halve the loads of levels, but are twice as likely to saturate.
+constexpr int kBlockVectors = kPairsSaturate ? 1 : 2;
 
 // Four entries of a row, with the byte offsets of their columns in a tile.
 struct Step {
@@ -40,19 +37,27 @@ struct RowPair {
   uint16_t steps;
 };
 
-struct PanelBand {
-  std::vector<RowPair> pairs;  // by tile; the first tile has every row
-  std::vector<uint32_t> tile_ends;
+// Both kernels' steps are contiguous from band to band, so that prefetching never has to start again.
+struct Panels {
+  struct Start {
+    size_t pair, step;
+  };
+  std::vector<Start> starts{Start()};  // of each tile of each band, then of what follows the last
+  std::vector<RowPair> pairs;          // a band's first tile has every row
   std::vector<Step> steps;
   std::vector<QuadStep> quad_steps;
 };
 
-// Sliced ELLPACK, with a vector of rows in a slice. A step has four entries of each row. They lie either in
+// Sliced ELLPACK, with a row of a slice in each lane. A step has four entries of each row. They lie either in
 // one window of columns, and have indices into it, or in four neighbouring columns.
-struct SliceBand {
-  std::vector<uint32_t> slice_ends;
-  std::vector<uint32_t> offsets;  // of each step's columns, in a group of `Levels`
-  std::vector<Bytes> vectors;     // each step's weights, then its indices if it has any
+struct Slices {
+  struct Start {
+    size_t step, byte;
+  };
+  std::vector<Start> starts{Start()};  // of each slice, then of what follows the last
+  std::vector<uint32_t> offsets;       // of each step's columns, in a group of `Levels`
+  std::vector<uint64_t> places;        // where padding is left out: the bytes that each step does have
+  std::vector<Bytes> vectors;          // each step's weights, then its indices if it has any
 };
 
 // How a row of the weight lies over a sample's levels. A convolution's sample is a patch of pixels, each with
@@ -68,15 +73,22 @@ struct Patch {
 struct Plan {
   i64 rows;
   Patch patch;
+  i64 tile = 0;                         // columns of a panel that stay in the L1 cache
   bool quads = false, windows = false;  // which steps the panels and the slices have
-  i64 fewest_for_panel = kPanel + 1;    // samples
-  i64 cost = 0;                         // rough cycles for a whole panel
-  std::vector<int32_t> row_sums;        // padded to whole slices
-  std::vector<PanelBand> panels;        // empty if slices are always quicker
-  std::vector<SliceBand> slices;
+  // Roughly: a whole panel on one kernel, a sample on the other, and reading the weight from far away.
+  i64 panel_cycles = 0, sample_cycles = 0, reading_cycles = 0;
+  std::vector<int32_t> row_sums;  // padded to whole bands
+  Panels panels;                  // empty if slices are always quicker
+  Slices slices;
 
+  bool suits_panel(i64 samples) const { return panel_cycles < samples * sample_cycles; }
+  i64 cycles(i64 samples) const {
+    return std::max(std::min(panel_cycles, samples * sample_cycles), reading_cycles);
+  }
+  int slice_rows() const { return windows ? kLanes : kBlockVectors * kLanes; }
+  i64 tiles() const { return ceil_div(patch.bytes(), tile); }
   i64 bands() const { return ceil_div(rows, kBand); }
-  i64 rows_in(i64 band) const { return band + 1 < bands() ? kBand : rows - band * kBand; }
+  i64 rows_in(i64 index) const { return std::min<i64>(kBand, rows - index * kBand); }
 };
 
 }  // namespace sparsecl::int8

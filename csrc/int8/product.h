@@ -1,9 +1,9 @@
 // A product from levels to floats, and how threads share one.
 #pragma once
 
-#include "epilogue.h"
 #include "exported.h"
 #include "levels.h"
+#include "lookahead.h"
 
 namespace sparsecl::int8 {
 
@@ -16,50 +16,66 @@ struct Layer {
         scales(scales.as<const float>(plan.rows)),
         input_scales(input_scales.as_optional<const float>(plan.patch.channels)),
         bias(bias.as_optional<const float>(plan.rows)) {}
+
+  Epilogue<float> epilogue(float* out, const float* residual, Activation activation) const {
+    return {out, plan.rows, bias, residual, activation, scales};
+  }
 };
 
 // `parallel_for` over items that take about `cycles` in all.
 template <class Body>
 void share(i64 items, i64 cycles, Body&& body) {
-  constexpr i64 kWorthAThread = 3000;
+  constexpr i64 kWorthAThread = 8000;
   parallel_for(items, ceil_div(items * kWorthAThread, cycles + 1), body);
 }
 
-// Calls `body(first, count)` on runs of samples. A thread takes whole panels through every stage alone, in
-// its own cache. Those that are too few to go round come last, in one call whose stages the threads share.
+// Calls `body(first, count)` on runs of samples: whole panels, or fewer samples than one. `cycles(count)` is
+// the cost of up to a panel, and `exchanged` is how many floats of a sample pass between threads that share
+// it.
+//
+// A thread takes its samples through every stage alone, in its own cache. Those that are too few to go round
+// come last, in calls whose rows the threads share, unless that would cost more than it saves.
+template <class Cycles, class Body>
+void for_each_run(i64 samples, i64 exchanged, Cycles cycles, Body&& body) {
+  const i64 threads = thread_count(), left = samples % (threads * kPanel), whole = samples - left;
+  const i64 together =
+      (left / kPanel * cycles(kPanel) + (left % kPanel ? cycles(left % kPanel) : 0)) / threads;
+  const bool shared = threads > 1 && together + left * exchanged / 3 < cycles(ceil_div(left, threads));
+  const i64 alone = shared ? whole : samples, units = ceil_div(alone, 4);
+  share(units, alone * cycles(kPanel) / kPanel, [&](i64 begin, i64 end) {
+    const i64 last = std::min(4 * end, alone);
+    for (i64 first = 4 * begin; first < last; first += kPanel)
+      body(first, std::min<i64>(kPanel, last - first));
+  });
+  if (!shared) return;
+  if (left >= kPanel) body(whole, left - left % kPanel);
+  if (left % kPanel) body(samples - left % kPanel, left % kPanel);
+}
+
+// Shares out the bands of a run's panels. Calls `body(panel, begin, end)` with those that a thread has of
+// one.
 template <class Body>
-void for_each_run(i64 samples, Body&& body) {
-  const i64 threads = thread_count(), rounds = (samples + kPanel / 2) / (threads * kPanel);
-  const i64 alone = std::min(samples, rounds * threads * kPanel);
-  parallel_for(ceil_div(alone, kPanel), 1, [&](i64 begin, i64 end) {
-    for (i64 first = begin * kPanel; first < end * kPanel; first += kPanel)
-      body(first, std::min<i64>(kPanel, alone - first));
-  });
-  if (alone < samples) body(alone, samples - alone);
-}
-
-// Fills `levels` from rows of `width` floats. `row_of(sample)` gives their addresses.
-template <class RowOf>
-void quantize_rows(const Levels& levels, i64 width, const Norm& norm, const float* scales, RowOf row_of) {
-  share(levels.groups(), levels.samples * width / 6, [&](i64 begin, i64 end) {
-    for (i64 group = begin; group < end; group++) {
-      const i64 count = std::min<i64>(kGroup, levels.samples - group * kGroup);
-      const float* rows[kGroup];
-      for (i64 s = 0; s < count; s++) rows[s] = row_of(group * kGroup + s);
-      levels.quantize_group(group, rows, count, width, norm, scales);
-    }
+void for_each_share(const Plan& plan, i64 samples, Body&& body) {
+  const i64 panels = ceil_div(samples, kPanel), bands = plan.bands();
+  share(panels * bands, panels * plan.cycles(samples / panels), [&](i64 begin, i64 end) {
+    for (i64 panel = begin / bands; panel * bands < end; panel++)
+      body(panel, std::max<i64>(begin - panel * bands, 0), std::min(end - panel * bands, bands));
   });
 }
 
-// How many panels of `levels` go to the panel kernel: all, or all but the last, or none.
-inline i64 panels_for(const Plan& plan, const Levels& levels) {
-  if (plan.panels.empty()) return 0;
-  return levels.panels() - (levels.samples_in(levels.panels() - 1) < plan.fewest_for_panel);
+void multiply_bands(const Layer& layer, const Levels& levels, i64 begin, i64 end,
+                    const Epilogue<float>& epilogue, const Runs& next_inputs);
+
+// The product for a run. `fill(levels, first)` quantises a panel of its samples. Each thread does that for
+// itself, which is sooner than fetching the levels from another core.
+template <class Fill>
+void multiply(const Layer& layer, i64 samples, const Epilogue<float>& epilogue, const Runs& next_inputs,
+              Fill&& fill) {
+  for_each_share(layer.plan, samples, [&](i64 panel, i64 begin, i64 end) {
+    Levels levels(std::min<i64>(samples, kPanel), layer.plan.patch.bytes());
+    fill(levels, panel * kPanel);
+    multiply_bands(layer, levels, begin, end, epilogue.from(panel * kPanel), next_inputs);
+  });
 }
-
-// The first `panels` panels of `levels`, one after another, as the panel kernel reads them.
-void transpose_panels(const Plan& plan, const Levels& levels, i64 panels, Bytes* columns);
-
-void multiply(const Layer& layer, const Levels& levels, const Epilogue<float>& epilogue);
 
 }  // namespace sparsecl::int8

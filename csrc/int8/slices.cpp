@@ -3,73 +3,110 @@
 namespace sparsecl::int8 {
 namespace {
 
+template <bool kWindows>
 struct Slice {
-  const Bytes* vectors;
+  static constexpr int kVectors = kWindows ? 1 : kBlockVectors;
+  static constexpr int kMostSamples = std::min(kGroup, kRegisters / 2 / kVectors);
+
+  const uint8_t* bytes;
   const uint32_t* offsets;
-  i64 steps, top;
-  Ints row_sums;
-  Floats scales;
+  const uint64_t* places;
+  i64 begin, end, top;
+
+  template <int kSamples>
+  SPARSECL_INLINE void add_step(i64 step, const uint8_t*& at, const uint8_t* group,
+                                Ints (&sums)[kVectors][kSamples]) const {
+    Bytes own[2];
+    SPARSECL_UNROLL
+    for (int i = 0; i < (kWindows ? 2 : kVectors); i++) {
+      __builtin_prefetch(at + kWeightsAhead);
+      if constexpr (kWindows && kCanExpand)
+        own[i] = expand_bytes(places[step], at), at += __builtin_popcountll(places[step]);
+      else
+        own[i] = load_as<Bytes>(at), at += kBytes;
+    }
+    if constexpr (kWindows && kCanExpand && kSamples > 4)
+      __builtin_prefetch(places + step + 32), __builtin_prefetch(offsets + step + 32);
+    const uint8_t* from = group + offsets[step];
+    asm("" : "+r"(from));  // or GCC keeps a pointer for each sample
+    SPARSECL_UNROLL
+    for (int s = 0; s < kSamples; s++) {
+      const Bytes levels = kWindows ? look_up(from + s * kBytes, own[1]) : splat_quad(from + s * kBytes);
+      SPARSECL_UNROLL
+      for (int v = 0; v < kVectors; v++) add_dots(sums[v][s], levels, own[v]);
+    }
+  }
+
+  // For kSamples samples of one group, from `first` on.
+  template <int kSamples>
+  void multiply(const Plan& plan, const Levels& levels, i64 first, const Epilogue<float>& epilogue) const {
+    constexpr int kWays = std::max(4 / (kSamples * kVectors), 1);  // so that a sum need not wait for itself
+    const Grid& grid = levels.grids[first / kGroup];
+    const int lane = first % kGroup;
+    const uint8_t* group = reinterpret_cast<const uint8_t*>(levels.group(first / kGroup) + lane);
+    Ints sums[kWays][kVectors][kSamples];
+    SPARSECL_UNROLL
+    for (int i = 0; i < kWays * kVectors * kSamples; i++) {
+      const int way = i / kSamples / kVectors, v = i / kSamples % kVectors, s = i % kSamples;
+      sums[way][v][s] = way ? Ints{} : load(&plan.row_sums[top + v * kLanes]) * -grid.zero[lane + s];
+    }
+    i64 step = begin;
+    const uint8_t* at = bytes;
+    for (; step + kWays <= end; step += kWays) {
+      SPARSECL_UNROLL
+      for (int way = 0; way < kWays; way++) add_step(step + way, at, group, sums[way]);
+    }
+    if constexpr (kWays > 1)
+      for (; step < end; step++) add_step(step, at, group, sums[0]);
+    SPARSECL_UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      const i64 row = top + v * kLanes;
+      if (row >= plan.rows) break;
+      Floats scaled[kSamples];
+      SPARSECL_UNROLL
+      for (int s = 0; s < kSamples; s++) {
+        Words sum{};
+        SPARSECL_UNROLL
+        for (int way = 0; way < kWays; way++) sum += (Words)sums[way][v][s];
+        scaled[s] = to_floats((Ints)sum) * grid.step[lane + s];
+      }
+      epilogue.store_tile(scaled, first, kSamples, row);
+    }
+  }
+
+  template <int kSamples = kMostSamples>
+  SPARSECL_INLINE void multiply_from(const Plan& plan, const Levels& levels, i64 first,
+                                     const Epilogue<float>& epilogue, Lookahead& lookahead) const {
+    for (; first + kSamples <= levels.samples; first += kSamples) {
+      lookahead.advance(ceil_div(kSamples * kVectors * kLanes, plan.rows < kBand ? kBand / 2 : kBand));
+      multiply<kSamples>(plan, levels, first, epilogue);
+    }
+    if constexpr (kSamples > 1) multiply_from<kSamples / 2>(plan, levels, first, epilogue, lookahead);
+  }
 };
 
-template <bool kWindows, int kSamples>
-SPARSECL_INLINE void add_step(const Slice& slice, i64 step, const uint8_t* group, Ints (&sums)[kSamples]) {
-  const Bytes* vectors = slice.vectors + step * (kWindows ? 2 : 1);
-  const uint8_t* from = group + slice.offsets[step];
-  for (int s = 0; s < kSamples; s++)
-    add_dots(sums[s], kWindows ? look_up(from + s * kBytes, vectors[1]) : splat_quad(from + s * kBytes),
-             vectors[0]);
-}
-
-// For kSamples samples of a group, from `first` on.
-template <bool kWindows, int kSamples>
-void multiply_slice(const Slice& slice, const Levels& levels, i64 first, const Epilogue<float>& epilogue) {
-  constexpr int kWays = kSamples < 4 ? 4 / kSamples : 1;  // so that a sum need not wait for itself
-  const Grid& grid = levels.grid(first / kGroup);
-  const int lane = first % kGroup;
-  const uint8_t* group = reinterpret_cast<const uint8_t*>(levels.group(first / kGroup) + lane);
-  Ints sums[kWays][kSamples] = {};
-  for (int s = 0; s < kSamples; s++) sums[0][s] = slice.row_sums * -grid.zero[lane + s];
-  i64 step = 0;
-  for (; step + kWays <= slice.steps; step += kWays)
-    for (int way = 0; way < kWays; way++) add_step<kWindows>(slice, step + way, group, sums[way]);
-  if constexpr (kWays > 1)
-    for (; step < slice.steps; step++) add_step<kWindows>(slice, step, group, sums[0]);
-  Floats scaled[kSamples];
-  for (int s = 0; s < kSamples; s++) {
-    for (int way = 1; way < kWays; way++) sums[0][s] = (Ints)((Words)sums[0][s] + (Words)sums[way][s]);
-    scaled[s] = to_floats(sums[0][s]) * grid.step[lane + s] * slice.scales;
+template <class AnySlice>
+void multiply_band(const Plan& plan, i64 band, const Levels& levels, const Epilogue<float>& epilogue,
+                   Lookahead& lookahead) {
+  const Slices& packed = plan.slices;
+  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(packed.vectors.data());
+  constexpr int kRows = AnySlice::kVectors * kLanes;
+  for (i64 top = band * kBand; top < band * kBand + plan.rows_in(band); top += kRows) {
+    const Slices::Start* start = &packed.starts[top / kRows];
+    __builtin_prefetch(start + 16), __builtin_prefetch(&plan.row_sums[top] + 4 * kRows);
+    __builtin_prefetch(epilogue.scales + top + 4 * kRows);
+    const AnySlice slice{bytes + start->byte, packed.offsets.data(), packed.places.data(),
+                         i64(start[0].step),  i64(start[1].step),    top};
+    slice.multiply_from(plan, levels, 0, epilogue, lookahead);
   }
-  epilogue.store_tile(scaled, first, kSamples, slice.top);
-}
-
-template <bool kWindows, int kSamples = kGroup>
-SPARSECL_INLINE void multiply_samples(const Slice& slice, const Levels& levels, i64 first, i64 last,
-                                      const Epilogue<float>& epilogue) {
-  for (; first + kSamples <= last; first += kSamples)
-    multiply_slice<kWindows, kSamples>(slice, levels, first, epilogue);
-  if constexpr (kSamples > 1) multiply_samples<kWindows, kSamples / 2>(slice, levels, first, last, epilogue);
 }
 
 }  // namespace
 
-void multiply_slices(const Plan& plan, i64 band, const Levels& levels, i64 panel, const float* scales,
-                     const Epilogue<float>& epilogue) {
-  const SliceBand& packed = plan.slices[band];
-  const i64 first = panel * kPanel, last = first + levels.samples_in(panel);
-  i64 begin = 0, top = band * kBand;
-  for (const i64 end : packed.slice_ends) {
-    const Slice slice{packed.vectors.data() + begin * (plan.windows ? 2 : 1),
-                      packed.offsets.data() + begin,
-                      end - begin,
-                      top,
-                      load(&plan.row_sums[top]),
-                      load(scales + top, plan.rows - top)};
-    if (kHasLookup && plan.windows)
-      multiply_samples<true>(slice, levels, first, last, epilogue);
-    else
-      multiply_samples<false>(slice, levels, first, last, epilogue);
-    begin = end, top += kLanes;
-  }
+void multiply_slices(const Plan& plan, i64 band, const Levels& levels, const Epilogue<float>& epilogue,
+                     Lookahead lookahead) {
+  (plan.windows ? multiply_band<Slice<kHasLookup>> : multiply_band<Slice<false>>)(plan, band, levels,
+                                                                                  epilogue, lookahead);
 }
 
 }  // namespace sparsecl::int8

@@ -2,13 +2,13 @@
 // or, in a dense block, all rows take the same four.
 #pragma once
 
-#include "epilogue.h"
 #include "levels.h"
+#include "lookahead.h"
 
 namespace sparsecl::int8 {
 
 // Multiplies a band by a panel's samples and hands the sums to the epilogue.
-void multiply_slices(const Plan& plan, i64 band, const Levels& levels, i64 panel, const float* scales,
-                     const Epilogue<float>& epilogue);
+void multiply_slices(const Plan& plan, i64 band, const Levels& levels, const Epilogue<float>& epilogue,
+                     Lookahead lookahead);
 
 }  // namespace sparsecl::int8

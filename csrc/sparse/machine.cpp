@@ -3,20 +3,11 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
-#include <unistd.h>
 
 #include "binding.h"
 #include "simd.h"
 
 namespace sparsecl::sparse {
-
-i64 level1_cache_bytes() {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  static const i64 reported = sysconf(_SC_LEVEL1_DCACHE_SIZE);
-  if (reported >= 16 << 10 && reported <= 256 << 10) return reported;
-#endif
-  return 32 << 10;
-}
 
 std::set<std::string> matrix_features() {
   std::set<std::string> features;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "epilogue.h"
 #include "registers.h"
 
 namespace sparsecl::sparse {
@@ -37,12 +38,17 @@ void pack_panel(const T* from, i64 stride, i64 samples, i64 features, Floats* pa
     }
 }
 
-// The way back, adding `bias` if there is one. It leaves the panel zeroed, ready for the next sums.
+// The way back, through the epilogue, for the features from `top` on. It leaves the panel zeroed, ready for
+// the next sums.
 //
 // Samples go out one after another, through the stack. Under the usual strides they all fall in one set of
 // the cache, and writing them side by side takes twice as long.
 template <class T>
-void epilogue(Floats* panel, const T* bias, i64 samples, i64 features, T* to, i64 stride) {
+void store_panel(Floats* panel, Epilogue<T> epilogue, i64 samples, i64 top, i64 features) {
+  const T* bias = epilogue.bias ? std::exchange(epilogue.bias, nullptr) + top : nullptr;  // added by squares
+  const bool plain = !epilogue.residual && epilogue.activation == Activation::kNone;
+  const i64 stride = epilogue.width;
+  T* to = epilogue.out + top;
   constexpr i64 kSquares = 8;
   const i64 vectors = ceil_div(samples, kLanes);
   for (i64 v = 0; v < vectors; v++, to += kLanes * stride, samples -= kLanes)
@@ -64,7 +70,9 @@ void epilogue(Floats* panel, const T* bias, i64 samples, i64 features, T* to, i6
       }
       for (i64 i = 0; i < rows; i++) {
         T* out = to + i * stride + first;
-        if (count == kSquares * kLanes)
+        if (!plain)
+          epilogue.store_row(staged[i], v * kLanes + i, top + first, count);
+        else if (count == kSquares * kLanes)
           unrolled<kSquares>([&](auto s) SPARSECL_INLINE_LAMBDA { store(out + s * kLanes, staged[i][s]); });
         else
 #pragma GCC unroll 1

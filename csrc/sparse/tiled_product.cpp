@@ -108,6 +108,8 @@ template <class T>
 struct Operands {
   const T *inputs, *values, *bias, *own;
   T *sums, *dots;
+  const T* residual = nullptr;
+  Activation activation = Activation::kNone;
 };
 
 // One panel's inputs, each slice of which is packed when a tile first needs it.
@@ -169,6 +171,7 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
   Floats *sums = scratch.data(), *own = sums + band_size;
   if (with.sums) std::memset(sums, 0, band_size * sizeof(Floats));
   Slices<kWork, T> slices(tiles, with.inputs, widest, bands.size() > 1);
+  const Epilogue<T> epilogue{with.sums, rows, with.bias, with.residual, with.activation};
   Ahead ahead;
   const bool streams = samples.size() * tiles.columns * sizeof(float) > kCachedBytes;
 
@@ -205,8 +208,7 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
       microkernel(band.tiles[index], slice, cursor, ahead);
     }
     if (with.sums)
-      epilogue(sums, with.bias ? with.bias + band.rows.begin : nullptr, panel.size(), band.rows.size(),
-               with.sums + corner, rows);
+      store_panel(sums, epilogue.from(panel.begin), panel.size(), band.rows.begin, band.rows.size());
   }
 }
 
@@ -234,6 +236,13 @@ void run_product(const Tiles& tiles, const Operands<T>& with, i64 batch) {
   if (with.dots) collect_dots(tiles, partial_dots.data(), grid.sample_groups, with.dots);
 }
 
+template <class T>
+void run_sums(const Tiles& tiles, const Operands<T>& with, i64 batch) {
+  if constexpr (kMayPair && std::is_same_v<T, BFloat16>)
+    if (cpu_pairs()) return run_product<kPairedSums>(tiles, with, batch);
+  run_product<kSums>(tiles, with, batch);
+}
+
 // With W the matrix of the tiles: `sums = inputs @ W.T + bias` and `dots = (own.T @ inputs)[pattern]`, each
 // if it is given. Dots need the tiles of a transpose, and come in the order of the original.
 void tiled_product(const Tiles& tiles, i64 batch, Buffer inputs, Buffer values, Buffer bias, Buffer sums,
@@ -252,13 +261,26 @@ void tiled_product(const Tiles& tiles, i64 batch, Buffer inputs, Buffer values, 
                            dots.as_optional<T>(nnz)};
     if (with.dots)
       return (with.sums ? run_product<kSumsAndDots, T> : run_product<kDots, T>)(tiles, with, batch);
-    if constexpr (kMayPair && std::is_same_v<T, BFloat16>)
-      if (cpu_pairs()) return run_product<kPairedSums>(tiles, with, batch);
-    run_product<kSums>(tiles, with, batch);
+    run_sums(tiles, with, batch);
   });
 }
 
-const Exported exported{"tiled_product", tiled_product};
+// `out = activation(x @ W.T + bias + residual)`.
+void tiled_linear(const Tiles& tiles, i64 batch, Buffer x, Buffer values, Buffer bias, Buffer residual,
+                  int activation, Buffer out) {
+  require(batch > 0 && tiles.nnz > 0, "tiled_linear needs samples and entries");
+  with_float_type(x, [&](auto element) {
+    using T = decltype(element);
+    const i64 size = batch * tiles.rows;
+    run_sums<T>(tiles,
+                {x.as<const T>(batch * tiles.columns), values.as<const T>(tiles.nnz),
+                 bias.as_optional<const T>(tiles.rows), nullptr, out.as<T>(size), nullptr,
+                 residual.as_optional<const T>(size), checked_activation(activation)},
+                batch);
+  });
+}
+
+const Exported exported[] = {{"tiled_product", tiled_product}, {"tiled_linear", tiled_linear}};
 
 }  // namespace
 }  // namespace sparsecl::sparse

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +13,21 @@ from ..formats.packing import unpack_pattern
 from ..formats.pattern import UNSTRUCTURED, Pattern
 from ..ops.convolution import Size
 from ..ops.convolution.geometry import is_channels_last
-from ..ops.int8 import int8_conv2d, int8_linear
+from ..ops.int8 import int8_conv2d, int8_linear, prepared
 from ..ops.products import autocast
 from ..ops.sparse import scatter_values
 from ..ops.tokenwise import int8_embedding
 from ..runtime.checks import check_floating, check_integer, check_tensor
-from ..runtime.op import is_transformed
+from ..runtime.op import is_plain_inference, is_transformed
 from ..runtime.precision import in_dtype, sparing
-from ..runtime.torch_compat import is_tracing, may_autocast, tree_map_only
+from ..runtime.torch_compat import is_tracing, may_autocast, tree_map_only, version_of
 from .convolution import Convolution
 from .parts import check_entries, checked_features, dense_linear, new_parameter
 from .weight import PLACEHOLDER_SHAPE, LazyWeight
 
 _STATE = ("values", "scales", "input_scales", "crow", "col", "geometry")
+# Outside the layers, so that copies and pickles leave it behind. It holds the tensors whose ids it compares.
+_PREPARED: WeakKeyDictionary[nn.Module, tuple[list[Any], Callable[..., Tensor]]] = WeakKeyDictionary()
 
 
 class QuantizedLayer(nn.Module):
@@ -76,6 +79,19 @@ class QuantizedLayer(nn.Module):
         self._check_weight(weight)
         self._bind(weight)
 
+    def _multiply(self, product: Callable[..., Tensor], x: Tensor, **sizes: Any) -> Tensor:
+        """Checking the weight takes longer than a product with one token, so it waits for a change."""
+        bias = self.bias
+        if not is_plain_inference(x, bias):
+            return product(x, self.int8_weight, bias=bias, **sizes)
+        state: dict[str, Any] = self._buffers
+        packed = ("values",) if state["col"] is None else ("values", "crow", "col")
+        stamp = [sizes, id(bias), *map(id, state.values()), *[version_of(state[name]) for name in packed]]
+        kept = _PREPARED.get(self)
+        if kept is None or kept[0] != stamp:
+            kept = _PREPARED[self] = stamp, prepared(product, self.int8_weight, bias=bias, **sizes)
+        return kept[1](x)
+
     def _stored(self) -> Tensor:
         return self.values
 
@@ -118,6 +134,7 @@ class QuantizedLayer(nn.Module):
             _check("input_scales", weight.input_scales, torch.float32, (columns,))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        _PREPARED.pop(self, None)
         own = [each for each in self._buffers.values() if each is not None]
         self.dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
         moved = sparing(fn, lambda tensor: any(tensor is each for each in own))
@@ -198,7 +215,7 @@ class QuantizedLinear(QuantizedLayer):
         return dense_linear(self._dense_parameter(), self.bias, self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return int8_linear(_as_autocast_asks(input), self.int8_weight, self.bias)
+        return self._multiply(int8_linear, _as_autocast_asks(input))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -241,8 +258,8 @@ class QuantizedConv2d(Convolution, QuantizedLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         x, padding = self._padded(_as_autocast_asks(input))
-        sizes = self.stride, padding, self.dilation, self.groups
-        out = int8_conv2d(x, self.int8_weight, self.kernel_size, self.bias, *sizes)
+        sizes = {"stride": self.stride, "padding": padding, "dilation": self.dilation, "groups": self.groups}
+        out = self._multiply(int8_conv2d, x, kernel_size=self.kernel_size, **sizes)
         return out if is_channels_last(x) else out.contiguous()
 
     def extra_repr(self) -> str:

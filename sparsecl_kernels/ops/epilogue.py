@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..runtime.backend import backend_module
 from ..runtime.checks import check_device, check_floating
+from ..runtime.extension import kernels
+from ..runtime.op import is_plain_inference
 
 # In the order of `Activation` in csrc/epilogue.h.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -46,3 +49,22 @@ def finish(sums: Tensor, bias: Tensor | None, residual: Tensor | None, activatio
         if term is not None:
             sums = sums + term.to(sums.dtype)
     return _FUNCTIONS[activation](sums)
+
+
+def runs_on_cpu_kernels(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether a C++ kernel can apply the epilogue, which has no gradient of its own."""
+    return is_plain_inference(x, *others) and backend_module(x) == "cpu"
+
+
+def finish_(sums: Tensor, residual: Tensor | None, activation: int) -> Tensor:
+    """The rest of the epilogue for a product that a library made. It may overwrite `sums`, in one pass."""
+    if residual is None and not activation:
+        return sums
+    alike = residual is None or (residual.dtype is sums.dtype and residual.shape == sums.shape)
+    if alike and runs_on_cpu_kernels(sums, residual):
+        order = sorted(range(sums.dim()), key=sums.stride, reverse=True)
+        if (flat := sums.permute(order)).is_contiguous():
+            added = None if residual is None else residual.permute(order).contiguous()
+            kernels().apply_epilogue(flat, added, activation)
+            return sums
+    return finish(sums, None, residual, activation)

@@ -148,6 +148,13 @@ def is_transformed() -> bool:
     return are_transforms_active() or may_carry_tangents()
 
 
+def is_plain_inference(*tensors: Tensor | None) -> bool:
+    """Whether nothing records or watches a call on these tensors, so that it need not go through an `Op`."""
+    if is_compiling() or is_transformed() or may_intercept_ops() or is_tracing() or may_profile():
+        return False
+    return _are_ordinary(tensors) and not (is_grad_enabled() and any_requires_grad(*tensors))
+
+
 def _are_ordinary(tensors: Iterable[Tensor | None]) -> bool:
     """Whether their memory holds their values. Meta tensors have no address, and batched ones raise."""
     try:

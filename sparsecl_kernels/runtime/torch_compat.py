@@ -96,6 +96,9 @@ foreach_copy_ = _private("_foreach_copy_", _in_turn(Tensor.copy_))
 foreach_mul = _private("_foreach_mul", _in_turn(Tensor.mul))
 foreach_mul_ = _private("_foreach_mul_", _in_turn(Tensor.mul_))
 
+# The int32 product of two int8 matrices.
+int8_matmul = _private("_int_mm")
+
 # Nested containers of tensors.
 tree_leaves = _private("utils._pytree.tree_leaves")
 tree_map_only = _private("utils._pytree.tree_map_only")

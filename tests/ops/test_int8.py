@@ -8,10 +8,13 @@ from torch.nn import functional
 
 from sparsecl_kernels import use_backend
 from sparsecl_kernels.formats import Int8Weight, Pattern
+from sparsecl_kernels.nn.quantized import QuantizedLinear
 from sparsecl_kernels.ops.epilogue import ACTIVATIONS
-from sparsecl_kernels.ops.int8 import Norm, int8_conv2d, int8_feed_forward, int8_linear, prepared
-from sparsecl_kernels.runtime import buffers
+from sparsecl_kernels.ops.int8 import Norm, cpu, gpu, int8_conv2d, int8_feed_forward, int8_linear, prepared
+from sparsecl_kernels.runtime import buffers, op
+from sparsecl_kernels.runtime.backend import chosen_backend
 from sparsecl_kernels.runtime.extension import available_int8_instruction_sets, cap_instruction_set
+from sparsecl_kernels.runtime.torch_compat import int8_matmul
 
 
 @pytest.fixture(params=["reference", *available_int8_instruction_sets()])
@@ -247,6 +250,60 @@ def test_other_dtypes_strides_and_empty_inputs(build, dtype):
     assert int8_linear(x[:0], weight).shape == (0, 12)
     assert int8_linear(x[:, :0], as_weight(torch.ones(3, 0)), torch.ones(3)).eq(1).all()
     assert int8_conv2d(x.new_ones(0, 10, 4, 4), weight, 2).shape == (0, 12, 3, 3)
+
+
+@pytest.fixture(params=["amx", "gpu"])
+def library(request, monkeypatch):
+    """Sends products to torch's dense int8, as a CPU with AMX or a GPU would, and counts them."""
+    calls = []
+    back_end = cpu if request.param == "amx" else gpu
+    monkeypatch.setattr(
+        back_end, "int8_matmul", lambda *args, **out: calls.append(1) or int8_matmul(*args, **out)
+    )
+    monkeypatch.setattr(cpu, "has_amx", lambda: True)
+    monkeypatch.setattr(
+        op,
+        "backend_module",
+        lambda x: "reference" if chosen_backend() == "reference" else back_end.__name__[-3:],
+    )
+    return calls
+
+
+@pytest.mark.parametrize("density", [0.3, 1])
+def test_the_library_routes_agree_with_the_reference(library, density):
+    up, down, x = float_weight(70, 45, density, True), float_weight(45, 70, density), torch.randn(131, 45)
+    x[3, 0] = torch.inf
+    bias, norms = torch.randn(70), {"norm_before": Norm(), "norm_after": Norm(centered=False)}
+    filters, images = float_weight(7, 45, density), torch.randn(2, 5, 6, 6)
+
+    def results():
+        yield int8_linear(x, up, bias, activation="gelu")
+        yield int8_feed_forward(x, up, bias, down, None, activation="relu", residual=x, **norms)
+        yield int8_conv2d(images, filters, 3, None, 2, 1)
+
+    got = list(results())
+    assert len(library) >= 3
+    with use_backend("reference"):
+        for mine, expected in zip(got, results(), strict=True):
+            assert mine.isnan().equal(expected.isnan())
+            assert relative_error(mine.nan_to_num(), expected.nan_to_num()) < 1e-3
+
+
+def test_a_layer_follows_every_change_to_its_state():
+    layer, x = QuantizedLinear(60, 30, dtype=torch.bfloat16), torch.randn(4, 60)
+    changes = [
+        lambda: layer.set_weight(float_weight(30, 60, 0.2)),
+        lambda: layer.values.neg_(),
+        lambda: layer.scales.data.mul_(2),
+        lambda: layer.bias.data.add_(1),
+        lambda: layer.float(),
+        lambda: layer.load_state_dict(layer.state_dict() | {"values": layer.values // 2}),
+    ]
+    with torch.no_grad():
+        for change in changes:
+            layer(x)
+            change()
+            assert layer(x).equal(int8_linear(x, layer.int8_weight, layer.bias))
 
 
 def test_a_plan_follows_writes_to_its_values():

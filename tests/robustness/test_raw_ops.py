@@ -16,11 +16,12 @@ import sparsecl_kernels as sk
 from sparsecl_kernels.formats import Int8Weight
 from sparsecl_kernels.ops.attention import attention
 from sparsecl_kernels.ops.dense import quick_linear
+from sparsecl_kernels.ops.int8 import Norm, int8_conv2d, int8_feed_forward, int8_linear
 from sparsecl_kernels.ops.tokenwise import add_and_norm, int8_embedding
 
 from ..integration.layers import LAYERS
 from ..support import on_reference
-from .calls import FUNCTIONS, winners
+from .calls import FUNCTIONS, half_full, winners
 from .spoiling import spoiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -61,6 +62,15 @@ def trained(model, shape):
     differentiate(model(x), [x, *(each for each in model.parameters() if each.requires_grad)])
 
 
+def int8_products():
+    weight = Int8Weight.from_float(torch.randn(32), half_full(8, 8), torch.rand(8) + 0.5)
+    x, bias = torch.randn(3, 8, requires_grad=True), torch.randn(8)
+    int8_linear(x, weight, bias, residual=x, norm_before=Norm(bias), norm_after=Norm(bias, bias))
+    int8_conv2d(torch.randn(2, 2, 4, 4), weight._replace(input_scales=None), 2, bias, padding=1)
+    with pytest.raises(RuntimeError, match="for inference"):
+        int8_feed_forward(x, weight, bias, weight, bias, activation="relu").sum().backward()
+
+
 @cache
 def good_calls():
     """What the public functions and layers, and their gradients, really pass: each op's first and last."""
@@ -92,6 +102,7 @@ def good_calls():
             torch.tensor([3, 0]), Int8Weight.from_float(torch.randn(5, 6), None, torch.rand(6))
         )
         add_and_norm([rows, rows[:1]], rows[0], rows[1], 1e-5, True)
+        int8_products()
     found = {name: list(calls.values()) for name, calls in recorder.calls.items()}
     return {name: calls[:1] + calls[1:][-1:] for name, calls in found.items()}
 

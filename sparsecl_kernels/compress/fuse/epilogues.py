@@ -39,9 +39,8 @@ def fuse_epilogues(graph: fx.Graph, weights: Weights) -> None:
     for node in product_nodes(graph):
         _fold_batch_norm(node, weights)
     for node in product_nodes(graph):
-        if product_of(node).has_epilogue:
-            _take_residual(node)
-            _take_activation(node)
+        _take_residual(node)
+        _take_activation(node)
 
 
 def _fold_batch_norm(node: Node, weights: Weights) -> None:

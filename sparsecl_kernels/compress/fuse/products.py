@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +14,7 @@ from ...formats import Int8Weight, Pattern
 from ...formats.pattern import checked_block, entry_rows
 from ...ops.convolution import sparse_conv2d
 from ...ops.dense import quick_linear
+from ...ops.epilogue import activation_code, finish_
 from ...ops.int8 import Norm, int8_conv2d, int8_feed_forward, int8_linear, prepared
 from ...ops.sparse import sparse_linear
 from .graph import arguments_of, call_before, name_of, replace, suits_kernels, value_of
@@ -31,8 +33,6 @@ class Product:
     pattern: Any = None  # of a float weight that is sparse
     activation: str | None = None
 
-    has_epilogue: ClassVar[bool] = False
-
     def scaled_weight(self, gains: Tensor) -> Any:
         """The weight with each output multiplied by its gain."""
         if isinstance(self.weight, Int8Weight):
@@ -44,6 +44,10 @@ class Product:
     def step(self) -> Step:
         raise NotImplementedError
 
+    def _finished(self, product: Callable[[Tensor], Tensor]) -> Step:
+        code = activation_code(self.activation)
+        return lambda x, residual: finish_(product(x), residual, code)
+
 
 @dataclass
 class Int8Linear(Product):
@@ -52,8 +56,6 @@ class Int8Linear(Product):
     norms: dict[str, Norm] = field(default_factory=dict)
     down: Product | None = None
     gated: bool = False
-
-    has_epilogue = True
 
     def step(self) -> Step:
         options = {"activation": self.activation, **self.norms}
@@ -64,8 +66,6 @@ class Int8Linear(Product):
 
 
 class Int8Convolution(Product):
-    has_epilogue = True
-
     def step(self) -> Step:
         kernel, *rest = self.geometry
         return prepared(int8_conv2d, self.weight, kernel, self.bias, *rest, activation=self.activation)
@@ -73,23 +73,24 @@ class Int8Convolution(Product):
 
 class SparseLinear(Product):
     def step(self) -> Step:
-        return lambda x, residual: sparse_linear(x, self.weight, self.pattern, self.bias)
+        product = partial(sparse_linear, values=self.weight, pattern=self.pattern, bias=self.bias)
+        return lambda x, residual: product(x, activation=self.activation, residual=residual)
 
 
 class SparseConvolution(Product):
     def step(self) -> Step:
         kernel, *rest = self.geometry
-        return lambda x, residual: sparse_conv2d(x, self.weight, self.pattern, kernel, self.bias, *rest)
+        return self._finished(lambda x: sparse_conv2d(x, self.weight, self.pattern, kernel, self.bias, *rest))
 
 
 class DenseLinear(Product):
     def step(self) -> Step:
-        return lambda x, residual: quick_linear(x, self.weight, self.bias)
+        return self._finished(lambda x: quick_linear(x, self.weight, self.bias))
 
 
 class DenseConvolution(Product):
     def step(self) -> Step:
-        return lambda x, residual: functional.conv2d(x, self.weight, self.bias, *self.geometry[1:])
+        return self._finished(lambda x: functional.conv2d(x, self.weight, self.bias, *self.geometry[1:]))
 
 
 def product_of(node: Any) -> Any:

@@ -107,7 +107,8 @@ def int8_conv2d(
 def prepared(product: Callable[..., Tensor], *arguments: Any, **options: Any) -> Callable[..., Tensor]:
     """`product`, one of the three above, as a function of `(x, residual=None)` that checks each shape once.
 
-    It is for eager calls on ordinary tensors. Prepare it again after changing any of its tensors.
+    It is for eager calls on ordinary tensors. Prepare it again after writing to a weight's
+    integers or indices.
     """
     flatten, bind = _STAGES[product]
     given = inspect.signature(product).bind(None, *arguments, **options)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, pad
+from torch.nn.functional import conv2d, pad, unfold
 
 from ...formats.pattern import entry_rows
 from ..convolution.geometry import Geometry
@@ -63,7 +63,7 @@ def _product(x: Tensor, layer: tuple[Any, ...], multiply: Multiply) -> Tensor:
     values, crow, col, scales, input_scales, bias = layer
     levels, zeros, steps = quantize(as_matrix(x if input_scales is None else x * input_scales.to(x.dtype)))
     sums = multiply(levels, zeros, values, crow, col).to(x.dtype) * steps * scales.to(x.dtype)
-    return finish(sums.view(*x.shape[:-1], len(scales)), bias, None, 0)
+    return finish(sums.reshape(*x.shape[:-1], len(scales)), bias, None, 0)
 
 
 def int8_linear(x: Tensor, *arguments: Any, multiply: Multiply = _multiply) -> Tensor:
@@ -94,6 +94,22 @@ def is_pointwise(geometry: Geometry) -> bool:
     return tuple(geometry.kernel) == (1, 1) and not any(geometry.padding) and geometry.groups == 1
 
 
+def _patch_sums(
+    centred: Tensor, zeros: Tensor, weight: Any, geometry: Geometry, multiply: Multiply
+) -> Tensor:
+    """Channels-last sums, from images of levels less their zero points."""
+    kernel, stride, padding, dilation, groups = geometry
+    if groups > 1 or not len(centred):
+        integers = dense_integers(weight[0], weight[1], weight[2], geometry.columns(centred))
+        filters = integers.view(len(integers), -1, *kernel).to(_exact_dtype(centred))
+        # A library may convolve by a transform, which is close but not exact.
+        return conv2d(centred.to(filters.dtype), filters, None, *geometry[1:]).round().permute(0, 2, 3, 1)
+    patches = unfold(centred, *map(tuple, (kernel, dilation, padding, stride))).mT
+    zeros = zeros.repeat_interleave(patches.shape[1], 0)
+    sums = multiply(as_matrix(patches) + zeros, zeros, *weight)
+    return sums.reshape(len(centred), *geometry.output_size(centred.shape), -1)
+
+
 def int8_convolution(
     x: Tensor,
     values: Tensor,
@@ -107,23 +123,13 @@ def int8_convolution(
     multiply: Multiply = _multiply,
 ) -> Tensor:
     geometry, images = Geometry(*sizes), _widened(x)
-    kernel, stride, padding, dilation, groups = geometry
     if is_pointwise(geometry):
-        pixels = images[..., :: stride[0], :: stride[1]].permute(0, 2, 3, 1)
+        pixels = images[..., :: geometry.stride[0], :: geometry.stride[1]].permute(0, 2, 3, 1)
         sums = _product(pixels, (values, crow, col, scales, None, None), multiply)
     else:
         levels, zeros, steps = quantize(images.flatten(1))
-        integers = dense_integers(values, crow, col, geometry.columns(x)).to(_exact_dtype(x))
-        centred = (levels - zeros).view(x.shape).to(integers.dtype)
-        sums = conv2d(
-            centred, integers.view(len(scales), -1, *kernel), None, stride, padding, dilation, groups
-        )
-        # A library may convolve by a transform, which is close but not exact.
-        sums = (
-            sums.round().permute(0, 2, 3, 1).to(images.dtype)
-            * steps[..., None, None]
-            * scales.to(images.dtype)
-        )
+        sums = _patch_sums((levels - zeros).view(x.shape), zeros, (values, crow, col), geometry, multiply)
+        sums = sums.to(images.dtype) * steps[..., None, None] * scales.to(images.dtype)
     out = finish(sums, bias, None if residual is None else residual.permute(0, 2, 3, 1), activation)
     return x.new_empty(out.shape).copy_(out).permute(0, 3, 1, 2)
 

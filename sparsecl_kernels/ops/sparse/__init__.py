@@ -12,13 +12,25 @@ from torch import Tensor
 from ...formats.pattern import UNSTRUCTURED, Pattern
 from ...runtime.checks import check_device
 from ...runtime.op import Op, new_like
+from ..epilogue import activation_code, check_residual, finish, runs_on_cpu_kernels
 from ..products import bias_gradient, check_linear_shapes, new_output, operands
+from . import cpu
 
 
-def sparse_linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = None) -> Tensor:
+def sparse_linear(
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
     """`linear(x, W, bias)`, where W holds `values` at `pattern`, in row-major order, and is 0 elsewhere.
 
     `x` is `(..., in)`, `pattern` is `(out, in)`, `values` is `(nnz,)`, and the result is `(..., out)`.
+    `residual`, of that shape, is added, and then `activation`, such as "relu", "gelu" or "silu", is applied.
+    Without gradients, the CPU kernels do both before they store the result.
     """
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a Pattern; got {type(pattern).__name__}")
@@ -30,7 +42,16 @@ def sparse_linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | No
         raise ValueError(
             f"values must have shape ({pattern.nnz},), like the pattern; got {tuple(values.shape)}"
         )
-    return sparse_product(x, values, bias, crow, col, columns, *(pattern.block or UNSTRUCTURED), False)
+    arguments = x, values, bias, crow, col, columns, *(pattern.block or UNSTRUCTURED), False
+    if activation is None and residual is None:
+        return sparse_product(*arguments)
+    code = activation_code(activation)
+    if residual is not None:
+        check_residual(residual, x, (*x.shape[:-1], rows))
+        residual = residual.to(x.dtype)
+    if runs_on_cpu_kernels(x, values, bias, crow, col, residual):
+        return cpu.finished_product(x, values, bias, crow, col, columns, residual, code)
+    return finish(sparse_product(*arguments), None, residual, code)
 
 
 def frozen_product(*operands: Any) -> Callable[[Tensor], Tensor]:

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.buffers import recycled_empty
 from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
+from ..epilogue import finish_
 from ..products import new_output, without_terms
 from . import strips
 from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANSPOSED, Kernel, choose
@@ -97,6 +99,26 @@ def sparse_product(
         multiply_back(kernel, crow, col, columns, batch, x, values, bias, out, None, None)
     else:
         multiply(kernel, crow, col, columns, batch, x, values, bias, out)
+    return out
+
+
+def finished_product(
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    crow: Tensor,
+    col: Tensor,
+    columns: int,
+    residual: Tensor | None,
+    activation: int,
+) -> Tensor:
+    """`sparse_product` and its epilogue. Only the tiled kernel has outputs too large for the cache."""
+    rows, nnz, batch = crow.numel() - 1, col.numel(), x.numel() // max(columns, 1)
+    if not (nnz and batch) or choose(kernels(), FORWARD, x.dtype, batch, rows, columns, nnz) is not TILED:
+        return finish_(sparse_product(x, values, bias, crow, col, columns, 1, 1, False), residual, activation)
+    out = recycled_empty(*x.shape[:-1], rows, dtype=x.dtype)
+    operands = x.contiguous(), values.contiguous(), contiguous(bias), contiguous(residual)
+    kernels().tiled_linear(_tiles_of(crow, col, columns, False), batch, *operands, activation, out)
     return out
 
 
