@@ -85,6 +85,7 @@ class Kernels:
         bursts: Buffer,
         /,
     ) -> None: ...
+    def apply_epilogue(self, sums: Buffer, residual: Buffer, activation: int, /) -> None: ...
     def apply_mask(self, dense: Buffer, mask: Buffer, out: Buffer, /) -> None: ...
     def attention(
         self,
@@ -269,6 +270,23 @@ class Kernels:
         across: Sequence[int],
         /,
     ) -> None: ...
+    def int8_dequantize(
+        self,
+        sums: Buffer,
+        zeros: Buffer,
+        steps: Buffer,
+        row_sums: Buffer,
+        residual: Buffer,
+        scales: Buffer,
+        bias: Buffer,
+        activation: int,
+        norm_kind: int,
+        norm_weight: Buffer,
+        norm_bias: Buffer,
+        eps: float,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def int8_embedding(
         self, ids: Buffer, values: Buffer, scales: Buffer, column_scales: Buffer, width: int, out: Buffer, /
     ) -> None: ...
@@ -330,6 +348,19 @@ class Kernels:
         groups: int,
         /,
     ) -> object: ...
+    def int8_quantize(
+        self,
+        x: Buffer,
+        input_scales: Buffer,
+        norm_kind: int,
+        norm_weight: Buffer,
+        norm_bias: Buffer,
+        eps: float,
+        levels: Buffer,
+        zeros: Buffer,
+        steps: Buffer,
+        /,
+    ) -> None: ...
     def k_winners(
         self,
         x: Buffer,
@@ -497,6 +528,18 @@ class Kernels:
     def sum_channels(self, images: Buffer, inner: int, out: Buffer, /) -> None: ...
     def supermask(self, weight: Buffer, scores: Buffer, threshold: float, out: Buffer, /) -> None: ...
     def superpose(self, weight: Buffer, stack: Buffer, alpha: Buffer, out: Buffer, /) -> None: ...
+    def tiled_linear(
+        self,
+        tiles: Tiles,
+        batch: int,
+        x: Buffer,
+        values: Buffer,
+        bias: Buffer,
+        residual: Buffer,
+        activation: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def tiled_product(
         self,
         tiles: Tiles,

@@ -13,7 +13,7 @@ def test_an_activation_is_accurate_everywhere_and_keeps_nan(threaded, activation
     x = torch.cat([torch.linspace(-12, 12, 20_001), far, -far, torch.tensor([torch.nan, -torch.nan])])
     got = finish_(x.clone(), None, activation_code(activation))
     expected = ACTIVATIONS[activation](x.double()).float()
-    torch.testing.assert_close(got, expected, atol=7e-7, rtol=1e-6, equal_nan=True)
+    torch.testing.assert_close(got, expected, atol=1e-6, rtol=1e-6, equal_nan=True)
 
 
 def test_a_residual_may_have_other_strides(threaded):

@@ -39,7 +39,7 @@ def spoiled_tensors(tensor):
         limits = torch.iinfo(tensor.dtype)
         for stray in (
             -1,
-            int(tensor.max()) % 1000 + 100,
+            min(int(tensor.max()) % 1000 + 100, limits.max - 2),
             limits.min,
             limits.max,
             min(2**32 + 1, limits.max - 1),
