@@ -40,7 +40,7 @@ SPARSECL_INLINE Floats relu6(Floats x) { return minimum(splat(6.f), relu(x)); }
 // x * sigmoid(y * ln 2). The limit of exp2 would leave a trace of a very negative x.
 SPARSECL_INLINE Floats gated(Floats x, Floats y) { return (y < -125.f ? x * 0.f : x) / (1.f + exp2(-y)); }
 
-// Phi(-t), the upper tail of the normal distribution, for t up to kTailEnd. Times t, its error is below 5e-7.
+// Phi(-t), the upper tail of the normal distribution, for t up to kTailEnd. Times t, its error is below 1e-6.
 constexpr float kTailEnd = 5.625f;
 #ifdef __AVX512F__
 // By power of t: a quartic around each of 16 evenly spaced points.

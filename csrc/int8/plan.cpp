@@ -347,6 +347,8 @@ Opaque int8_plan(Buffer values, Buffer crow, Buffer col, i64 rows, i64 channels,
             width = plan.patch.bytes();
   plan.tile = round_up(ceil_div(width, ceil_div(width, cached)), 4);
 
+  if (matrix.crow && (matrix.crow[0] || matrix.crow[rows] != nnz))
+    throw std::out_of_range("a pattern's row offsets must run from 0 to its number of entries");
   choose_kernels(plan, matrix);
 
   plan.row_sums.resize(plan.bands() * kBand);

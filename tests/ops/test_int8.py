@@ -209,6 +209,10 @@ def test_a_convolution_with_its_epilogue(build, kernel, three_threads):
     with use_backend("reference"):
         plain = int8_conv2d(x, weight, kernel, bias, padding="same")
     torch.testing.assert_close(got, (plain + residual).relu())
+    overwriting = prepared(
+        int8_conv2d, weight, kernel, bias, padding="same", activation="relu", in_place=True
+    )
+    assert overwriting(x, residual.contiguous(memory_format=torch.channels_last)).equal(got)
     assert int8_conv2d(
         x[1], weight, kernel, bias, padding="same", activation="relu", residual=residual[1]
     ).allclose(got[1], atol=1e-5)

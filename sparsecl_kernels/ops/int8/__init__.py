@@ -6,6 +6,7 @@ gives NaN in every output. Results have the dtype of `x`, whatever autocast says
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -104,13 +105,16 @@ def int8_conv2d(
     return out if x.dim() == 4 else out[0]
 
 
-def prepared(product: Callable[..., Tensor], *arguments: Any, **options: Any) -> Callable[..., Tensor]:
+def prepared(
+    product: Callable[..., Tensor], *arguments: Any, in_place: bool = False, **options: Any
+) -> Callable[..., Tensor]:
     """`product`, one of the three above, as a function of `(x, residual=None)` that checks each shape once.
 
-    It is for eager calls on ordinary tensors. Prepare it again after writing to a weight's
-    integers or indices.
+    It is for eager calls on ordinary tensors. Prepare it again after writing to a weight's integers or
+    indices. `in_place` lets a convolution overwrite its residual, which must share no memory with `x`.
     """
     flatten, bind = _STAGES[product]
+    bind = partial(bind, in_place=True) if in_place else bind
     given = inspect.signature(product).bind(None, *arguments, **options)
     given.apply_defaults()
     launches: dict[Any, cpu.Launch] = {}

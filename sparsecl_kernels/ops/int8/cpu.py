@@ -14,7 +14,7 @@ from torch import Tensor
 from ...runtime.buffers import allocator, recycled_empty
 from ...runtime.extension import Kernels, has_amx, int8_kernels
 from ...runtime.plans import plan_for
-from ...runtime.torch_compat import int8_matmul
+from ...runtime.torch_compat import int8_matmul, tree_map_only
 from ..convolution.geometry import Geometry
 from . import reference
 from .library import library_weight
@@ -56,21 +56,18 @@ def _norm(weight: Tensor | None, bias: Tensor | None, eps: float | None, centere
     return (0, None, None, 0.0) if eps is None else (1 + centered, weight, bias, eps)
 
 
-def _launch(kernel: Callable[..., None], shape: tuple[int, ...], *settings: Any) -> Launch:
+def _launch(
+    kernel: Callable[..., None], shape: tuple[int, ...], *settings: Any, in_place: bool = False
+) -> Launch:
     """It copies no tensor beforehand, and so sees every later write to a scale or a bias."""
-    unfit = [
-        place for place, each in enumerate(settings) if isinstance(each, Tensor) and _floats(each) is not each
-    ]
+    converts = any(isinstance(each, Tensor) and _floats(each) is not each for each in settings)
     allocate = allocator(shape)
 
     def launch(x: Tensor, residual: Tensor | None) -> Tensor:
-        out = allocate()
-        given = (
-            [_floats(each) if place in unfit else each for place, each in enumerate(settings)]
-            if unfit
-            else settings
-        )
-        kernel(_floats(x), _floats(residual), out, *given)
+        residual = _floats(residual)
+        out = residual if in_place and residual is not None else allocate()
+        given = tree_map_only(Tensor, _floats, settings) if converts else settings
+        kernel(_floats(x), residual, out, *given)
         return out if x.dtype is torch.float32 else out.to(x.dtype)
 
     return launch
@@ -137,7 +134,7 @@ def bind_feed_forward(x: Tensor, *arguments: Any) -> Launch:
     return _launch(int8_kernels().int8_feed_forward, (*leading, rows), *settings)
 
 
-def bind_convolution(x: Tensor, *arguments: Any) -> Launch:
+def bind_convolution(x: Tensor, *arguments: Any, in_place: bool = False) -> Launch:
     values, crow, col, scales, bias, activation, _, *sizes = arguments
     kernel, stride, padding, dilation, groups = geometry = Geometry(*sizes)
     (images, channels, *sides), rows = x.shape, scales.numel()
@@ -145,7 +142,9 @@ def bind_convolution(x: Tensor, *arguments: Any) -> Launch:
     plan = _plan(values, crow, col, rows, channels, kernel[0] * kernel[1], run, groups)
     axes = zip(sides, kernel, stride, padding, dilation, strict=True)
     shape = images, *geometry.output_size(x.shape), rows
-    launch = _launch(int8_kernels().int8_convolution, shape, plan, scales, bias, activation, *axes)
+    launch = _launch(
+        int8_kernels().int8_convolution, shape, plan, scales, bias, activation, *axes, in_place=in_place
+    )
 
     def channels_last(x: Tensor, residual: Tensor | None) -> Tensor:
         residual = None if residual is None else residual.permute(0, 2, 3, 1)
