@@ -83,7 +83,8 @@ SPARSECL_INLINE Bytes look_up(const uint8_t* window, Bytes indices) {
 #endif
 }
 
-// A step's weights and indices are half padding at low densities, which VBMI2 can put back as it loads them.
+// A step's weights and indices are mostly padding at low densities, which VBMI2 can put back as it loads
+// them.
 #ifdef __AVX512VBMI2__
 constexpr bool kCanExpand = true;
 #else
@@ -94,7 +95,9 @@ constexpr bool kCanExpand = false;
 // vector.
 SPARSECL_INLINE Bytes expand_bytes([[maybe_unused]] uint64_t places, const uint8_t* from) {
 #ifdef __AVX512VBMI2__
-  return (Bytes)_mm512_maskz_expand_epi8(places, load_as<__m512i>(from));
+  __m512i zeros{};
+  asm volatile("" : "+v"(zeros));  // on Zen, the zeroing form waits for its register's old value
+  return (Bytes)_mm512_mask_expand_epi8(zeros, places, load_as<__m512i>(from));
 #else
   return load_as<Bytes>(from);  // with nothing left out
 #endif

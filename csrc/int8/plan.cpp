@@ -224,7 +224,7 @@ Slices pack_slices(const Band& rows, int count, const Plan& plan) {
     (plan.windows ? pack_windows : pack_blocks)(Slice(row, row + plan.slice_rows()), band);
     band.starts.push_back({band.offsets.size(), band.vectors.size() * kBytes});
   }
-  if (kCanExpand && plan.windows) drop_padding(band);
+  if (plan.compact) drop_padding(band);
   return band;
 }
 
@@ -308,12 +308,20 @@ void choose_kernels(Plan& plan, const Matrix& matrix) {
   constexpr double kDot = kPairsSaturate ? 1 : kHasLookup ? .55 : 1.5;
   const double singles = (scale * census.entries / 4 + row_tiles / 2) * (4 * kDot + 2.6);
   const double quads = scale * census.quads * (4 * kDot + .8);
-  const double windows = scale * census.windows * (kDot + .4), blocks = scale * census.blocks * kDot;
+  // Putting padding back costs a fifth more time, and is worth it where it more than halves what is read.
+  plan.compact = kCanExpand && census.entries < .45 * kBytes * census.windows;
+  const double windows = scale * census.windows * (kDot + (plan.compact ? .6 : .4)),
+               blocks = scale * census.blocks * kDot;
   const double both = (plan.rows + width) * 4 / kLanes;  // quantising a sample and storing its outputs
   plan.quads = quads < singles, plan.windows = kHasLookup && windows < blocks;
+  plan.compact &= plan.windows;
   plan.panel_cycles = std::min(singles, quads) + 4 * (row_tiles + plan.rows + width) + kPanel * both;
   plan.sample_cycles = (plan.windows ? windows : blocks) + both + 1;
-  plan.reading_cycles = scale * (plan.windows ? 2.5 * census.entries : census.blocks * kBytes) / 5;
+  plan.reading_cycles = scale *
+                        (plan.compact   ? 2.5 * census.entries
+                         : plan.windows ? 2 * kBytes * census.windows
+                                        : census.blocks * kBytes) /
+                        6;
 }
 
 int32_t checked_sum(const Row& row) {

@@ -75,6 +75,7 @@ struct Plan {
   Patch patch;
   i64 tile = 0;                         // columns of a panel that stay in the L1 cache
   bool quads = false, windows = false;  // which steps the panels and the slices have
+  bool compact = false;                 // whether windows are stored without their padding
   // Roughly: a whole panel on one kernel, a sample on the other, and reading the weight from far away.
   i64 panel_cycles = 0, sample_cycles = 0, reading_cycles = 0;
   std::vector<int32_t> row_sums;  // padded to whole bands

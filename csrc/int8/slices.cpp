@@ -3,7 +3,7 @@
 namespace sparsecl::int8 {
 namespace {
 
-template <bool kWindows>
+template <bool kWindows, bool kCompact = false>
 struct Slice {
   static constexpr int kVectors = kWindows ? 1 : kBlockVectors;
   static constexpr int kMostSamples = std::min(kGroup, kRegisters / 2 / kVectors);
@@ -20,13 +20,11 @@ struct Slice {
     SPARSECL_UNROLL
     for (int i = 0; i < (kWindows ? 2 : kVectors); i++) {
       __builtin_prefetch(at + kWeightsAhead);
-      if constexpr (kWindows && kCanExpand)
+      if constexpr (kCompact)
         own[i] = expand_bytes(places[step], at), at += __builtin_popcountll(places[step]);
       else
         own[i] = load_as<Bytes>(at), at += kBytes;
     }
-    if constexpr (kWindows && kCanExpand && kSamples > 4)
-      __builtin_prefetch(places + step + 32), __builtin_prefetch(offsets + step + 32);
     const uint8_t* from = group + offsets[step];
     asm("" : "+r"(from));  // or GCC keeps a pointer for each sample
     SPARSECL_UNROLL
@@ -105,8 +103,12 @@ void multiply_band(const Plan& plan, i64 band, const Levels& levels, const Epilo
 
 void multiply_slices(const Plan& plan, i64 band, const Levels& levels, const Epilogue<float>& epilogue,
                      Lookahead lookahead) {
-  (plan.windows ? multiply_band<Slice<kHasLookup>> : multiply_band<Slice<false>>)(plan, band, levels,
-                                                                                  epilogue, lookahead);
+  if (kCanExpand && plan.compact)
+    multiply_band<Slice<kHasLookup, kCanExpand>>(plan, band, levels, epilogue, lookahead);
+  else if (plan.windows)
+    multiply_band<Slice<kHasLookup>>(plan, band, levels, epilogue, lookahead);
+  else
+    multiply_band<Slice<false>>(plan, band, levels, epilogue, lookahead);
 }
 
 }  // namespace sparsecl::int8

@@ -85,8 +85,9 @@ class QuantizedLayer(nn.Module):
         if not is_plain_inference(x, bias):
             return product(x, self.int8_weight, bias=bias, **sizes)
         state: dict[str, Any] = self._buffers
-        packed = ("values",) if state["col"] is None else ("values", "crow", "col")
-        stamp = [sizes, id(bias), *map(id, state.values()), *[version_of(state[name]) for name in packed]]
+        stamp = [sizes, id(bias), *map(id, state.values()), version_of(state["values"])]
+        if state["col"] is not None:
+            stamp += version_of(state["crow"]), version_of(state["col"])
         kept = _PREPARED.get(self)
         if kept is None or kept[0] != stamp:
             kept = _PREPARED[self] = stamp, prepared(product, self.int8_weight, bias=bias, **sizes)
