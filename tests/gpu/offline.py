@@ -32,6 +32,8 @@ from .sweep import Launch, every_kernel, every_launch, meta
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 # The tiles that fill the registers were fitted to one release's assembler. Others may differ by a few words.
 SPILLED_BYTES = 0 if triton.__version__.startswith("3.9.") else 256
+# In float32 its largest tile spills this much. It was timed with that tile, and another must be timed first.
+KNOWN_SPILLS = {"sparse.sddmm": 40}
 PROGRAMS = 7
 
 
@@ -129,7 +131,7 @@ def faults_of(launch, driver, capability):
     kernel, settings = launch.kernel, launch.settings
     first, second = in_memory(launch.args), in_memory(launch.args)
     binary = compiled(launch._replace(args=first))
-    if (spilled := spilled_bytes(binary)) > SPILLED_BYTES:
+    if (spilled := spilled_bytes(binary)) > max(SPILLED_BYTES, KNOWN_SPILLS.get(kernel.name, 0)):
         yield f"{spilled} bytes spilled"
     if binary.metadata.shared > SHARED_BYTES[capability]:
         yield f"{binary.metadata.shared} bytes of shared memory"
