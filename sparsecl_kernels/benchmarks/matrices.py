@@ -66,7 +66,7 @@ def _scipy_matrix(path: Path) -> Any:
     matrix = load_npz(path)
     if matrix.ndim != 2:
         raise ValueError(f"its matrix must have 2 dimensions; got shape {matrix.shape}")
-    check_size(*matrix.shape, 0)
+    check_size(matrix.shape[0], matrix.shape[1], 0)
     if hasattr(matrix, "check_format"):  # SciPy follows a compressed matrix's offsets unchecked
         matrix.check_format(full_check=True)
     return matrix

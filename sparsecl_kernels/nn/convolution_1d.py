@@ -44,9 +44,9 @@ class _Convolution1d(Convolution):
     """The settings of a `torch.nn.Conv1d`, under the same names."""
 
     _DENSE = nn.Conv1d
-    output_padding = (0,)
+    output_padding: Any = (0,)
 
-    def _configure(self, in_channels: int, out_channels: int, *settings: Any) -> Sequence[int]:  # type: ignore[override]
+    def _configure(self, in_channels: int, out_channels: int, *settings: Any) -> Sequence[int]:
         sizes = map(_with_height, _ACROSS_THE_ROW, settings)
         super()._configure(in_channels, out_channels, *sizes, *settings[len(_ACROSS_THE_ROW) :])
         for name in _ACROSS_THE_ROW:

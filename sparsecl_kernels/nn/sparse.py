@@ -295,7 +295,7 @@ class SparseLinear(SparseLayer, nn.Linear):
             dtype or (values.dtype if values.is_floating_point() else torch.get_default_dtype())
         )
         check_floating("dtype", values)
-        layer = cls(*pattern.shape[::-1], bias=False, density=0, device="meta")
+        layer = cls(pattern.shape[1], pattern.shape[0], bias=False, density=0, device="meta")
         layer.values = nn.Parameter(values)
         if bias is not None:
             check_floating("bias", bias)

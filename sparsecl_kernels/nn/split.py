@@ -37,7 +37,8 @@ class Split(nn.Module):
 
     @classmethod
     def split(cls, module: Any) -> Heirs:
-        module.__class__ = _mixed(cls, type(module))
+        bases: tuple[type, type] = cls, type(module)
+        module.__class__ = _mixed(*bases)
         return module._make_layers()
 
     def join(self) -> Heirs:
@@ -51,12 +52,12 @@ class Split(nn.Module):
 
 
 @cache
-def _mixed(mixin: type[Split], fused: type[nn.Module]) -> Any:
+def _mixed(mixin: type, fused: type) -> Any:
     members = {"_mixin": mixin, "_fused_class": fused, "__module__": mixin.__module__}
     return type(fused.__name__, (mixin, fused), members)
 
 
-def _blank(mixin: type[Split], fused: type[nn.Module]) -> Any:
+def _blank(mixin: type, fused: type) -> Any:
     return object.__new__(_mixed(mixin, fused))
 
 

@@ -169,6 +169,7 @@ def _measure(name: str, layer: nn.Module, fixed: bool, fed: list[_Call], budget:
         dense.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     # `forward`, since the user's hooks should not see these calls.
+    calls: dict[nn.Module, list[Callable[[], object]]]
     calls = {each: [partial(each.forward, x) for x in inputs] for each in (ours, dense)}
     if ours is layer:
         calls[ours] = [call.again for call in fed]

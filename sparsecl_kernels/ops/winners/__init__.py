@@ -83,7 +83,8 @@ def batch_topk_linear(x: Tensor, weight: Tensor, k: int, bias: Tensor | None = N
     24
     """
     x, weight, bias, width = _encoder_operands(x, weight, bias)
-    return RaggedWinners(*batch_topk_product(x, weight, bias, check_integer("k", k, 0, width)), width)
+    values, indices, lengths = batch_topk_product(x, weight, bias, check_integer("k", k, 0, width))
+    return RaggedWinners(values, indices, lengths, width)
 
 
 def threshold_linear(
@@ -94,7 +95,8 @@ def threshold_linear(
     `x` is `(..., in)`, `weight` is `(out, in)`, and the winners have shape `(..., out)`.
     """
     x, weight, bias, width = _encoder_operands(x, weight, bias)
-    return RaggedWinners(*threshold_product(x, weight, bias, _thresholds(threshold, x, width)), width)
+    values, indices, lengths = threshold_product(x, weight, bias, _thresholds(threshold, x, width))
+    return RaggedWinners(values, indices, lengths, width)
 
 
 def threshold_winners(
@@ -173,7 +175,7 @@ def _thresholds(threshold: Tensor | float, x: Tensor, width: int) -> Tensor:
     return threshold.detach().to(working_dtype(x)).expand(width).contiguous()
 
 
-def _unknown_count(like: Tensor) -> int:
+def _unknown_count(like: Tensor) -> int | torch.SymInt:
     """The number of winners, to a tracer. On the meta device, which has no symbols, there are none."""
     return 0 if like.is_meta else torch.library.get_ctx().new_dynamic_size()
 

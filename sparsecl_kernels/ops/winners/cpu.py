@@ -159,7 +159,7 @@ def _row_major(weight: Tensor) -> Tensor:
     if not transposed:
         return table
     out = weight.new_empty(weight.shape)
-    kernels().transpose_matrix(table, *table.shape, out)
+    kernels().transpose_matrix(table, len(table), len(weight), out)
     return out
 
 

@@ -70,7 +70,7 @@ def ragged_outer(
 ) -> Tensor:
     indices, stray = bounded_indices(indices, units)
     sums = _summed(spoiled(values, stray), as_matrix(a), entry_rows(lengths, len(indices)), indices, units)
-    return new_table(values, *sums.shape, transposed).copy_(sums)
+    return new_table(values, units, a.shape[-1], transposed).copy_(sums)
 
 
 def _summed(values: Tensor, table: Tensor, sources: Tensor, targets: Tensor, count: int) -> Tensor:

@@ -143,7 +143,7 @@ def ragged_outer(
     starts, order = buckets(indices, units)
     factors, rows = spoiled(values, bounded_indices(indices, units)[1]), entry_rows(lengths, len(indices))
     out = _summed(factors[order], rows[order], starts, as_matrix(a), None)
-    return new_table(out, *out.shape, True).copy_(out) if transposed else out
+    return new_table(out, units, a.shape[-1], True).copy_(out) if transposed else out
 
 
 def passing(scores: Tensor, thresholds: Tensor, magnitude: bool) -> Tensor:
