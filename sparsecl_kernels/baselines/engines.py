@@ -3,6 +3,7 @@
 `model` takes tensors by position and returns one. Both libraries are optional, and load on first use.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
@@ -47,7 +48,10 @@ def openvino_runners(folder: Path, example: Inputs) -> Iterator[tuple[str, Runne
     import openvino
 
     core = openvino.Core()
-    has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    is_held_back = (
+        "ONEDNN_MAX_CPU_ISA" in os.environ
+    )  # it then still lists the CPU's bfloat16, and fails on it
+    has_bfloat16 = not is_held_back and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     for precision, shapes in product(("bf16", "f32") if has_bfloat16 else ("f32",), ("static", "dynamic")):
         model = core.read_model(folder / "model.xml")
         if shapes == "static":

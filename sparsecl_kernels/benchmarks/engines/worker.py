@@ -25,7 +25,7 @@ from .subjects import Subject
 
 _CALIBRATION_BATCHES = 16
 _TRIAL_SECONDS = 0.15
-_SCORES = "outputs.pt"
+_SCORES = f"outputs{os.environ.get('ONEDNN_MAX_CPU_ISA', '')}.pt"  # int8 sums may saturate on AVX2
 
 
 class Session:
@@ -49,7 +49,7 @@ class Session:
                 self.engine.store(self.subject, calibration, self.folder)
         if not self.engine.is_pruned:
             self.folder = kept if kept.exists() else self.folder.rename(kept)
-        size = sum(each.stat().st_size for each in self.folder.iterdir() if each.name != _SCORES)
+        size = sum(each.stat().st_size for each in self.folder.iterdir() if each.suffix != ".pt")
         if size:
             self.runners = self.engine.open(self.subject, self.folder)
         return size
