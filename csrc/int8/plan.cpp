@@ -155,9 +155,9 @@ void pack_panels(const Band& rows, int count, const Plan& plan, Panels& band, st
 
 using Slice = std::vector<Cursor>;
 
-// Calls `body(place)` for each run of `width` columns that holds an entry. It must take that run's entries.
+// Calls `body(place)` for each window of `width` columns that holds an entry. It must take those entries.
 template <class Body>
-void for_each_run(Slice& slice, i64 width, Body body) {
+void for_each_window(Slice& slice, i64 width, Body body) {
   while (true) {
     i64 place = INT32_MAX;
     for (const Cursor& cursor : slice) place = std::min(place, cursor.next_place());
@@ -170,7 +170,7 @@ uint32_t offset_in_group(i64 place) { return place / kBytes * kGroup * kBytes + 
 
 void pack_windows(Slice slice, Slices& band) {
   Row taken;
-  for_each_run(slice, kWindow, [&](i64 left) {
+  for_each_window(slice, kWindow, [&](i64 left) {
     const size_t first = band.offsets.size();
     for (int r = 0; r < kLanes; r++) {
       slice[r].take(left + kWindow, taken);
@@ -185,7 +185,7 @@ void pack_windows(Slice slice, Slices& band) {
 }
 
 void pack_blocks(Slice slice, Slices& band) {
-  for_each_run(slice, 4, [&](i64 left) {
+  for_each_window(slice, 4, [&](i64 left) {
     uint32_t quads[kBlockVectors * kLanes];
     const auto add = [&](uint32_t columns) {
       band.offsets.push_back(offset_in_group(left));
@@ -276,7 +276,7 @@ struct Census {
   i64 entries = 0, quads = 0, windows = 0, blocks = 0;
 
   void add(Slice block) {
-    for_each_run(block, kWindow, [&](i64 left) {
+    for_each_window(block, kWindow, [&](i64 left) {
       i64 longest[kBlockVectors] = {};
       uint32_t any = 0;
       for (size_t r = 0; r < block.size(); r++) {
@@ -351,8 +351,10 @@ Opaque int8_plan(Buffer values, Buffer crow, Buffer col, i64 rows, i64 channels,
                       rows,
                       plan.patch};
 
-  const i64 cached = std::min<i64>(sparse::level1_cache_bytes(), 48 << 10) / kPanel,
-            width = plan.patch.bytes();
+  const i64 width = plan.patch.bytes();
+  i64 cached = std::min<i64>(sparse::level1_cache_bytes(), 48 << 10) / kPanel;
+  if (nnz / rows * cached >= 128 * width)
+    cached /= 2;  // long rows can afford more tiles, and then never miss
   plan.tile = round_up(ceil_div(width, ceil_div(width, cached)), 4);
 
   if (matrix.crow && (matrix.crow[0] || matrix.crow[rows] != nnz))
