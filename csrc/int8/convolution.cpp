@@ -23,6 +23,7 @@ struct Axis {
 struct Convolution {
   const Layer& layer;
   const Axis down, across;
+  const bool prefetched;
   const i64 channels = layer.plan.patch.channels;
   const i64 height = down.outputs(), width = across.outputs();
 
@@ -42,7 +43,7 @@ struct Convolution {
 
   void run_pointwise(const float* images, i64 count, const Epilogue<float>& epilogue) const {
     const bool every_pixel = down.stride == 1 && across.stride == 1;
-    run(count, epilogue, every_pixel ? images : nullptr, [&](Levels& levels, i64 first) {
+    run(count, epilogue, prefetched && every_pixel ? images : nullptr, [&](Levels& levels, i64 first) {
       const float* rows[kPanel];
       Pixel at(*this, first);
       for (i64 s = 0; s < levels.samples; s++, at.advance())
@@ -70,7 +71,7 @@ struct Convolution {
   }
 
  private:
-  // `pixels` is null unless they are the samples themselves, in order.
+  // `pixels` is null unless they are the samples themselves, in order, and worth prefetching.
   template <class Fill>
   void run(i64 images, const Epilogue<float>& epilogue, const float* pixels, Fill fill) const {
     const auto cycles = [&](i64 count) { return layer.plan.cycles(count); };
@@ -141,7 +142,7 @@ struct Convolution {
 void int8_convolution(Buffer x, Buffer residual, Buffer out, Opaque plan, Buffer scales, Buffer bias,
                       int activation, std::array<i64, 5> down, std::array<i64, 5> across) {
   const Layer layer(plan, scales, {}, bias);
-  const Convolution convolution{layer, Axis(down), Axis(across)};
+  const Convolution convolution{layer, Axis(down), Axis(across), outgrow_cache(x, residual, out)};
   const Axis &y = convolution.down, &along = convolution.across;
   const Patch& patch = layer.plan.patch;
   require(patch.taps == y.kernel * along.kernel && patch.run == (along.dilation == 1 ? along.kernel : 1),

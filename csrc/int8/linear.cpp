@@ -19,10 +19,13 @@ struct Input {
   const float* rows;
   i64 stride;
   Norm norm = {};
+  bool prefetched = false;
 
-  Input from(i64 sample) const { return {layer, rows + sample * stride, stride, norm}; }
+  Input from(i64 sample) const { return {layer, rows + sample * stride, stride, norm, prefetched}; }
 
-  Runs after(i64 samples) const { return {rows + samples * stride, stride, inputs_of(layer)}; }
+  Runs after(i64 samples) const {
+    return {prefetched ? rows + samples * stride : nullptr, stride, inputs_of(layer)};
+  }
 
   void operator()(Levels& levels, i64 first) const {
     levels.quantize_rows(rows + first * stride, stride, inputs_of(layer), norm, layer.input_scales);
@@ -43,7 +46,8 @@ void int8_linear(Buffer x, Buffer residual, Buffer out, Opaque plan, Buffer scal
   const i64 inputs = inputs_of(layer), rows = layer.plan.rows, samples = samples_in(x, layer);
   const Norm before = checked_norm(before_kind, before_weight, before_bias, before_eps, inputs);
   const Norm after = checked_norm(after_kind, after_weight, after_bias, after_eps, rows);
-  const Input input{layer, x.as<const float>(samples * inputs), inputs, before};
+  const Input input{layer, x.as<const float>(samples * inputs), inputs, before,
+                    outgrow_cache(x, residual, out)};
   const auto epilogue =
       layer.epilogue(out.as<float>(samples * rows), residual.as_optional<const float>(samples * rows),
                      checked_activation(activation));
@@ -183,7 +187,8 @@ void int8_feed_forward(Buffer x, Buffer residual, Buffer out, Opaque up_plan, Bu
   const i64 inputs = inputs_of(block.up), rows = block.down.plan.rows, samples = samples_in(x, block.up);
   const Norm before = checked_norm(before_kind, before_weight, before_bias, before_eps, inputs);
   const Norm after = checked_norm(after_kind, after_weight, after_bias, after_eps, rows);
-  const Input input{block.up, x.as<const float>(samples * inputs), inputs, before};
+  const Input input{block.up, x.as<const float>(samples * inputs), inputs, before,
+                    outgrow_cache(x, residual, out)};
   const auto epilogue = block.down.epilogue(
       out.as<float>(samples * rows), residual.as_optional<const float>(samples * rows), Activation::kNone);
   const auto cycles = [&](i64 count) { return block.up.plan.cycles(count) + block.down.plan.cycles(count); };

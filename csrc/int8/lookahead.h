@@ -9,7 +9,13 @@ namespace sparsecl::int8 {
 constexpr int kLineBytes = 64;
 constexpr int kWeightsAhead = 2048;  // bytes: main memory's latency, at the rate that steps are read
 
-// A run of `width` floats from each sample of a panel. `first` may be null.
+// Tensors that are smaller, all told, tend to be in the last cache, and fetching them costs more than it
+// saves.
+inline bool outgrow_cache(const Buffer& x, const Buffer& residual, const Buffer& out) {
+  return (x.size + residual.size + out.size) * sizeof(float) > 6 << 20;
+}
+
+// A run of `width` floats from each sample of a panel.
 struct Runs {
   const float* first = nullptr;
   i64 stride = 0, width = 0;
@@ -21,10 +27,10 @@ class Lookahead {
  public:
   Lookahead() = default;
 
-  // The band is one of those from `begin` to `end` that a thread has.
+  // The band is one of those from `begin` to `end` that a thread has. Without `inputs`, nothing is fetched.
   Lookahead(const Plan& plan, i64 band, i64 begin, i64 end, i64 samples, const Epilogue<float>& epilogue,
             Runs inputs)
-      : samples_(samples >= kGroup ? samples : 0) {
+      : samples_(inputs.first ? samples : 0) {
     const bool last = band + 1 == end;
     const i64 next = last ? begin : band + 1, at = (last ? samples * plan.rows : 0) + next * kBand;
     const i64 share = round_up(ceil_div(inputs.width, end - begin), kLineBytes / 4),
