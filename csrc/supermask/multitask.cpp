@@ -93,7 +93,14 @@ struct Product {
   T* y;
   i64 inputs, outputs;
 
+  static constexpr i64 kLine = 64 / sizeof(T);
+
   i64 vectors() const { return ceil_div(inputs, kLanes); }
+
+  // Into the L2 cache. It may lie past the end.
+  SPARSECL_INLINE void prefetch(i64 element) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(weight) + element * sizeof(T)), 0, 2);
+  }
 
   // Interleaves the samples a vector at a time, so that the microkernel reads one stream.
   void pack(const Group& group, Floats* to) const {
@@ -120,7 +127,11 @@ struct Product {
       const auto add = [&](i64 i, i64 left) SPARSECL_INLINE_LAMBDA {
         Floats input[N];
         unrolled<N>([&](auto n) SPARSECL_INLINE_LAMBDA { input[n] = in_register(*samples++); });
-        fetch_ahead(weight, ahead += step);
+        fetch_ahead(weight, ahead);
+        if constexpr (kShared &&
+                      N < kMostShared - 1)  // so few samples wait on memory, and have slots to spare
+          for (i64 more = kLine; more < step; more += kLine) prefetch(ahead + more);
+        ahead += step;
         unrolled<kRows>([&](auto r) SPARSECL_INLINE_LAMBDA {
           Floats w = load(weight + starts[r] + first + i, left);
           w = in_register(kShared ? kept(lane_bits(&bits[0][r], i), w) : w);

@@ -115,39 +115,42 @@ def _period(widths: tuple[int, ...], density: float, batch: int, every: int, dev
     return Race(ours, {"masked dense": theirs}, check, nbytes)
 
 
-def _huge_layer(device: torch.device) -> tuple[SparseLinear, Contender]:
-    layer = SparseLinear(100_000, 100_000, density=0.001, device=device)
-    optimizer, rigl = torch.optim.Adam(layer.parameters(), fused=True), RigL(layer, _FOR_EVER, every=2)
-    x, target = torch.randn(2, 32, 100_000, device=device)
+class _HugeLayer:
+    """The dense gradient alone would take 40 GB."""
 
-    def train() -> None:
-        for _ in range(2):
-            optimizer.zero_grad()
-            mse_loss(layer(x.requires_grad_()), target).backward()
-            optimizer.step()
+    def __init__(self, device: torch.device) -> None:
+        self.layer = SparseLinear(100_000, 100_000, density=0.001, device=device)
+        self.optimizer = torch.optim.Adam(self.layer.parameters(), fused=True)
+        self.x, self.target = torch.randn(2, 32, 100_000, device=device)
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        mse_loss(self.layer(self.x.detach().requires_grad_()), self.target).backward()
+        self.optimizer.step()
+
+    def rewire(self, times: int) -> None:
+        rigl = RigL(self.layer, _FOR_EVER, every=2, fraction=_SHARE)
+        for _ in range(2 * times):
+            self.step()
             rigl.step()
 
-    return layer, train
 
-
-def _rewire_twice() -> Contender:
-    train = _huge_layer(torch.device("cpu"))[1]
-    return lambda: (train(), train())
+def _rewiring_twice() -> Contender:
+    return partial(_HugeLayer(torch.device("cpu")).rewire, 2)
 
 
 def _huge(device: torch.device) -> Race:
-    """The dense gradient alone would take 40 GB. The bytes are the whole process's peak."""
-    nbytes = {"ours": measure_peak(_rewire_twice).run}
-    layer, train = _huge_layer(device)
+    """The time is a step's, and the bytes are the peak of a whole process that also rewires."""
+    nbytes, huge = {"ours": measure_peak(_rewiring_twice).run}, _HugeLayer(device)
 
     def check() -> None:
-        before = layer.pattern
-        train()
-        moved = int(torch.isin(layer.pattern.positions(), before.positions(), invert=True).sum())
-        if layer.pattern.nnz != before.nnz or not 0.99 < moved / (_SHARE * before.nnz) <= 1:
-            raise AssertionError(f"{moved} of {layer.pattern.nnz} weights moved")
+        before = huge.layer.pattern
+        huge.rewire(1)
+        moved = int((huge.layer.values == 0).sum())
+        if huge.layer.pattern.nnz != before.nnz or not 0.99 < moved / (_SHARE * before.nnz) < 1.01:
+            raise AssertionError(f"{moved} of {huge.layer.pattern.nnz} weights are new")
 
-    return Race(train, {}, check, nbytes)
+    return Race(huge.step, {}, check, nbytes)
 
 
 _case = partial(Case, "regrowth")
@@ -165,5 +168,5 @@ CASES = [
         partial(_period, (784, 4096, 4096, 10), 0.05, 128, 10),
         quick=False,
     ),
-    _case("2 RigL steps with Adam and a rewiring, 100000->100000, 10M weights, batch 32", _huge, quick=False),
+    _case("RigL with Adam, 100000->100000, 10M weights, batch 32", _huge, quick=False),
 ]

@@ -154,6 +154,18 @@ def _serving(width: int, samples: int, tasks: int, tokens: int, device: torch.de
     return Race(ours, baselines | ({"one task": partial(supsup, x, task=0)} if tasks > 1 else {}), check)
 
 
+def _in_a_row(calls: int, build: Callable[[torch.device], Race], device: torch.device) -> Race:
+    """As a server makes them. A lone call finds the caches filled by the contender before it."""
+
+    def repeated(call: Callable[[], object]) -> Callable[[], object]:
+        return lambda: [call() for _ in range(calls)]
+
+    race = build(device)
+    return Race(
+        repeated(race.ours), {name: repeated(each) for name, each in race.baselines.items()}, race.check
+    )
+
+
 _case = partial(Case, "supermask")
 CASES = [
     _case("superpose 250 x 300x784, with backward", partial(superposition_race, 250, (300, 784))),
@@ -170,6 +182,11 @@ CASES = [
     ),
     _case(f"{_STEPS} SupSup training steps, batch 128", _training),
     _case("stored task, 768->3072->768, 1 sample", partial(_serving, 768, 1, 1, 1)),
+    _case(
+        "stored task, 768->3072->768, 1 sample, 30 calls in a row",
+        partial(_in_a_row, 30, partial(_serving, 768, 1, 1, 1)),
+        quick=False,
+    ),
     _case("stored task, 768->3072->768, 32 samples", partial(_serving, 768, 32, 1, 1), quick=False),
     _case(
         "stored tasks, 768->3072->768, 32 samples of 32 tasks",
