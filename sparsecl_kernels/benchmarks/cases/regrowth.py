@@ -61,7 +61,10 @@ def _draw(side: int, density: float, device: torch.device) -> Race:
         return drawn[torch.randperm(len(drawn), device=device)[:k]]
 
     ours = partial(random_absent, pattern, k)
-    baselines = {"mask": partial(baseline.random_absent, side * side, present, k), "rejection": by_rejection}
+    baselines: dict[str, Contender] = {
+        "mask": partial(baseline.random_absent, side * side, present, k),
+        "rejection": by_rejection,
+    }
     return Race(ours, baselines, lambda: check_growth(pattern, ours(), k))
 
 
@@ -88,7 +91,7 @@ def _period(widths: tuple[int, ...], density: float, batch: int, every: int, dev
     rigl = RigL(sparse, _FOR_EVER, every=every, fraction=_SHARE)
     optimizers = {each: torch.optim.SGD(each.parameters(), 1e-3, 0.9, fused=True) for each in (sparse, dense)}
 
-    def train(model: nn.Module, rewire: Callable[[], object]) -> Tensor:
+    def train(model: nn.Sequential, rewire: Callable[[], object]) -> Tensor:
         for _ in range(every):
             optimizers[model].zero_grad()
             cross_entropy(model(x), labels).backward()
