@@ -17,7 +17,8 @@ def _packed(weight: Tensor, pack: Callable[[Tensor], Any]) -> Iterator[tuple[str
         warnings.simplefilter("ignore")  # torch is moving these layers to another package
         integers = torch.quantize_per_channel(weight, scales, torch.zeros_like(scales).long(), 0, torch.qint8)
     supported = torch.backends.quantized.supported_engines
-    for engine in [name for name in ("fbgemm", "onednn") if name in supported] or ["qnnpack"]:
+    engines: list[str] = [name for name in ("fbgemm", "onednn") if name in supported]
+    for engine in engines or ["qnnpack"]:
         torch.backends.quantized.engine = engine
         try:
             packed = pack(integers)

@@ -24,7 +24,7 @@ def _prune_into(layer: QuantizedLayer, dense: nn.Linear | nn.Conv2d, density: fl
     weight *= mask
     kept = (weight[mask], Pattern.from_mask(mask)) if density < 1 else (weight, None)
     layer.set_weight(Int8Weight.from_float(*kept))
-    layer.bias = dense.bias
+    layer.register_parameter("bias", dict(dense.named_parameters())["bias"])
 
 
 def _race(

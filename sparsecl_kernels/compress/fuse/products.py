@@ -58,7 +58,7 @@ class Int8Linear(Product):
     gated: bool = False
 
     def step(self) -> Step:
-        options = {"activation": self.activation, **self.norms}
+        options: dict[str, Any] = {"activation": self.activation, **self.norms}
         if self.down is None:
             return prepared(int8_linear, self.weight, self.bias, **options)
         layers = self.weight, self.bias, self.down.weight, self.down.bias

@@ -83,16 +83,18 @@ def _on_library(x: Tensor, values: Tensor, crow: Any, col: Any, *rest: Any) -> L
     """A linear product whose sums torch makes. The arguments are the op's."""
     scales, input_scales, bias, activation, _, *norms = rest
     *leading, columns = x.shape
-    rows, samples, extension = scales.numel(), math.prod(leading), int8_kernels()
+    rows, samples = scales.numel(), math.prod(leading)
+    quantize: Callable[..., None] = int8_kernels().int8_quantize
+    dequantize: Callable[..., None] = int8_kernels().int8_dequantize
     integers, row_sums = library_weight(values, crow, col, columns)
 
     def kernel(x: Tensor, residual: Tensor | None, out: Tensor, *settings: Any) -> None:
         levels = recycled_empty(samples, columns, dtype=torch.uint8)
         sums = recycled_empty(samples, rows, dtype=torch.int32)
         grids = x.new_empty(samples, dtype=torch.int32), x.new_empty(samples)
-        extension.int8_quantize(x, *settings[:5], levels, *grids)
+        quantize(x, *settings[:5], levels, *grids)
         int8_matmul(levels.view(torch.int8), integers[:rows, :columns].T, out=sums)
-        extension.int8_dequantize(sums, *grids, row_sums, residual, *settings[5:], out)
+        dequantize(sums, *grids, row_sums, residual, *settings[5:], out)
 
     settings = input_scales, *_norm(*norms[:4]), scales, bias, activation, *_norm(*norms[4:])
     return _launch(kernel, (*leading, rows), *settings)
