@@ -129,7 +129,7 @@ def may_write(node: Node) -> bool:
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:
-    node = first.next
+    node = last if first is last else first.next
     while node is not last:
         yield node
         node = node.next
