@@ -17,7 +17,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 INSTRUCTION_SETS = {"baseline": []}
 # Only the kernels that multiply integers are built again for these.
 INT8_EXTENSIONS = {}
-INT8_SOURCES = ["int8/*.cpp", "attention/*.cpp", "epilogue.cpp", "exported.cpp", "module.cpp", "parallel.cpp"]
+INT8_SOURCES = ["int8/*.cpp", "attention/*.cpp", "epilogue.cpp", "parallel.cpp"]
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
     INT8_EXTENSIONS = {
@@ -38,14 +38,17 @@ if os.environ.get("SPARSECL_SANITIZE"):
     OPTIMISE += ["--param=asan-instrumentation-with-call-threshold=0"]
     LINK += SANITIZE
 
+# These hold no kernel and all of pybind11, so they are compiled once, for any CPU, and go into each module.
+BINDINGS = sorted(map(str, Path("csrc/python").glob("*.cpp")))
+
 
 def extension(name, flags, sources=("**/*.cpp",)):
+    paths = {str(path) for pattern in sources for path in Path("csrc").glob(pattern)}
     return Pybind11Extension(
         f"sparsecl_kernels._cpu_{name}",
-        sorted(str(path) for pattern in sources for path in Path("csrc").glob(pattern)),
-        depends=sorted(map(str, Path("csrc").rglob("*.h"))),
+        sorted(paths - set(BINDINGS)),
+        depends=sorted([*map(str, Path("csrc").rglob("*.h")), *BINDINGS]),
         include_dirs=["csrc"],
-        define_macros=[("SPARSECL_MODULE", f"_cpu_{name}")],
         extra_compile_args=[*OPTIMISE, "-Wall", *flags],
         extra_link_args=LINK,
         cxx_std=17,
@@ -55,11 +58,32 @@ def extension(name, flags, sources=("**/*.cpp",)):
 class BuildApart(build_ext):
     """Gives each module its own folder of objects, since all come from the same sources."""
 
+    def build_extensions(self):
+        plain = extension("baseline", [])
+        self.bindings = self.compiler.compile(
+            BINDINGS,
+            self.build_temp,
+            include_dirs=plain.include_dirs,
+            extra_postargs=plain.extra_compile_args,
+        )
+        super().build_extensions()
+
     def build_extension(self, ext):
         shared = self.build_temp
         self.build_temp = os.path.join(shared, ext.name)
+        ext.extra_objects = self.bindings
+        ext.extra_compile_args += ["-include", self.precompile(ext.extra_compile_args)]
         super().build_extension(ext)
         self.build_temp = shared
+
+    def precompile(self, flags):
+        """GCC and Clang both take HEADER.gch in place of a HEADER that is named by `-include`."""
+        self.mkpath(self.build_temp)
+        header = self.copy_file("csrc/precompiled.h", self.build_temp)[0]
+        self.spawn(
+            [*self.compiler.compiler_so_cxx, *flags, "-x", "c++-header", header, "-o", f"{header}.gch"]
+        )
+        return header
 
 
 with ParallelCompile("MAX_JOBS"):

@@ -1,9 +1,10 @@
 // Hands a plain function to Python without including pybind11, which takes longer to compile than most
-// kernels do. exported.cpp binds them all. For a class, or a type that is not listed here, use binding.h.
+// kernels do. python/kernels.cpp binds them all.
 #pragma once
 
 #include <array>
 #include <memory>
+#include <string>
 #include <typeinfo>
 #include <utility>
 #include <variant>
@@ -13,34 +14,54 @@
 
 namespace sparsecl {
 
-// An object that Python only keeps and hands back, so that its class needs no binding.
+// An object that Python keeps and hands back, such as a plan. Python sees its `nbytes()` and `nnz()`, if any.
 struct Opaque {
-  std::shared_ptr<const void> object;
-  const std::type_info* type = nullptr;
+  std::shared_ptr<void> object;
+  const std::type_info* type = nullptr;  // its address differs in each module, so no other build takes it
+  i64 (*nbytes)(void*) = nullptr;
+  i64 nnz = 0;
+
+  template <class T, class... Arguments>
+  static Opaque make(Arguments&&... arguments) {
+    const auto object = std::make_shared<T>(std::forward<Arguments>(arguments)...);
+    return {object, &typeid(T), [](void* it) { return nbytes_of(static_cast<T*>(it)); },
+            nnz_of(object.get())};
+  }
 
   template <class T>
   static Opaque of(T value) {
-    return {std::make_shared<T>(std::move(value)), &typeid(T)};
+    return make<T>(std::move(value));
   }
 
   template <class T>
-  const T& as() const {
+  T& as() const {
     require(type == &typeid(T), "a kernel got an object of the wrong kind");
-    return *static_cast<const T*>(object.get());
+    return *static_cast<T*>(object.get());
   }
+
+ private:
+  template <class T>
+  static auto nbytes_of(T* it) -> decltype(i64(it->nbytes())) {
+    return it->nbytes();
+  }
+  static i64 nbytes_of(...) { return 0; }
+
+  template <class T>
+  static auto nnz_of(T* it) -> decltype(i64(it->nnz())) {
+    return it->nnz();
+  }
+  static i64 nnz_of(...) { return 0; }
 };
 
 // A static instance adds a kernel to the module. It runs on torch's threads, without the GIL.
 class Exported {
  public:
-  // An object of a class that binding.h has exported. A kernel takes it by reference.
-  struct Instance {
-    const std::type_info* type;
-    void* address;
-  };
-  using Argument = std::variant<bool, int, i64, float, double, Buffer, std::array<i64, 3>, std::array<i64, 5>,
-                                std::vector<i64>, std::vector<float>, std::vector<Buffer>, Opaque, Instance>;
-  using Result = std::variant<std::monostate, bool, i64, float, double, std::vector<i64>, Opaque>;
+  // A kernel takes any other class by reference, from an Opaque.
+  using Argument =
+      std::variant<bool, int, i64, float, double, Buffer, std::array<i64, 2>, std::array<i64, 3>,
+                   std::array<i64, 5>, std::vector<i64>, std::vector<float>, std::vector<Buffer>, Opaque>;
+  using Result = std::variant<std::monostate, bool, i64, float, double, std::vector<i64>,
+                              std::vector<std::string>, Opaque>;
 
   template <class Returned, class... Parameters>
   Exported(const char* name, Returned (*kernel)(Parameters...))
@@ -66,20 +87,20 @@ class Exported {
   using Erased = void (*)();
 
   template <class T>
-  static constexpr bool kIsInstance = std::is_reference_v<T> && !std::is_constructible_v<Argument, T>;
+  static constexpr bool kIsOpaque = std::is_reference_v<T> && !std::is_constructible_v<Argument, T>;
 
   template <class T>
   static Argument blank_argument() {
-    if constexpr (kIsInstance<T>)
-      return Instance{&typeid(T), nullptr};
+    if constexpr (kIsOpaque<T>)
+      return Opaque{};
     else
       return Argument(std::in_place_type<std::decay_t<T>>);
   }
 
   template <class T>
   static auto& unpack(Argument& argument) {
-    if constexpr (kIsInstance<T>)
-      return *static_cast<std::decay_t<T>*>(std::get<Instance>(argument).address);
+    if constexpr (kIsOpaque<T>)
+      return std::get<Opaque>(argument).template as<std::decay_t<T>>();
     else
       return std::get<std::decay_t<T>>(argument);
   }

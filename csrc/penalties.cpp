@@ -1,8 +1,8 @@
 // Steps of Adam and SGD, with the gradients of the continual methods' penalties added in the same pass.
 #include <cmath>
 
-#include "binding.h"
 #include "exponentials.h"
+#include "exported.h"
 #include "parallel.h"
 #include "simd.h"
 
@@ -14,18 +14,22 @@ constexpr i64 kVectorsPerThread = 16384 / kLanes;
 // The moments of a weight that gets no more gradient decay into subnormals, which many CPUs are slow on.
 SPARSECL_INLINE Floats flushed(Floats v) { return ((Words)v & 0x7f800000) == 0 ? Floats{} : v; }
 
-// As in ops/penalties.py: importance, anchor, strength, l1 and path.
-using Penalty = std::tuple<Buffer, Buffer, float, float, Buffer>;
+// As in ops/penalties.py.
+struct Penalty {
+  Buffer importance, anchor;
+  float strength, l1;
+  Buffer path;
+};
 
 // Takes `move(index, elements left, penalised gradient)` from each vector of weights.
 template <class Move>
 void descend(Buffer weight, Buffer grad, const Penalty& penalty, Move move) {
   const i64 count = weight.size;
-  float *w = weight.as<float>(count), *path = std::get<4>(penalty).as_optional<float>(count);
+  float *w = weight.as<float>(count), *path = penalty.path.as_optional<float>(count);
   const float *g = grad.as<const float>(count),
-              *importance = std::get<0>(penalty).as_optional<const float>(count);
-  const float* anchor = importance ? std::get<1>(penalty).as<const float>(count) : nullptr;
-  const float pull = 2 * std::get<2>(penalty), l1 = std::get<3>(penalty);
+              *importance = penalty.importance.as_optional<const float>(count);
+  const float* anchor = importance ? penalty.anchor.as<const float>(count) : nullptr;
+  const float pull = 2 * penalty.strength, l1 = penalty.l1;
   parallel_for(ceil_div(count, kLanes), kVectorsPerThread, [=](i64 begin, i64 end) {
     for (i64 i = begin * kLanes; i < end * kLanes; i += kLanes) {
       const i64 left = count - i;
@@ -39,12 +43,13 @@ void descend(Buffer weight, Buffer grad, const Penalty& penalty, Move move) {
   });
 }
 
-void penalised_adam(Buffer weight, Buffer grad, Penalty penalty, Buffer mean, Buffer square, double step,
-                    double rate, double beta1, double beta2, float eps) {
+void penalised_adam(Buffer weight, Buffer grad, Buffer importance, Buffer anchor, float strength, float l1,
+                    Buffer path, Buffer mean, Buffer square, double step, double rate, double beta1,
+                    double beta2, float eps) {
   float *m = mean.as<float>(weight.size), *v = square.as<float>(weight.size);
   const float size = rate / (1 - std::pow(beta1, step)), unbias = 1 / std::sqrt(1 - std::pow(beta2, step));
   const float fresh1 = 1 - beta1, fresh2 = 1 - beta2, stale2 = beta2;
-  descend(weight, grad, penalty, [=](i64 i, i64 left, Floats total) {
+  descend(weight, grad, {importance, anchor, strength, l1, path}, [=](i64 i, i64 left, Floats total) {
     const Floats old = load(m + i, left), first = flushed(old + (total - old) * fresh1);
     const Floats second = flushed(load(v + i, left) * stale2 + total * total * fresh2);
     store(m + i, first, left);
@@ -53,19 +58,20 @@ void penalised_adam(Buffer weight, Buffer grad, Penalty penalty, Buffer mean, Bu
   });
 }
 
-void penalised_sgd(Buffer weight, Buffer grad, Penalty penalty, Buffer velocity, float rate, float momentum) {
+void penalised_sgd(Buffer weight, Buffer grad, Buffer importance, Buffer anchor, float strength, float l1,
+                   Buffer path, Buffer velocity, float rate, float momentum) {
   float* v = velocity.as<float>(weight.size);
-  descend(weight, grad, penalty, [=](i64 i, i64 left, Floats total) {
+  descend(weight, grad, {importance, anchor, strength, l1, path}, [=](i64 i, i64 left, Floats total) {
     const Floats speed = flushed(load(v + i, left) * momentum + total);
     store(v + i, speed, left);
     return rate * speed;
   });
 }
 
-const Exports exports([](py::module_& module) {
-  module.def("penalised_adam", penalised_adam, Kernel());
-  module.def("penalised_sgd", penalised_sgd, Kernel());
-});
+const Exported exported[] = {
+    {"penalised_adam", penalised_adam},
+    {"penalised_sgd", penalised_sgd},
+};
 
 }  // namespace
 }  // namespace sparsecl

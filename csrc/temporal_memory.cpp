@@ -2,12 +2,13 @@
 // its active cells touch, however much has been learned. ops/temporal_memory/reference.py defines the result.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <mutex>
 #include <tuple>
 #include <vector>
 
-#include "binding.h"
+#include "exported.h"
 
 namespace sparsecl {
 namespace {
@@ -15,13 +16,19 @@ namespace {
 constexpr uint64_t kClockStride = 40503, kSegmentStride = 25717;
 
 using List = std::vector<int32_t>;
-using Tensors = std::array<Buffer, 8>;
-using RuleValues = std::tuple<int, int, int, float, float, float, float, float, float>;
+using Tensors = std::vector<Buffer>;
+using RuleValues = std::vector<float>;
 
 struct Rules {
   int activation_threshold, matching_threshold, new_synapses;
   float initial, connected, increment, decrement, punishment, dead;
 };
+
+Rules rules_from(const RuleValues& v) {
+  require(v.size() == 9, "a temporal memory has nine rules");
+  const auto count = [](float value) { return int(std::fmin(std::fmax(value, 0), 1 << 30)); };
+  return {count(v[0]), count(v[1]), count(v[2]), v[3], v[4], v[5], v[6], v[7], v[8]};
+}
 
 struct SegmentIndex {
   SegmentIndex(int32_t capacity, int32_t synapses, int32_t columns, int32_t per_column)
@@ -62,16 +69,16 @@ class Memory {
   Memory(SegmentIndex& index, const Tensors& tensors, const RuleValues& values)
       : lock(index.mutex),
         index(index),
-        rules(std::apply([](auto... each) { return Rules{each...}; }, values)),
-        presynaptic(state<int32_t>(tensors[0], index.capacity * index.synapses)),
-        permanence(state<float>(tensors[1], index.capacity * index.synapses)),
-        owner(state<int32_t>(tensors[2], index.capacity)),
-        last_used(state<i64>(tensors[3], index.capacity)),
-        clock(state<i64>(tensors[4], 2)[0]),
-        used(state<i64>(tensors[4], 2)[1]),
-        lots(state<int32_t>(tensors[5], index.cells)),
-        active(state<bool>(tensors[6], index.cells)),
-        winners(state<bool>(tensors[7], index.cells)) {
+        rules(rules_from(values)),
+        presynaptic(state<int32_t>(tensors.at(0), index.capacity * index.synapses)),
+        permanence(state<float>(tensors.at(1), index.capacity * index.synapses)),
+        owner(state<int32_t>(tensors.at(2), index.capacity)),
+        last_used(state<i64>(tensors.at(3), index.capacity)),
+        clock(state<i64>(tensors.at(4), 2)[0]),
+        used(state<i64>(tensors.at(4), 2)[1]),
+        lots(state<int32_t>(tensors.at(5), index.cells)),
+        active(state<bool>(tensors.at(6), index.cells)),
+        winners(state<bool>(tensors.at(7), index.cells)) {
     require(0 <= clock && clock < INT64_MAX / 2 && 0 <= used && used <= index.capacity,
             "the memory's counters are damaged");
     if (index.clock != clock) build_index();
@@ -295,12 +302,15 @@ void predictive_cells(SegmentIndex& index, const Tensors& tensors, const RuleVal
   Memory(index, tensors, rules).mark_predictive(out.as<bool>(index.cells));
 }
 
-const Exports exports([](py::module_& module) {
-  py::class_<SegmentIndex>(module, "SegmentIndex", py::module_local())
-      .def(py::init<int32_t, int32_t, int32_t, int32_t>());
-  module.def("advance_memory", advance_memory, Kernel());
-  module.def("predictive_cells", predictive_cells, Kernel());
-});
+Opaque segment_index(int capacity, int synapses, int columns, int per_column) {
+  return Opaque::make<SegmentIndex>(capacity, synapses, columns, per_column);
+}
+
+const Exported exported[] = {
+    {"segment_index", segment_index},
+    {"advance_memory", advance_memory},
+    {"predictive_cells", predictive_cells},
+};
 
 }  // namespace
 }  // namespace sparsecl

@@ -1,6 +1,6 @@
 // Sparse 2-D convolution and its gradients, with output pixels as the SIMD axis.
-#include "binding.h"
 #include "cells.h"
+#include "exported.h"
 #include "parallel.h"
 #include "window.h"
 
@@ -220,8 +220,9 @@ void differentiate(const Problem& problem, Ownership owners, const Plan& plan, c
 }
 
 // `shape` is the input's (batch, height, width). The values and the bias are float32.
-void forward(Planner& planner, Buffer crow, Buffer col, Buffer x, std::array<i64, 3> shape,
-             bool x_channels_last, Buffer values, Buffer bias, Buffer out, bool out_channels_last) {
+void convolution_forward(Planner& planner, Buffer crow, Buffer col, Buffer x, std::array<i64, 3> shape,
+                         bool x_channels_last, Buffer values, Buffer bias, Buffer out,
+                         bool out_channels_last) {
   const Problem problem(planner.weight, shape, x_channels_last, out_channels_last);
   const auto plan = planner.plan(
       problem.best_tile([&](TileShape tile) { return Sharing(problem, tile).cycles; }), crow, col);
@@ -233,9 +234,9 @@ void forward(Planner& planner, Buffer crow, Buffer col, Buffer x, std::array<i64
 }
 
 // Both gradients are float32, and that of `x` is laid out as `x` is.
-void backward(Planner& planner, Buffer crow, Buffer col, Buffer x, std::array<i64, 3> shape,
-              bool x_channels_last, Buffer values, Buffer grad, bool grad_channels_last, Buffer grad_x,
-              Buffer grad_values) {
+void convolution_backward(Planner& planner, Buffer crow, Buffer col, Buffer x, std::array<i64, 3> shape,
+                          bool x_channels_last, Buffer values, Buffer grad, bool grad_channels_last,
+                          Buffer grad_x, Buffer grad_values) {
   const Problem problem(planner.weight, shape, x_channels_last, grad_channels_last);
   const Ownership owners(problem);
   const auto cycles = [&](TileShape tile) {
@@ -255,17 +256,17 @@ void backward(Planner& planner, Buffer crow, Buffer col, Buffer x, std::array<i6
 
 using Pair = std::array<i64, 2>;
 
-const Exports exports([](py::module_& module) {
-  py::class_<Planner>(module, "SparseConvolution", py::module_local())
-      .def(py::init([](i64 rows, i64 channels, i64 entries, Pair kernel, Pair stride, Pair padding,
-                       Pair dilation, i64 groups) {
-        const auto axis = [&](int i) { return Axis{kernel[i], stride[i], padding[i], dilation[i]}; };
-        return std::make_unique<Planner>(Weight{axis(0), axis(1), groups, rows, channels, entries});
-      }))
-      .def("forward", forward, Kernel())
-      .def("backward", backward, Kernel())
-      .def_property_readonly("nbytes", &Planner::bytes);
-});
+Opaque convolution_planner(i64 rows, i64 channels, i64 entries, Pair kernel, Pair stride, Pair padding,
+                           Pair dilation, i64 groups) {
+  const auto axis = [&](int i) { return Axis{kernel[i], stride[i], padding[i], dilation[i]}; };
+  return Opaque::make<Planner>(Weight{axis(0), axis(1), groups, rows, channels, entries});
+}
+
+const Exported exported[] = {
+    {"convolution_planner", convolution_planner},
+    {"convolution_forward", convolution_forward},
+    {"convolution_backward", convolution_backward},
+};
 
 }  // namespace
 }  // namespace sparsecl::convolution

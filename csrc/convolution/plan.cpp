@@ -118,7 +118,7 @@ std::shared_ptr<const Plan> Planner::plan(TileShape tile, Buffer crow, Buffer co
   return plans_.emplace_back(std::make_shared<const Plan>(weight, tile, crow, col));
 }
 
-i64 Planner::bytes() {
+i64 Planner::nbytes() {
   const std::lock_guard<std::mutex> held(lock_);
   i64 total = 0;
   for (const auto& plan : plans_)

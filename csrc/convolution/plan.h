@@ -60,7 +60,7 @@ class Planner {
   explicit Planner(const Weight& weight);
 
   std::shared_ptr<const Plan> plan(TileShape tile, Buffer crow, Buffer col);
-  i64 bytes();
+  i64 nbytes();
 
   const Weight weight;
 

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "binding.h"
+#include "exported.h"
 #include "pairs.h"
 
 namespace sparsecl::sparse {
@@ -14,7 +14,7 @@ constexpr i64 kElementsPerThread = 1 << 16;
 // Starting a row costs about as much as 128 elements.
 i64 rows_per_thread(i64 columns) { return kElementsPerThread / (columns + 128); }
 
-Bitmap bitmap_of_pattern(Buffer crow, Buffer col, i64 columns) {
+Opaque bitmap_of_pattern(Buffer crow, Buffer col, i64 columns) {
   const Csr csr(crow, col, columns);
   Bitmap bitmap(csr.rows, columns);
   csr.for_each_row(1, [&](i64 row, Range entries, const auto* column) {
@@ -29,10 +29,10 @@ Bitmap bitmap_of_pattern(Buffer crow, Buffer col, i64 columns) {
     }
     bitmap.offset[row + 1] = entries.end;
   });
-  return bitmap;
+  return Opaque::of(std::move(bitmap));
 }
 
-Bitmap bitmap_of_mask(Buffer mask, i64 rows, i64 columns) {
+Opaque bitmap_of_mask(Buffer mask, i64 rows, i64 columns) {
   require(rows >= 0 && rows <= INT32_MAX && columns >= 0 && columns <= INT32_MAX,
           "a masked matrix has from 0 to 2**31 - 1 rows and columns");
   const i64 count = ceil_div(rows * columns, 32);
@@ -55,7 +55,7 @@ Bitmap bitmap_of_mask(Buffer mask, i64 rows, i64 columns) {
     }
   });
   std::partial_sum(bitmap.offset.begin(), bitmap.offset.end(), bitmap.offset.begin());
-  return bitmap;
+  return Opaque::of(std::move(bitmap));
 }
 
 // Fills an int64 `crow` and an int32 `col`.
@@ -165,19 +165,12 @@ void prefer_huge_pages(Buffer fresh) {
   with_float_type(fresh, [&](auto element) { fresh.as<decltype(element)>(fresh.size); });
 }
 
-const Exports exports([](py::module_& module) {
-  py::class_<Bitmap>(module, "Bitmap", py::module_local())
-      .def_property_readonly("nnz", &Bitmap::nnz)
-      .def_property_readonly("nbytes",
-                             [](const Bitmap& it) { return 8 * (it.words.size() + it.offset.size()); });
-  module.def("bitmap_of_pattern", bitmap_of_pattern, Kernel());
-  module.def("bitmap_of_mask", bitmap_of_mask, Kernel());
-  module.def("bitmap_indices", bitmap_indices, Kernel());
-  module.def("expand_strip", expand_strip, Kernel());
-  module.def("compress_strip", compress_strip, Kernel());
-  module.def("apply_mask", apply_mask, Kernel());
-  module.def("prefer_huge_pages", prefer_huge_pages, Kernel());
-});
+const Exported exported[] = {
+    {"bitmap_of_pattern", bitmap_of_pattern}, {"bitmap_of_mask", bitmap_of_mask},
+    {"bitmap_indices", bitmap_indices},       {"expand_strip", expand_strip},
+    {"compress_strip", compress_strip},       {"apply_mask", apply_mask},
+    {"prefer_huge_pages", prefer_huge_pages},
+};
 
 }  // namespace
 }  // namespace sparsecl::sparse

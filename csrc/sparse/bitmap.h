@@ -12,6 +12,7 @@ struct Bitmap {
       : rows(rows), columns(columns), stride(ceil_div(columns, 64)), words(rows * stride), offset(rows + 1) {}
 
   i64 nnz() const { return offset.back(); }
+  i64 nbytes() const { return 8 * (words.size() + offset.size()); }
   const uint64_t* row_words(i64 row) const { return words.data() + row * stride; }
 
   // `column` is a multiple of 64.

@@ -4,7 +4,7 @@
 #include <cpuid.h>
 #endif
 
-#include "binding.h"
+#include "exported.h"
 #include "simd.h"
 
 namespace sparsecl::sparse {
@@ -26,10 +26,17 @@ std::set<std::string> matrix_features() {
 
 namespace {
 
-const Exports exports([](py::module_& module) {
-  module.attr("lanes") = kLanes;
-  module.def("matrix_features", matrix_features);
-});
+i64 lanes() { return kLanes; }
+
+std::vector<std::string> list_matrix_features() {
+  const std::set<std::string> features = matrix_features();
+  return {features.begin(), features.end()};
+}
+
+const Exported exported[] = {
+    {"lanes", lanes},
+    {"matrix_features", list_matrix_features},
+};
 
 }  // namespace
 }  // namespace sparsecl::sparse

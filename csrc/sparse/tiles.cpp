@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "binding.h"
+#include "exported.h"
 #include "machine.h"
 
 namespace sparsecl::sparse {
@@ -213,15 +213,13 @@ i64 Tiles::nbytes() const {
 
 namespace {
 
-const Exports exports([](py::module_& module) {
-  py::class_<Tiles>(module, "Tiles", py::module_local())
-      .def(py::init([](Buffer crow, Buffer col, i64 columns, bool transposed) {
-        const FollowTorchThreads threads;
-        const py::gil_scoped_release release;
-        return std::make_unique<Tiles>(crow, col, columns, transposed);
-      }))
-      .def_property_readonly("nbytes", &Tiles::nbytes);
-});
+Opaque tiles_of_pattern(Buffer crow, Buffer col, i64 columns, bool transposed) {
+  return Opaque::make<Tiles>(crow, col, columns, transposed);
+}
+
+const Exported exported[] = {
+    {"tiles_of_pattern", tiles_of_pattern},
+};
 
 }  // namespace
 }  // namespace sparsecl::sparse

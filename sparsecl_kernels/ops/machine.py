@@ -31,4 +31,4 @@ def machine_of(extension: Kernels, dtype: torch.dtype) -> Machine:
         dense = 0.3 if pairs else 0.6
     else:
         dense = 3
-    return Machine(extension.lanes, dense, 1.4 if amd else 2, pairs, amd and full)
+    return Machine(extension.lanes(), dense, 1.4 if amd else 2, pairs, amd and full)

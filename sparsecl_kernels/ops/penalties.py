@@ -41,7 +41,7 @@ def penalised_step(optimizer: Optimizer, penalties: Mapping[Any, Penalty]) -> No
     if not _fits_kernel(optimizer, stepped, penalties):
         return _step_in_torch(optimizer, {each: penalties[each] for _, each in stepped if each in penalties})
     for group, weight in stepped:
-        state, operands = optimizer.state[weight], (weight, weight.grad, penalties.get(weight, _NONE))
+        state, operands = optimizer.state[weight], (weight, weight.grad, *penalties.get(weight, _NONE))
         if type(optimizer) is torch.optim.Adam:
             moments = state["exp_avg"], state["exp_avg_sq"], state["step"].add_(1)
             beta1, beta2 = group["betas"]

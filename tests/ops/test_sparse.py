@@ -35,7 +35,7 @@ def forcing(kernel, module=cpu):
     """Sends every CPU product that `kernel` can serve to it."""
 
     def choose(extension, product, dtype, batch, *sizes):
-        able = kernel is not Kernel.INDEXED or batch <= extension.lanes
+        able = kernel is not Kernel.INDEXED or batch <= extension.lanes()
         return kernel if able else costs.choose(extension, product, dtype, batch, *sizes)
 
     return mock.patch.object(module, "choose", choose)
@@ -87,7 +87,7 @@ def test_each_cpu_kernel(threaded, kernel, rows, columns, batch, density, block,
     mask = random_mask(rows, columns, density, block, skewed)
     with forcing(kernel):
         check_against_dense(
-            mask, (min(batch, kernels().lanes) if kernel is Kernel.INDEXED else batch,), dtype, needs=needs
+            mask, (min(batch, kernels().lanes()) if kernel is Kernel.INDEXED else batch,), dtype, needs=needs
         )
 
 

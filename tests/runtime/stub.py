@@ -10,7 +10,6 @@ from sparsecl_kernels.runtime.extension import kernels
 ROOT = Path(__file__).parents[2]
 STUB = ROOT / "sparsecl_kernels/_cpu.pyi"
 SOURCE = "\n".join(path.read_text("utf-8") for path in sorted((ROOT / "csrc").rglob("*.cpp")))
-PYTHON_NAMES = dict(re.findall(r'class_<(\w+)>\(module, "(\w+)"', SOURCE))
 HEAD = """\
 # What each build of the extension holds. Written by tests/runtime/stub.py.
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ PLAINER = {
     r"typing\.SupportsInt( \| typing\.SupportsIndex)?": "int",
     r"typing\.SupportsFloat( \| typing\.SupportsIndex)?": "float",
     r"torch\.Tensor \| None": "Buffer",
-    r"(\w+(\.|::))+(\w+)": lambda match: PYTHON_NAMES.get(match[3], match[3]),
+    r"(\w+(\.|::))+(\w+)": r"\3",
 }
 
 

@@ -130,7 +130,7 @@ def _convolve(
     if route is DEPTHWISE:
         kernels().depthwise_convolution(planner, crow, col, *inputs, bias, *outputs)
     else:
-        planner.forward(crow, col, *inputs, bias, *outputs)
+        kernels().convolution_forward(planner, crow, col, *inputs, bias, *outputs)
     return out
 
 
@@ -159,7 +159,7 @@ def _differentiate(
     elif route is PANELS:
         planner, crow, col = _planned(layout, crow, col)
         inputs = x, layout.sizes, reads_last or layout.is_one_pixel, values.float()
-        planner.backward(crow, col, *inputs, grad, grad_last, sums, grad_values)
+        kernels().convolution_backward(planner, crow, col, *inputs, grad, grad_last, sums, grad_values)
     else:
         operands = *_planned(layout, crow, col), x, layout.sizes, values.float(), grad, sums, grad_values
         kernels().depthwise_gradients(*operands)
@@ -182,4 +182,4 @@ def _new_planner(
     crow: Tensor, col: Tensor, extension: Kernels, weight_shape: Sequence[int], geometry: Geometry
 ) -> Any:
     rows, channels, _, _ = weight_shape
-    return extension.SparseConvolution(rows // geometry.groups, channels, col.numel(), *geometry)
+    return extension.convolution_planner(rows // geometry.groups, channels, col.numel(), *geometry)

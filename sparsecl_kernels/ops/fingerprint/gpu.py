@@ -1,3 +1,3 @@
-"""A pattern is hashed once, which needs no kernel."""
+"""On a GPU, torch's own kernels serve."""
 
 from .reference import fingerprint as fingerprint

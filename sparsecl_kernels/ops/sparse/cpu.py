@@ -18,7 +18,7 @@ from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANS
 def _build_tiles(
     crow: Tensor, col: Tensor, extension: Kernels, columns: int, transposed: bool, _: int
 ) -> Any:
-    return extension.Tiles(crow.contiguous(), col.contiguous(), columns, transposed)
+    return extension.tiles_of_pattern(crow.contiguous(), col.contiguous(), columns, transposed)
 
 
 def _build_bitmap(crow: Tensor, col: Tensor, extension: Kernels, columns: int) -> Any:

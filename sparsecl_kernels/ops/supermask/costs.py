@@ -30,7 +30,7 @@ def choose(
     transposed: bool,
 ) -> Kernel:
     """`inputs` and `outputs` are the product's, whichever way it reads the matrix."""
-    lanes = extension.lanes
+    lanes = extension.lanes()
     words, groups, vectors = word_count(inputs), -(-outputs // lanes), -(-batch // lanes)
     if transposed:
         tiles = -(-groups // WORD_BITS)

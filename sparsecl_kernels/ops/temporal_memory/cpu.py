@@ -11,7 +11,7 @@ from ...runtime.plans import plan_for
 
 
 def _new_index(presynaptic: Tensor, owner: Tensor, extension: Kernels, shape: torch.Size) -> Any:
-    return extension.SegmentIndex(*presynaptic.shape, *shape)
+    return extension.segment_index(*presynaptic.shape, *shape)
 
 
 def _index_of(segments: Segments) -> Any:

@@ -28,7 +28,7 @@ def _testing_pays(indices: Tensor, at: Tensor, wiring: Sequence[int]) -> bool:
     """
     sizes, (batch, k) = Wiring(*wiring), batch_and_k(indices)
     width = sizes.width
-    testing = at.shape[-1] * (60 + k * (3 / kernels().lanes + 30 * sizes.stripes / width))
+    testing = at.shape[-1] * (60 + k * (3 / kernels().lanes() + 30 * sizes.stripes / width))
     return batch * testing <= batch * k * 2 * sizes.stripes + width / 2
 
 

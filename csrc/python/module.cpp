@@ -1,4 +1,4 @@
-// The Python module: gathers every file's exports and turns tensors into buffers.
+// The Python module: what the CPU runs, and turning tensors into buffers.
 #include <sys/mman.h>
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -14,11 +14,6 @@
 
 namespace sparsecl {
 namespace {
-
-std::vector<void (*)(py::module_&)>& exporters() {
-  static std::vector<void (*)(py::module_&)> all;
-  return all;
-}
 
 // What is read from torch on every call, looked up once.
 struct Torch {
@@ -72,9 +67,7 @@ std::vector<std::string> int8_extensions() {
 
 }  // namespace
 
-Exports::Exports(void (*add)(py::module_&)) { exporters().push_back(add); }
-
-FollowTorchThreads::FollowTorchThreads() { torch->get_num_threads(); }
+void follow_torch_threads() { torch->get_num_threads(); }
 
 void expect_writes([[maybe_unused]] void* address, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -100,12 +93,19 @@ Buffer view_tensor(py::handle tensor) {
   return buffer;
 }
 
-}  // namespace sparsecl
-
-PYBIND11_MODULE(SPARSECL_MODULE, module) {
-  using namespace sparsecl;
+static void fill(py::module_& module) {
   torch = new Torch;
   module.def("instruction_sets", instruction_sets, "The instruction sets that this CPU runs, best last.");
   module.def("int8_extensions", int8_extensions, "Its instructions for products of bytes.");
-  for (const auto add : exporters()) add(module);
+  bind_kernels(module);
 }
+
+}  // namespace sparsecl
+
+// Each module holds this same object file, and Python calls only the entry point of the module's own name.
+PYBIND11_MODULE(_cpu_baseline, module) { sparsecl::fill(module); }
+PYBIND11_MODULE(_cpu_avx2, module) { sparsecl::fill(module); }
+PYBIND11_MODULE(_cpu_avx512, module) { sparsecl::fill(module); }
+PYBIND11_MODULE(_cpu_avx_vnni, module) { sparsecl::fill(module); }
+PYBIND11_MODULE(_cpu_avx512_vnni, module) { sparsecl::fill(module); }
+PYBIND11_MODULE(_cpu_dotprod, module) { sparsecl::fill(module); }

@@ -1,27 +1,6 @@
 // Binds every `Exported` kernel, so that pybind11 is compiled once for all of them.
-#include "exported.h"
-
 #include "binding.h"
-
-template <>
-struct pybind11::detail::type_caster<sparsecl::Opaque> {
-  PYBIND11_TYPE_CASTER(sparsecl::Opaque, const_name("object"));
-
-  // Its address differs in each module, so a build refuses another build's objects.
-  static constexpr char kName[] = "sparsecl";
-
-  bool load(handle source, bool) {
-    if (!PyCapsule_CheckExact(source.ptr()) || PyCapsule_GetName(source.ptr()) != kName) return false;
-    value = *static_cast<sparsecl::Opaque*>(PyCapsule_GetPointer(source.ptr(), kName));
-    return true;
-  }
-
-  static handle cast(const sparsecl::Opaque& source, return_value_policy, handle) {
-    return PyCapsule_New(new sparsecl::Opaque(source), kName, [](PyObject* capsule) {
-      delete static_cast<sparsecl::Opaque*>(PyCapsule_GetPointer(capsule, kName));
-    });
-  }
-};
+#include "exported.h"
 
 namespace sparsecl {
 namespace {
@@ -39,9 +18,10 @@ bool load(py::handle source, T& value) {
   return true;
 }
 
-bool load(py::handle source, Exported::Instance& instance) {
-  py::detail::type_caster_generic caster(*instance.type);
-  return caster.load(source, false) && (instance.address = caster.value);
+bool load(py::handle source, Opaque& object) {
+  if (!py::isinstance<Opaque>(source)) return false;
+  object = source.cast<const Opaque&>();
+  return true;
 }
 
 py::object call(const Exported& exported, const py::args& given) {
@@ -56,7 +36,8 @@ py::object call(const Exported& exported, const py::args& given) {
       throw py::type_error(std::string(exported.name) + " cannot take " + std::string(py::repr(given[i])));
   }
   return py::cast([&] {
-    [[maybe_unused]] const Kernel::type guard{};
+    follow_torch_threads();
+    const py::gil_scoped_release released;
     return exported.run(arguments.data());
   }());
 }
@@ -67,10 +48,8 @@ std::string annotation(int) { return "int"; }
 std::string annotation(i64) { return "int"; }
 std::string annotation(double) { return "float"; }
 std::string annotation(Buffer) { return "torch.Tensor | None"; }
-std::string annotation(const Opaque&) { return "object"; }
-std::string annotation(Exported::Instance instance) {
-  return py::detail::clean_type_id(instance.type->name());
-}
+std::string annotation(const Opaque&) { return "Opaque"; }
+std::string annotation(const std::string&) { return "str"; }
 template <class Sequence, class Element = typename Sequence::value_type>
 std::string annotation(const Sequence&) {
   return "collections.abc.Sequence[" + annotation(Element()) + "]";
@@ -86,15 +65,18 @@ std::string signature(const Exported& exported) {
   return text + ") -> " + std::visit(annotate, exported.blank_result());
 }
 
-const Exports exports([](py::module_& module) {
+}  // namespace
+
+void bind_kernels(py::module_& module) {
+  py::class_<Opaque>(module, "Opaque", py::module_local())
+      .def_readonly("nnz", &Opaque::nnz)
+      .def_property_readonly("nbytes", [](const Opaque& it) { return it.nbytes(it.object.get()); });
   py::options options;
   options.disable_function_signatures();
   for (const Exported* each : all_exported())
     module.def(
         each->name, [each](const py::args& given) { return call(*each, given); }, signature(*each).c_str());
-});
-
-}  // namespace
+}
 
 void Exported::enlist() const { all_exported().push_back(this); }
 

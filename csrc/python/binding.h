@@ -1,4 +1,4 @@
-// How a source file hands its kernels to Python.
+// What the two files that speak to Python share.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -10,20 +10,13 @@ namespace sparsecl {
 
 namespace py = pybind11;
 
-// A static instance in each source file adds that file's kernels to the module.
-struct Exports {
-  explicit Exports(void (*add)(py::module_&));
-};
-
 // torch applies its thread count to a calling thread only when asked for it.
-struct FollowTorchThreads {
-  FollowTorchThreads();
-};
-
-// Pass to `def` for every kernel.
-using Kernel = py::call_guard<FollowTorchThreads, py::gil_scoped_release>;
+void follow_torch_threads();
 
 Buffer view_tensor(py::handle tensor);
+
+// Adds every `Exported` kernel.
+void bind_kernels(py::module_& module);
 
 }  // namespace sparsecl
 
