@@ -1,4 +1,4 @@
-// What most sources include. setup.py parses it once for each module, which saves a third of the build.
+// What most sources include. setup.py parses it once for each module, and not once for each source.
 #ifdef __x86_64__
 #include <immintrin.h>
 #elif defined(__aarch64__)

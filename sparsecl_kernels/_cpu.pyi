@@ -7,62 +7,11 @@ from torch import Tensor
 Buffer: TypeAlias = Tensor | None
 
 class Kernels:
-    class Bitmap:
+    class Opaque:
         @property
         def nbytes(self) -> int: ...
         @property
         def nnz(self) -> int: ...
-
-    class SegmentIndex:
-        def __init__(self, arg1: int, arg2: int, arg3: int, arg4: int, /) -> None: ...
-
-    class SparseConvolution:
-        def __init__(
-            self,
-            arg1: int,
-            arg2: int,
-            arg3: int,
-            arg4: Sequence[int],
-            arg5: Sequence[int],
-            arg6: Sequence[int],
-            arg7: Sequence[int],
-            arg8: int,
-            /,
-        ) -> None: ...
-        def backward(
-            self,
-            crow: Buffer,
-            col: Buffer,
-            x: Buffer,
-            shape: Sequence[int],
-            x_channels_last: bool,
-            values: Buffer,
-            grad: Buffer,
-            grad_channels_last: bool,
-            grad_x: Buffer,
-            grad_values: Buffer,
-            /,
-        ) -> None: ...
-        def forward(
-            self,
-            crow: Buffer,
-            col: Buffer,
-            x: Buffer,
-            shape: Sequence[int],
-            x_channels_last: bool,
-            values: Buffer,
-            bias: Buffer,
-            out: Buffer,
-            out_channels_last: bool,
-            /,
-        ) -> None: ...
-        @property
-        def nbytes(self) -> int: ...
-
-    class Tiles:
-        def __init__(self, arg1: Buffer, arg2: Buffer, arg3: int, arg4: bool, /) -> None: ...
-        @property
-        def nbytes(self) -> int: ...
 
     def add_and_norm(
         self,
@@ -77,9 +26,9 @@ class Kernels:
     ) -> None: ...
     def advance_memory(
         self,
-        index: SegmentIndex,
+        index: Opaque,
         tensors: Sequence[Buffer],
-        rules: tuple[int, int, int, float, float, float, float, float, float],
+        rules: Sequence[float],
         columns: Buffer,
         learn: bool,
         bursts: Buffer,
@@ -100,15 +49,15 @@ class Kernels:
         out: Buffer,
         /,
     ) -> None: ...
-    def bitmap_indices(self, bitmap: Bitmap, crow: Buffer, col: Buffer, /) -> None: ...
-    def bitmap_of_mask(self, mask: Buffer, rows: int, columns: int, /) -> Bitmap: ...
-    def bitmap_of_pattern(self, crow: Buffer, col: Buffer, columns: int, /) -> Bitmap: ...
+    def bitmap_indices(self, bitmap: Opaque, crow: Buffer, col: Buffer, /) -> None: ...
+    def bitmap_of_mask(self, mask: Buffer, rows: int, columns: int, /) -> Opaque: ...
+    def bitmap_of_pattern(self, crow: Buffer, col: Buffer, columns: int, /) -> Opaque: ...
     def bitmap_outer(
-        self, bitmap: Bitmap, batch: int, a: Buffer, b: Buffer, packed: bool, out: Buffer, /
+        self, bitmap: Opaque, batch: int, a: Buffer, b: Buffer, packed: bool, out: Buffer, /
     ) -> None: ...
     def bitmap_product(
         self,
-        bitmap: Bitmap,
+        bitmap: Opaque,
         batch: int,
         x: Buffer,
         weight: Buffer,
@@ -119,11 +68,52 @@ class Kernels:
         /,
     ) -> None: ...
     def compress_strip(
-        self, bitmap: Bitmap, strip: Buffer, first_row: int, rows: int, values: Buffer, /
+        self, bitmap: Opaque, strip: Buffer, first_row: int, rows: int, values: Buffer, /
     ) -> None: ...
+    def convolution_backward(
+        self,
+        planner: Opaque,
+        crow: Buffer,
+        col: Buffer,
+        x: Buffer,
+        shape: Sequence[int],
+        x_channels_last: bool,
+        values: Buffer,
+        grad: Buffer,
+        grad_channels_last: bool,
+        grad_x: Buffer,
+        grad_values: Buffer,
+        /,
+    ) -> None: ...
+    def convolution_forward(
+        self,
+        planner: Opaque,
+        crow: Buffer,
+        col: Buffer,
+        x: Buffer,
+        shape: Sequence[int],
+        x_channels_last: bool,
+        values: Buffer,
+        bias: Buffer,
+        out: Buffer,
+        out_channels_last: bool,
+        /,
+    ) -> None: ...
+    def convolution_planner(
+        self,
+        rows: int,
+        channels: int,
+        entries: int,
+        kernel: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+        /,
+    ) -> Opaque: ...
     def depthwise_convolution(
         self,
-        planner: SparseConvolution,
+        planner: Opaque,
         crow: Buffer,
         col: Buffer,
         in_: Buffer,
@@ -137,7 +127,7 @@ class Kernels:
     ) -> None: ...
     def depthwise_gradients(
         self,
-        planner: SparseConvolution,
+        planner: Opaque,
         crow: Buffer,
         col: Buffer,
         x: Buffer,
@@ -151,7 +141,7 @@ class Kernels:
     def distinct_rows(self, indices: Buffer, units: int, rows: Buffer, slots: Buffer, /) -> int: ...
     def expand_strip(
         self,
-        bitmap: Bitmap,
+        bitmap: Opaque,
         weight: Buffer,
         packed: bool,
         first_row: int,
@@ -165,7 +155,7 @@ class Kernels:
     def expected_l0_backward(self, grad: float, log_alpha: Buffer, shift: float, out: Buffer, /) -> None: ...
     def fanout_product(
         self,
-        bitmap: Bitmap,
+        bitmap: Opaque,
         batch: int,
         k: int,
         active: Buffer,
@@ -177,7 +167,7 @@ class Kernels:
     ) -> None: ...
     def fanout_product_backward(
         self,
-        bitmap: Bitmap,
+        bitmap: Opaque,
         batch: int,
         k: int,
         grad: Buffer,
@@ -188,6 +178,7 @@ class Kernels:
         grad_values: Buffer,
         /,
     ) -> None: ...
+    def fingerprint(self, tensors: Sequence[Buffer], out: Buffer, /) -> None: ...
     def gather_values(
         self, crow: Buffer, col: Buffer, columns: int, dense: Buffer, values: Buffer, /
     ) -> None: ...
@@ -262,7 +253,7 @@ class Kernels:
         x: Buffer,
         residual: Buffer,
         out: Buffer,
-        plan: object,
+        plan: Opaque,
         scales: Buffer,
         bias: Buffer,
         activation: int,
@@ -296,11 +287,11 @@ class Kernels:
         x: Buffer,
         residual: Buffer,
         out: Buffer,
-        up_plan: object,
+        up_plan: Opaque,
         up_scales: Buffer,
         up_input_scales: Buffer,
         up_bias: Buffer,
-        down_plan: object,
+        down_plan: Opaque,
         down_scales: Buffer,
         down_input_scales: Buffer,
         down_bias: Buffer,
@@ -321,7 +312,7 @@ class Kernels:
         x: Buffer,
         residual: Buffer,
         out: Buffer,
-        plan: object,
+        plan: Opaque,
         scales: Buffer,
         input_scales: Buffer,
         bias: Buffer,
@@ -347,7 +338,7 @@ class Kernels:
         run: int,
         groups: int,
         /,
-    ) -> object: ...
+    ) -> Opaque: ...
     def int8_quantize(
         self,
         x: Buffer,
@@ -378,7 +369,7 @@ class Kernels:
     def keep_winners(
         self, x: Buffer, bits: Buffer, outer: int, n: int, inner: int, out: Buffer, /
     ) -> None: ...
-    lanes: int
+    def lanes(self) -> int: ...
     def list_marked(
         self, marks: Buffer, starts: Buffer, rows: int, columns: int, positions: Buffer, /
     ) -> None: ...
@@ -394,7 +385,7 @@ class Kernels:
         /,
     ) -> int: ...
     def masked_sums(self, weight: Buffer, grad: Buffer, stack: Buffer, out: Buffer, /) -> None: ...
-    def matrix_features(self) -> set[str]: ...
+    def matrix_features(self) -> Sequence[str]: ...
     def multitask_product(
         self,
         x: Buffer,
@@ -416,7 +407,11 @@ class Kernels:
         self,
         weight: Buffer,
         grad: Buffer,
-        penalty: tuple[Buffer, Buffer, float, float, Buffer],
+        importance: Buffer,
+        anchor: Buffer,
+        strength: float,
+        l1: float,
+        path: Buffer,
         mean: Buffer,
         square: Buffer,
         step: float,
@@ -430,19 +425,18 @@ class Kernels:
         self,
         weight: Buffer,
         grad: Buffer,
-        penalty: tuple[Buffer, Buffer, float, float, Buffer],
+        importance: Buffer,
+        anchor: Buffer,
+        strength: float,
+        l1: float,
+        path: Buffer,
         velocity: Buffer,
         rate: float,
         momentum: float,
         /,
     ) -> None: ...
     def predictive_cells(
-        self,
-        index: SegmentIndex,
-        tensors: Sequence[Buffer],
-        rules: tuple[int, int, int, float, float, float, float, float, float],
-        out: Buffer,
-        /,
+        self, index: Opaque, tensors: Sequence[Buffer], rules: Sequence[float], out: Buffer, /
     ) -> None: ...
     def prefer_huge_pages(self, fresh: Buffer, /) -> None: ...
     def random_absent(
@@ -471,6 +465,7 @@ class Kernels:
     def scatter_values(
         self, crow: Buffer, col: Buffer, columns: int, values: Buffer, dense: Buffer, /
     ) -> None: ...
+    def segment_index(self, capacity: int, synapses: int, columns: int, per_column: int, /) -> Opaque: ...
     def select_winners(
         self, x: Buffer, boost: Buffer, k: int, n: int, relu: bool, values: Buffer, indices: Buffer, /
     ) -> None: ...
@@ -530,7 +525,7 @@ class Kernels:
     def superpose(self, weight: Buffer, stack: Buffer, alpha: Buffer, out: Buffer, /) -> None: ...
     def tiled_linear(
         self,
-        tiles: Tiles,
+        tiles: Opaque,
         batch: int,
         x: Buffer,
         values: Buffer,
@@ -542,7 +537,7 @@ class Kernels:
     ) -> None: ...
     def tiled_product(
         self,
-        tiles: Tiles,
+        tiles: Opaque,
         batch: int,
         inputs: Buffer,
         values: Buffer,
@@ -552,6 +547,7 @@ class Kernels:
         dots: Buffer,
         /,
     ) -> None: ...
+    def tiles_of_pattern(self, crow: Buffer, col: Buffer, columns: int, transposed: bool, /) -> Opaque: ...
     def topk_gradient(
         self,
         x: Buffer,

@@ -22,7 +22,8 @@ Labelled = list[tuple[Path, str]]
 def read_folders(root: Path) -> Dataset:
     train, test, source = _train_and_test(root)
     files = [[file for file, _ in part] for part in (train, test)]
-    look, arrays = look_of(*files), []
+    look = look_of(*files)
+    arrays: list[np.ndarray] = []
     for part, paths in zip((train, test), files, strict=True):
         arrays += read_pixels(paths, look), np.array([label for _, label in part])
     dataset = Dataset.from_arrays(root, *arrays)
@@ -107,7 +108,8 @@ def _train_and_test(root: Path) -> tuple[Labelled, Labelled, str]:
     for folder in [folders[name] for name in _TEST_FOLDERS if name in folders] if trains else ():
         if test := _test_images(folder, {label for _, label in found}):
             return found, test, f"those in {folder.name}"
-    train, test, seen = [], [], Counter[str]()
+    train: Labelled = []
+    test, seen = [], Counter[str]()
     for file, label in found:
         seen[label] += 1
         (test if seen[label] % _TEST_SHARE == 2 else train).append((file, label))

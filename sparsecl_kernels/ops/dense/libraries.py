@@ -35,5 +35,5 @@ def has_onednn() -> bool:
 
 
 def bfloat16_is_fast() -> bool:
-    features = kernels().matrix_features()
+    features = set(kernels().matrix_features())
     return has_onednn() and ("amx_bf16" in features or {"avx512_bf16", "avx512_amd"} <= features)

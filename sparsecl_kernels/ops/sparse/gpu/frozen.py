@@ -50,5 +50,5 @@ class FrozenProduct:
         if capturing:
             keep_for_graph(self._bias)
         if route == "two_four":
-            return two_four.multiply(x, *compressed, self._bias)
+            return two_four.multiply(x, compressed[0], self._bias)
         return dense_product(x, device_plan(self._sources, _dense, matrix.columns), self._bias, False)
