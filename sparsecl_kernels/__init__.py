@@ -2,6 +2,7 @@
 
 from . import functional, methods, nn
 from .compress import compare, densify_, distill_, fuse, quantize_, sparsify_
+from .experiments import load_run
 from .formats import BitMask, MaskStack, Pattern, RaggedWinners, Winners
 from .io import load, save
 from .nn.bayesian import with_divergence
@@ -22,6 +23,7 @@ __all__ = [
     "fuse",
     "l0_penalty",
     "load",
+    "load_run",
     "methods",
     "nn",
     "profile",

@@ -42,6 +42,7 @@ def usual_methods(scenario: str | None, tasks: int | None, settings: Mapping[str
         for name, kind in kinds.items()
         if not (kind.only_scenarios and scenario) and not issubclass(kind, PretrainedLearner)
         if tasks in (None, 1) or not kind.single_task
+        if "model" not in settings or learner_class(name, plain=True).takes_model
     ]
     chosen = [
         name for name in suited if settings.keys() <= {each.name for each in fields(kinds[name].Settings)}

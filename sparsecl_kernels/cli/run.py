@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 Scenario = Annotated[
     str | None,
     Option(
-        help="mnist, fashion-mnist or cifar100, alone or after permuted-, split- or rotated-; or whole, "
-        "permuted, split or rotated over your own --data; or omniglot, omniglot-84 or sequences. "
-        "Each method has a default."
+        help="mnist, fashion-mnist or cifar100, alone or after permuted-, split-, incremental- or rotated-; "
+        "or whole, permuted, split, incremental or rotated over your own --data; or omniglot, omniglot-84 or "
+        "sequences. Each method has a default."
     ),
 ]
 Tasks = Annotated[int | None, Option(min=1, help="How many tasks; each scenario has a default.")]
@@ -27,6 +27,13 @@ Data = Annotated[
     Path | None,
     Option(
         help="Your own .npz file or folders of images, or where a public data set lies. Without it: download."
+    ),
+]
+Model = Annotated[
+    str | None,
+    Option(
+        help="The network: a ResNet such as resnet20 or resnet18-w20, or your own module:function, which "
+        "takes num_classes. Each method has a default."
     ),
 ]
 Seed = Annotated[int, Option(min=0)]
@@ -48,6 +55,7 @@ def run(
     scenario: Scenario = None,
     tasks: Tasks = None,
     data: Data = None,
+    model: Model = None,
     seed: Seed = 0,
     device: Device = "cpu",
     out: Annotated[Path | None, Option(help="Where to write. By default, a new folder in ./runs.")] = None,
@@ -66,7 +74,16 @@ def run(
 
     usable_device(device)
     request = Request(
-        method, scenario, tasks, data, seed, device, assigned(assignments), validate, test_images, plain
+        method,
+        scenario,
+        tasks,
+        data,
+        seed,
+        device,
+        assigned(assignments, model),
+        validate,
+        test_images,
+        plain,
     )
     out = out or default_folder(method, resume)
     if resume and not (out / "run.json").exists():
@@ -97,11 +114,14 @@ def run(
         print(*current.learner.remarks(result), f"Wrote {out / 'result.json'}", sep="\n")
 
 
-def assigned(assignments: list[str] | None) -> dict[str, str]:
+def assigned(assignments: list[str] | None, model: str | None) -> dict[str, str]:
+    """The settings, of which `--model` is one."""
+    if model and ":" in model:
+        sys.path.append(str(Path.cwd()))  # for the user's module, which an installed command would not find
     for text in assignments or []:
         if "=" not in text:
             raise ValueError(f"--set must be NAME=VALUE; got {text!r}")
-    return dict(text.split("=", 1) for text in assignments or [])
+    return dict(text.split("=", 1) for text in assignments or []) | ({"model": model} if model else {})
 
 
 def default_folder(name: str, resume: bool = False) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from .options import usable_device
-from .run import Assignments, Data, Device, Scenario, Seed, Tasks, assigned, default_folder
+from .run import Assignments, Data, Device, Model, Scenario, Seed, Tasks, assigned, default_folder
 
 
 def suite(
@@ -24,6 +24,7 @@ def suite(
     device: Device = "cpu",
     out: Annotated[Path | None, Option(help="Where to write. By default, a new folder in ./runs.")] = None,
     assignments: Assignments = None,
+    model: Model = None,
 ) -> None:
     """Run each method on the kernels and on plain PyTorch: accuracy, time and memory side by side."""
     from ..benchmarks.environment import summarise_hardware
@@ -35,7 +36,7 @@ def suite(
     from ..experiments.run.runner import Request
     from .terminal import console, with_progress
 
-    hardware, settings = summarise_hardware(usable_device(device)), assigned(assignments)
+    hardware, settings = summarise_hardware(usable_device(device)), assigned(assignments, model)
     out = out or default_folder("suite")
     if (out / "suite.json").exists():
         raise ValueError(f"{out} already holds a suite's results; pass another --out")

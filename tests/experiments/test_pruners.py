@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.benchmarks.suite import against_dense
@@ -75,13 +74,3 @@ def test_a_mistake_is_refused_before_anything_is_written(run, tmp_path, method, 
     with pytest.raises(ValueError, match=message):
         run(method, settings, tasks=tasks)
     assert not (tmp_path / "out").exists()
-
-
-def test_a_shift_moves_each_image_by_at_most_a_pixel():
-    images = torch.zeros(200, 2, 5, 7)
-    images[:, 1, 2, 3] = 1
-    places = pruner.shifted(images).nonzero()
-    assert places[:, :2].tolist() == [[image, 1] for image in range(200)]
-    assert places[:, 2:].unique(dim=0).tolist() == [
-        [row, column] for row in (1, 2, 3) for column in (2, 3, 4)
-    ]

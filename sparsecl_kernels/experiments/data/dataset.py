@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .pictures import Look
+
 _VALIDATION_SHARE = 6  # one in so many: 10,000 of MNIST's 60,000
 _ROWS_AT_ONCE = 4096
 _OTHER_SCALE = 100  # as when only one part was divided by 255
@@ -32,7 +34,8 @@ class Examples:
 class Dataset:
     """`mean` and `deviation` are those of all training pixels, and `classes` names the labels.
 
-    `notes` are sentences for the user about how the data were read.
+    `notes` are sentences for the user about how the data were read. `look` is what image files became, and
+    `columns` has the offset and the factor of each column of a table that was standardised.
     """
 
     train: Examples
@@ -41,6 +44,8 @@ class Dataset:
     mean: float
     deviation: float
     notes: tuple[str, ...] = ()
+    look: Look | None = None
+    columns: tuple[list[float], list[float]] | None = None
 
     @classmethod
     def from_arrays(
@@ -48,8 +53,8 @@ class Dataset:
     ) -> "Dataset":
         """Checks what was read from `source`. Labels may be whole numbers, names or one-hot rows."""
         images = [
-            _images(x_train, f"{source}: the training images"),
-            _images(x_test, f"{source}: the test images"),
+            as_images(x_train, f"{source}: the training images"),
+            as_images(x_test, f"{source}: the test images"),
         ]
         named = (
             _labels(y_train, f"{source}: the training labels"),
@@ -69,17 +74,18 @@ class Dataset:
             if len(x) != len(y):
                 raise ValueError(f"{source} has {len(x)} {part} images and {len(y)} labels for them")
         classes = _classes(source, *named)
-        number_of, notes = {name: number for number, name in enumerate(classes)}, []
+        number_of, notes, columns = {name: number for number, name in enumerate(classes)}, [], None
         if x_train.ndim == 2 and _has_dwarfed_columns(x_train):
             mean, deviation = x_train.mean(0, np.float64), x_train.std(0, np.float64)
             scale = np.where(np.ptp(x_train.astype(np.float64), axis=0) > 0, deviation, np.inf)
-            images = [_images((x - mean) / scale, f"{source}: the columns") for x in (x_train, x_test)]
+            images = [as_images((x - mean) / scale, f"{source}: the columns") for x in (x_train, x_test)]
+            columns = mean.tolist(), (1 / scale).tolist()
             notes.append("Its columns are on different scales, so each was standardised.")
         train, test = (
             Examples(x, torch.tensor([number_of[name] for name in y]))
             for x, y in zip(images, named, strict=True)
         )
-        return cls(train, test, classes, *_moments(train.images), tuple(notes))
+        return cls(train, test, classes, *_moments(train.images), tuple(notes), columns=columns)
 
     def for_validation(self) -> "Dataset":
         """The same, tested on a fixed sixth of the training examples and trained on the rest."""
@@ -123,7 +129,8 @@ def _has_dwarfed_columns(table: np.ndarray) -> bool:
     return bool(2 * dwarfed.sum() >= varies.sum() > 0 or not blank.all())
 
 
-def _images(array: np.ndarray, what: str) -> Tensor:
+def as_images(array: np.ndarray, what: str) -> Tensor:
+    """`(count, channels, height, width)`, from rows, grey images, or channels first or last."""
     if array.dtype.kind not in "buif" or not 2 <= array.ndim <= 4 or not array.size:
         raise ValueError(
             f"{what} must be numbers with 2 to 4 dimensions; got {array.dtype} of shape {array.shape}"

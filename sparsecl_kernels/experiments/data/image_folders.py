@@ -30,7 +30,7 @@ def read_folders(root: Path) -> Dataset:
     notes = [f"The test images are {source}."]
     if skipped := [str(each.relative_to(root)) for each in _unused(root, [*files[0], *files[1]])]:
         notes.append(f"Skipped: {listed(skipped)}.")
-    return replace(dataset, notes=(*dataset.notes, *notes))
+    return replace(dataset, notes=(*dataset.notes, *notes), look=look)
 
 
 def visible(folder: Path) -> list[Path]:

@@ -12,12 +12,13 @@ from torch import Tensor
 from ...methods.batches import Batch
 from ...runtime.checks import check_choice
 from ..public_data import SOURCES, find_omniglot, load_public
+from .augmentation import Augmentation
 from .dataset import Dataset, Examples
 from .omniglot import load_omniglot
 from .own_data import load_own
 from .sequences import make_sequences
 
-_KINDS = "permuted", "split", "rotated"
+_KINDS = "permuted", "split", "incremental", "rotated"
 OMNIGLOT_SIDES = {"omniglot": 28, "omniglot-84": 84}
 SCENARIOS = (
     *SOURCES,
@@ -48,6 +49,7 @@ class View:
     first_label: int
     pixels: Tensor | None
     device: torch.device
+    augmentation: Augmentation = Augmentation()  # noqa: RUF009
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -76,10 +78,8 @@ class View:
                 x = x.gather(1, pixels.expand_as(x))  # twice as fast as index_select
             if black is not None:
                 x.masked_fill_(black, 0)
-            yield (
-                x.float().sub_(mean).mul_(1 / deviation).view(-1, *shape),
-                labels.index_select(0, rows).to(self.device),
-            )
+            x = x.float().sub_(mean).mul_(1 / deviation).view(-1, *shape)
+            yield self.augmentation(x), labels.index_select(0, rows).to(self.device)
 
 
 @dataclass(frozen=True)
@@ -112,11 +112,12 @@ class Scenario:
         self.image_shape = dataset.train.images.shape[1:]
         self.features = math.prod(self.image_shape)
         classes = len(dataset.classes)
+        groups = classes // 5 if classes > 20 else classes // 2
         usual, most = {
             "": (1, 1),
             "permuted": (10, math.inf),
-            "split": (classes // 5 if classes > 20 else classes // 2, classes // 2),
-            "incremental": (classes, classes),
+            "split": (groups, classes // 2),
+            "incremental": (groups, classes),
             "rotated": (360 // _DEGREES, 360 // _DEGREES),
         }[kind]
         self.tasks = usual if tasks is None else tasks
@@ -126,9 +127,9 @@ class Scenario:
         if kind == "rotated" and min(self.image_shape[1:]) == 1:
             raise ValueError("a rotated scenario needs images; these data are flat")
         self.num_classes = -(-classes // self.tasks) if kind == "split" else classes  # of the largest task
-        for number in range(self.tasks if kind == "split" else 0):
+        for number in range(self.tasks if kind in ("split", "incremental") else 0):
             if not len((task := self.task(number)).train) or not len(task.test):
-                names = ", ".join(dataset.classes[label] for label in task.classes)
+                names = ", ".join(dataset.classes[label] for label in self.new_classes(number))
                 raise ValueError(f"the task of classes {names} needs both training and test images")
 
     @classmethod
@@ -138,7 +139,7 @@ class Scenario:
         check_choice("--scenario", name, SCENARIOS)
         if name in OMNIGLOT_SIDES:
             dataset, earlier = load_omniglot(find_omniglot(data), OMNIGLOT_SIDES[name], tasks, seed, validate)
-            return cls("incremental", dataset, tasks, seed, device, earlier)
+            return cls("incremental", dataset, len(dataset.classes), seed, device, earlier)
         if name == "sequences":
             dataset, tasks = make_sequences(tasks, derived_seed(seed, validate))
             return cls("incremental", dataset, tasks, seed, device)
@@ -147,12 +148,21 @@ class Scenario:
         kind = "" if kind == "whole" else kind
         return cls(kind, dataset.for_validation() if validate else dataset, tasks, seed, device)
 
-    def task(self, number: int) -> Task:
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether its inputs are pictures, which can be moved and mirrored."""
+        return self.kind != "permuted" and min(self.image_shape[1:]) > 1
+
+    def new_classes(self, number: int) -> range:
+        """Those of which a task has examples."""
         count = len(self.dataset.classes)
-        classes = range(count)
         if self.kind in ("split", "incremental"):
-            classes = range(count * number // self.tasks, count * (number + 1) // self.tasks)
-        labels = range(count) if self.kind == "incremental" else classes
+            return range(count * number // self.tasks, count * (number + 1) // self.tasks)
+        return range(count)
+
+    def task(self, number: int) -> Task:
+        classes = self.new_classes(number)
+        labels = range(len(self.dataset.classes)) if self.kind == "incremental" else classes
         pixels = self._pixels(number)
 
         def view(examples: Examples) -> View:

@@ -23,28 +23,36 @@ class Settings:
     batch: int = 128
     lr: float = 0.1
     weight_decay: float = 1e-4
+    model: str = ""
+    crop: int = 0
+    flip: bool = False
 
 
 class OnKernels(Learner):
     Settings = Settings
     default_scenario = "mnist"
+    takes_model = True
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
         check_fraction("density", settings.density)
-        self.model = self._network((scenario.features, *settings.hidden, scenario.num_classes)).to(
-            scenario.device
+        self.model = (
+            self._network((scenario.features, *settings.hidden, scenario.num_classes))
+            .to(scenario.device)
+            .eval()
         )
 
     def _network(self, widths: tuple[int, ...]) -> nn.Module:
-        return edge_popup_(perceptron(widths), self.settings.density)
+        dense = self.chosen_network() if self.settings.model else perceptron(widths)
+        return edge_popup_(dense, self.settings.density)
 
     def learn(self, task: Task) -> Tensors:
         chosen = self.settings
         optimizer = torch.optim.SGD(
             self.model.parameters(), chosen.lr, 0.9, weight_decay=chosen.weight_decay, fused=True
         )
-        train(self.model, optimizer, task.train.shuffled(chosen.batch, chosen.steps), chosen.steps)
+        batches = self.augmented(task.train).shuffled(chosen.batch, chosen.steps)
+        train(self.model, optimizer, batches, chosen.steps)
         return {}
 
     def state(self) -> Tensors:
@@ -64,6 +72,8 @@ class OnKernels(Learner):
 
 
 class Plain(OnKernels):
+    takes_model = False
+
     def _network(self, widths: tuple[int, ...]) -> nn.Module:
         return perceptron(widths, partial(PlainLinear.signed, density=self.settings.density))
 

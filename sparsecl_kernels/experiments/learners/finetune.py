@@ -8,8 +8,9 @@ from .bases.sequential import Recipe, SequentialLearner
 
 class Finetune(SequentialLearner):
     Settings = Recipe
+    takes_model = True
 
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
+    def wrap(self, model: nn.Module, head: nn.Module | None) -> Continual:
         return Continual(model, head)
 
 

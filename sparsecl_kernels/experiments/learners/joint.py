@@ -9,15 +9,18 @@ from .bases.sequential import Passes, Recipe, SequentialLearner
 
 class Together(SequentialLearner):
     Settings = Recipe
+    takes_model = True
     method: Joint
 
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Joint:
+    def wrap(self, model: nn.Module, head: nn.Module | None) -> Joint:
         return Joint(model, head)
 
     def load_state(self, state: Tensors) -> None:
         super().load_state(state)
         for number in range(self.method.num_tasks):
-            self.method.remember(Passes(self.scenario.task(number).train, self.settings.batch))
+            self.method.remember(
+                Passes(self.augmented(self.scenario.task(number).train), self.settings.batch)
+            )
 
 
 ON_KERNELS = PLAIN = Together

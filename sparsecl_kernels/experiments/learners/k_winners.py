@@ -12,7 +12,8 @@ from ...methods import k_wta_, pgd, sparse_cnn, with_pixel_noise
 from ...nn.k_winners import KWinners, KWinners2d
 from ...nn.sparse import SparseLayer
 from ...surgery.layers import kept_weights
-from ..data.scenarios import Task
+from ...surgery.swap import replace
+from ..data.scenarios import Scenario, Task
 from .bases.learner import one_of
 from .bases.pruner import Pruner, Recipe, densified
 
@@ -36,6 +37,12 @@ class Settings(Recipe):
 
 class OnKernels(Pruner):
     Settings = Settings
+    takes_model = True
+
+    def __init__(self, scenario: Scenario, settings: Any) -> None:
+        super().__init__(scenario, settings)
+        if settings.model and settings.activation != "k-wta" and not settings.dense:
+            raise ValueError("boosting needs the sparse CNN, so --model needs --set activation=k-wta")
 
     def _sparse_cnn(self, widths: Sequence[int]) -> nn.Sequential:
         convolutions = len(self.settings.channels)
@@ -59,10 +66,13 @@ class OnKernels(Pruner):
 
     def network(self, widths: Sequence[int]) -> nn.Sequential:
         if self.settings.activation == "k-wta":
-            return k_wta_(self.dense_network(widths), self.settings.percent_on)
+            return self.adapted(self.dense_network(widths))
         return self._sparse_cnn(widths)
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def adapted(self, model: Any) -> Any:
+        return k_wta_(model, self.settings.percent_on)
+
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         strengths = [each for name, each in model.named_buffers() if name.endswith("boost_strength")]
 
         def weaken_boosting(step: int) -> None:
@@ -103,11 +113,13 @@ class OnKernels(Pruner):
 class Plain(OnKernels):
     on_kernels = False
 
+    def adapted(self, model: Any) -> Any:
+        relus = [each for each in model.modules() if type(each) is nn.ReLU]
+        replace(model, {each: plain.KWTA(self.settings.percent_on) for each in relus})
+        return model
+
     def network(self, widths: Sequence[int]) -> nn.Sequential:
-        if self.settings.activation == "k-wta":
-            dense, density = self.dense_network(widths), self.settings.percent_on
-            return nn.Sequential(*(plain.KWTA(density) if type(each) is nn.ReLU else each for each in dense))
-        model = self._sparse_cnn(widths)
+        model = super().network(widths)
         for place, layer in enumerate(model):
             if isinstance(layer, KWinners | KWinners2d):
                 model[place] = plain.KWinners(layer.duty_cycle.numel(), layer.percent_on, _BOOST_STRENGTH)

@@ -1,13 +1,16 @@
 """Piggyback: the first task trains a dense backbone, and each later one a mask over it and a head."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...baselines.supermask import Piggyback
+from ...io.checkpoint import load
 from ...methods import SupSup, piggyback_
+from ...methods.outputs import output_layer
 from ..data.scenarios import Scenario, Task
 from .bases.learner import Learner, Tensors, perceptron, train
 
@@ -18,29 +21,34 @@ class Settings:
     steps: int = 500
     batch: int = 128
     lr: float = 1e-3
+    model: str = ""
+    crop: int = 0
+    flip: bool = False
 
 
 class OnKernels(Learner):
     Settings = Settings
     default_scenario = "split-mnist"
     task_given = True
+    takes_model = True
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        self.backbone = perceptron((scenario.features, *settings.hidden, scenario.num_classes)).to(
+        widths = scenario.features, *settings.hidden, scenario.num_classes
+        self.backbone: Any = (self.chosen_network() if settings.model else perceptron(widths)).to(
             scenario.device
         )
         self.masked: Any = None
 
     def _over_backbone(self) -> Any:
-        head = self.backbone[-1]
+        head = output_layer(self.backbone)
         model = piggyback_(self.backbone, filter_fn=lambda layer, _: layer is not head)
         return SupSup(model, self.scenario.num_classes)
 
     def _train(self, model: nn.Module, task: Task) -> None:
         chosen = self.settings
         optimizer = torch.optim.Adam(model.parameters(), chosen.lr, fused=True)
-        train(model, optimizer, task.train.shuffled(chosen.batch, chosen.steps), chosen.steps)
+        train(model, optimizer, self.augmented(task.train).shuffled(chosen.batch, chosen.steps), chosen.steps)
 
     def learn(self, task: Task) -> Tensors:
         if self.masked is None:
@@ -65,8 +73,13 @@ class OnKernels(Learner):
     def finished_model(self) -> nn.Module:
         return self.masked
 
+    def restored(self, path: Path) -> nn.Module:
+        return load(self._over_backbone(), path)
+
 
 class Plain(OnKernels):
+    takes_model = False
+
     def _over_backbone(self) -> Any:
         return Piggyback([layer for layer in self.backbone if isinstance(layer, nn.Linear)])
 

@@ -47,10 +47,13 @@ class OnKernels(SequentialLearner):
     Settings = Settings
     default_scenario = "permuted-mnist"
     default_tasks = 5
+    takes_model = True
     kind: ClassVar[type[Selfless]] = Selfless
     method: Selfless
 
-    def network(self) -> nn.Sequential:
+    def network(self) -> nn.Module:
+        if self.settings.model:
+            return self.chosen_network()
         dataset = self.scenario.dataset
         return super().network().insert(0, _Uncentred(dataset.mean / dataset.deviation))
 
@@ -58,7 +61,7 @@ class OnKernels(SequentialLearner):
         sgd = partial(torch.optim.SGD, lr=self.settings.lr, momentum=0.9, fused=True)
         return sgd if self.settings.optimizer == "sgd" else None
 
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Selfless:
+    def wrap(self, model: nn.Module, head: nn.Module | None) -> Selfless:
         chosen = self.settings
         return self.kind(
             model,

@@ -2,7 +2,9 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +12,8 @@ from torch import Tensor, nn
 
 from ...baselines import supermask as plain_layers
 from ...baselines import supsup as plain
-from ...methods import ScoreTrainer, SupSup, TaskStream, warm_then_fall
+from ...io.checkpoint import load
+from ...methods import ScoreTrainer, SupSup, TaskStream, edge_popup_, warm_then_fall
 from ...methods.supermasks.score_training import STEPS, usual_rate
 from ...methods.supermasks.task_inference import MODES
 from ...nn.supermask import SupermaskConv2d, SupermaskLinear
@@ -35,6 +38,10 @@ class Settings:
     objective: str = one_of("usual", "G", "H")
     gamma: float = 0.25
     images: int = 0  # of each test batch, to infer its task from; by default 1 on permuted tasks, else all
+    model: str = ""
+    density: float = 0.0  # of each mask; by default it keeps the scores that are not negative
+    crop: int = 0
+    flip: bool = False
 
 
 class _Protocol(Learner):
@@ -72,10 +79,17 @@ class _Protocol(Learner):
 
 
 class OnKernels(_Protocol):
+    takes_model = True
+
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
         search = {"mode": settings.mode, "objective": self.objective, "gamma": settings.gamma}
-        self.supsup = SupSup(_network(scenario, settings), scenario.num_classes, **search).to(scenario.device)
+        density = settings.density or None
+        if settings.model:
+            network = edge_popup_(self.chosen_network(settings.outputs), density)
+        else:
+            network = _network(scenario, settings, density)
+        self.supsup = SupSup(network, scenario.num_classes, **search).to(scenario.device)
         self.stream = TaskStream(self.supsup, self.rates) if settings.protocol == "NNs" else None
         if self.stream and settings.transfer:
             raise ValueError("transfer needs the task to be known in training, which it is not in NNs")
@@ -84,16 +98,16 @@ class OnKernels(_Protocol):
 
     def learn(self, task: Task) -> Tensors:
         """The state of each mask that the task gave, stacked."""
-        steps, supsup = self.settings.steps, self.supsup
+        steps, supsup, train = self.settings.steps, self.supsup, self.augmented(task.train)
         if self.stream is None:
             supsup.begin_task(transfer=self.settings.transfer)
-            ScoreTrainer(supsup).fit(task.train.shuffled(self.settings.batch, steps), self.rates)
+            ScoreTrainer(supsup).fit(train.shuffled(self.settings.batch, steps), self.rates)
             states = [supsup.task_state()]
             supsup.abandon_task()
         else:
             # Tasks of one length would give their boundaries away to a learner that counts its steps.
             steps += round(steps * _STREAM_SPREAD * (2 * float(torch.rand(())) - 1))
-            self.stream.feed(task.train.shuffled(self.settings.batch, steps))
+            self.stream.feed(train.shuffled(self.settings.batch, steps))
             if task.number == self.scenario.tasks - 1:
                 self.stream.close()
             states = [supsup.task_state(number) for number in range(self._kept, supsup.num_tasks)]
@@ -133,15 +147,22 @@ class OnKernels(_Protocol):
         self.supsup.abandon_task()  # wipes the scores, which are those of whichever task came last here
         return self.supsup
 
+    def restored(self, path: Path) -> nn.Module:
+        return load(self.supsup, path)
+
+    def scores(self, model: nn.Module, x: Tensor, task: int | None) -> Tensor:
+        """In a stream, the masks' numbers need not be the tasks'."""
+        return model(x, None if self.stream else task)
+
     def report(self) -> dict[str, Any]:
         return {"masks": self.supsup.num_tasks}
 
 
-def _network(scenario: Scenario, settings: Any) -> nn.Sequential:
+def _network(scenario: Scenario, settings: Any, density: float | None) -> nn.Module:
     channels, height, width = scenario.image_shape
     blocks: list[nn.Module] = []
     for inputs, outputs in pairwise((channels, *settings.channels)):
-        convolution = SupermaskConv2d(inputs, outputs, 3, padding=1)
+        convolution = SupermaskConv2d(inputs, outputs, 3, padding=1, density=density)
         blocks += [
             convolution,
             nn.BatchNorm2d(outputs, affine=False),
@@ -150,7 +171,7 @@ def _network(scenario: Scenario, settings: Any) -> nn.Sequential:
         ]
         channels, height, width = outputs, -(-height // 2), -(-width // 2)
     widths = channels * height * width, *settings.hidden, settings.outputs
-    return nn.Sequential(*blocks, *perceptron(widths, SupermaskLinear))
+    return nn.Sequential(*blocks, *perceptron(widths, partial(SupermaskLinear, density=density)))
 
 
 class Plain(_Protocol):
@@ -159,9 +180,15 @@ class Plain(_Protocol):
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
         search = settings.protocol == "GG" or (settings.mode == "one-shot" and self.objective != "H")
-        if not search or settings.protocol == "NNs" or settings.channels or settings.transfer:
+        if (
+            not search
+            or settings.protocol == "NNs"
+            or settings.channels
+            or settings.transfer
+            or settings.density
+        ):
             raise ValueError(
-                "plain SupSup has only mode=one-shot and objective=G, and no NNs, channels or transfer"
+                "plain SupSup has only mode=one-shot, objective=G, and no NNs, channels, transfer or density"
             )
         widths = scenario.features, *settings.hidden, settings.outputs
         self.layers = nn.ModuleList(plain_layers.SupermaskLinear.signed(*each) for each in pairwise(widths))
@@ -177,7 +204,8 @@ class Plain(_Protocol):
         for layer in self._layers():
             layer.reset_scores()
         trainer = plain.Trainer(self.weights, [layer.scores for layer in self._layers()])
-        trainer.fit(task.train.shuffled(self.settings.batch, self.settings.steps), self.rates)
+        batches = self.augmented(task.train).shuffled(self.settings.batch, self.settings.steps)
+        trainer.fit(batches, self.rates)
         return {str(depth): scores.flatten() >= 0 for depth, scores in enumerate(trainer.scores)}
 
     def keep(self, added: Tensors) -> None:

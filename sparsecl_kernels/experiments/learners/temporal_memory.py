@@ -79,6 +79,9 @@ class OnKernels(Learner):
         self.memory.reset()
         return self.memory
 
+    def scores(self, model: nn.Module, x: Tensor, task: int | None) -> Tensor:
+        raise ValueError("a temporal memory predicts columns and not classes; call the model itself")
+
     def report(self) -> dict[str, Any]:
         """Anomaly scores of the last symbol: the true one, and that of the other sequence of the pair."""
         self.memory.eval()

@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
 from ...io.file_format import DRAFTS, Checkpoint, read, write
+from ..data.preprocessing import Preprocessing
 from ..learners.bases.learner import Tensors
 
 _FORMAT_VERSION = 1
@@ -21,6 +24,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._settings, self._pretraining = path / "run.json", path / "pretraining.safetensors"
+        self._inputs, self.model = path / "inputs.json", path / "model.safetensors"
 
     def check_free(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -35,17 +39,36 @@ class RunFolder:
         if taken and not self._settings.exists():
             raise ValueError(f"{self.path} already holds {taken[0]}, and no run.json; pass another --out")
 
-    def open(self, settings: dict[str, Any], resume: bool) -> None:
-        """Starts a run here, or checks that the one here has the same settings."""
+    def settings(self) -> dict[str, Any]:
+        """Those of the run here, or none."""
+        return _read_json(self._settings) if self._settings.exists() else {}
+
+    def inputs(self) -> tuple[str, Preprocessing]:
+        """Of a finished run: its kind of scenario, and how its examples became inputs."""
+        if not self._settings.exists():
+            raise ValueError(f"there is no run in {self.path}: it has no {self._settings.name}")
+        if missing := [each.name for each in (self.model, self._inputs) if not each.exists()]:
+            raise ValueError(f"{self.path} has no {missing[0]} yet; repeat its command with --resume")
+        contents = _read_json(self._inputs)
+        try:
+            return contents["kind"], TypeAdapter(Preprocessing).validate_python(contents)
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"{self._inputs} is damaged: {error}") from error
+
+    def commit_inputs(self, kind: str, preprocessing: Preprocessing) -> None:
+        self.write_json(self._inputs.name, {"kind": kind, **asdict(preprocessing)})
+
+    def open(self, settings: dict[str, Any], defaults: dict[str, Any], resume: bool) -> None:
+        """Starts a run here, or checks that the one here has the same settings.
+
+        A setting that is newer than the run counts as having had its value in `defaults`.
+        """
         self._claim()
         self.check_free(resume)  # another run may have begun while the data were read
         settings = json.loads(json.dumps({"format_version": _FORMAT_VERSION, **settings}))
         if self._settings.exists():
-            try:
-                earlier = dict(json.loads(self._settings.read_text(encoding="utf-8")))
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"{self._settings} is damaged: {error}") from error
-            # A setting that is newer than the run had no part in it.
+            earlier = self.settings()
+            earlier |= json.loads(json.dumps(defaults)) | earlier
             changes = [
                 f"{name} was {value} and is now {settings.get(name)}"
                 for name, value in earlier.items()
@@ -108,6 +131,13 @@ class RunFolder:
 
     def _state(self, number: int) -> Path:
         return self.path / f"state-{number:05}.safetensors"
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
 
 
 def _write(tensors: Tensors, path: Path) -> None:

@@ -14,9 +14,10 @@ from torch import Tensor
 from ...io.checkpoint import save
 from ...runtime.memory import process_peak_bytes
 from ..data.own_data import may_be_own
+from ..data.preprocessing import Preprocessing
 from ..data.scenarios import Scenario, derived_seed, over_own_data
 from ..learners import learner_class
-from ..learners.bases.learner import WRONG_TASK, Tensors, parse_settings
+from ..learners.bases.learner import WRONG_TASK, Learner, Tensors, parse_settings
 from ..public_data import NotFound
 from .folder import RunFolder
 from .metrics import History, tested_after
@@ -49,10 +50,15 @@ class Run:
 
     def __init__(self, request: Request, out: Path, resume: bool = False, ranks: Ranks = Ranks()) -> None:  # noqa: B008
         kind = learner_class(request.method, request.plain)
-        settings = parse_settings(kind.Settings, request.settings)
         self.request, self.ranks, self.folder = request, ranks, RunFolder(out)
         if ranks.leads:
             self.folder.check_free(resume)
+        # A default may have changed since the run began.
+        recorded = ranks.from_leader(self.folder.settings() if ranks.leads else {})
+        _check_model(request, kind)
+        settings = parse_settings(
+            kind.Settings, request.settings, recorded if recorded.get("method") == request.method else {}
+        )
         name = request.scenario or kind.default_scenario
         if kind.only_scenarios and name not in kind.only_scenarios:
             allowed = " or ".join(kind.only_scenarios)
@@ -93,7 +99,7 @@ class Run:
         self.history = History()
         self.stage_seconds: list[float] = []
         if ranks.leads:
-            self.folder.open(self.description | self.settings, resume)
+            self.folder.open(self.description | self.settings, dataclasses.asdict(kind.Settings()), resume)
         self._catch_up()
 
     @property
@@ -174,8 +180,8 @@ class Run:
             self.learner.load_state(self.folder.state(self.learned - 1))
 
     def _write_result(self) -> dict[str, Any]:
-        model = self.folder.path / "model.safetensors"
-        save(self.learner.finished_model(), model)
+        self.folder.commit_inputs(self.scenario.kind, Preprocessing.of(self.scenario.dataset))
+        save(self.learner.finished_model(), self.folder.model)
         summary = self.history.summary()
         summary["peak_bytes"] = max(summary["peak_bytes"], _peak_bytes(self.device))
         if self.stage_seconds:
@@ -190,9 +196,19 @@ class Run:
             "ranks": self.ranks.count,
         }
         result = self.description | circumstances | self.learner.report() | self.learner.costs()
-        result |= {"stored_bytes": model.stat().st_size} | summary
+        result |= {"stored_bytes": self.folder.model.stat().st_size} | summary
         self.folder.write_json("result.json", result)
         return result
+
+
+def _check_model(request: Request, kind: type[Learner]) -> None:
+    if not request.settings.get("model"):
+        return
+    if not kind.takes_model:
+        subject = f"the plain baseline of {request.method}" if request.plain else request.method
+        raise ValueError(f"{subject} has a network of its own, and takes no --model")
+    if widths := sorted(request.settings.keys() & {"hidden", "channels"}):
+        raise ValueError(f"--set {widths[0]} shapes the network that --model replaces; leave one out")
 
 
 def _checksum(scenario: Scenario) -> int:

@@ -14,13 +14,15 @@ from ...surgery.tree import choose
 from ..pruning.ranking import Filter, Model
 
 
-def edge_popup_(model: Model, density: float = 0.5, *, filter_fn: Filter | None = None) -> Model:
+def edge_popup_(model: Model, density: float | None = 0.5, *, filter_fn: Filter | None = None) -> Model:
     """Edge-popup (Ramanujan et al., 2020), in place: looks for a subnetwork among random weights.
 
     Linear and convolutional layers become seeded supermask layers of that density, with no bias, and every
-    other parameter is frozen. Layers that `filter_fn(module, name)` refuses train as before.
+    other parameter is frozen. Layers that `filter_fn(module, name)` refuses train as before. With
+    `density=None` a mask keeps the scores that are not negative, as `SupSup`'s usually do.
     """
-    check_fraction("density", density)
+    if density is not None:
+        check_fraction("density", density)
 
     def seeded(layer: Any) -> nn.Module:
         kind, weight = kind_of(layer), stored(layer, "weight")

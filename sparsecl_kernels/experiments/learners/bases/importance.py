@@ -22,8 +22,9 @@ class Penalty(Recipe):
 
 class ImportanceLearner(SequentialLearner):
     method_class: Callable[..., Continual]
+    takes_model = True
 
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
+    def wrap(self, model: nn.Module, head: nn.Module | None) -> Continual:
         recipe = {field.name for field in fields(Recipe)}
         options = {name: value for name, value in asdict(self.settings).items() if name not in recipe}
         return self.method_class(model, head, **options)

@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -11,8 +12,11 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, TypeAda
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from ....io.checkpoint import load
 from ....methods.batches import Batch
-from ...data.scenarios import Scenario, Task
+from ...data.augmentation import Augmentation
+from ...data.scenarios import Scenario, Task, View
+from ...networks import build
 
 Tensors = dict[str, Tensor]
 
@@ -41,11 +45,27 @@ class Learner(ABC):
     single_task: ClassVar[bool] = False
     # The scenarios that it can learn, if not all.
     only_scenarios: ClassVar[tuple[str, ...]] = ()
+    # Whether it can train the network that the setting `model` names.
+    takes_model: ClassVar[bool] = False
     # How often `pretrain` is called before the first task.
     stages = 0
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         self.scenario, self.settings = scenario, settings
+        self.augmentation = self._chosen_augmentation()
+        if any(self.augmentation) and not scenario.has_neighbours:
+            raise ValueError("crop and flip need pictures; these inputs are flat or permuted")
+
+    def _chosen_augmentation(self) -> Augmentation:
+        return Augmentation(getattr(self.settings, "crop", 0), getattr(self.settings, "flip", False))
+
+    def augmented(self, view: View) -> View:
+        """Under the settings `crop` and `flip`."""
+        return dataclasses.replace(view, augmentation=self.augmentation)
+
+    def chosen_network(self, outputs: int | None = None) -> nn.Module:
+        """A fresh one of the setting `model`, on the CPU, by default with an output for each class."""
+        return build(self.settings.model, self.scenario.image_shape, outputs or self.scenario.num_classes)
 
     @property
     def task_given(self) -> bool:
@@ -80,6 +100,14 @@ class Learner(ABC):
     def finished_model(self) -> nn.Module:
         """What is saved at the end, and measured."""
 
+    def restored(self, path: Path) -> nn.Module:
+        """`finished_model` from its file, in a learner that has learned nothing."""
+        return load(self.finished_model(), path)
+
+    def scores(self, model: nn.Module, x: Tensor, task: int | None) -> Tensor:
+        """`(batch, outputs)` from the finished model, with the task's classes first."""
+        return model(x, task) if self.task_given else model(x)
+
     def report(self) -> dict[str, Any]:
         """Further entries for result.json."""
         return {}
@@ -93,12 +121,16 @@ class Learner(ABC):
         return []
 
 
-def parse_settings(kind: type, texts: Mapping[str, str]) -> Any:
-    """Each text is read as its default's type. A field's metadata may list its `choices`."""
+def parse_settings(kind: type, texts: Mapping[str, str], recorded: Mapping[str, Any] = {}) -> Any:
+    """Each text is read as its default's type, and the other fields are as `recorded` in run.json, if there.
+
+    A field's metadata may list its `choices`.
+    """
     fields = {field.name: field for field in dataclasses.fields(kind)}
     if unknown := sorted(texts.keys() - fields.keys()):
         raise ValueError(f"--set takes {', '.join(fields)} for this method; got {unknown[0]!r}")
-    return kind(**{name: _parsed(fields[name], text) for name, text in texts.items()})
+    given = {name: recorded[name] for name in fields if name in recorded} | dict(texts)
+    return kind(**{name: _parsed(fields[name], text) for name, text in given.items()})
 
 
 def one_of(*choices: str) -> Any:
@@ -111,17 +143,21 @@ def _type_of(field: dataclasses.Field[Any]) -> Any:
     if choices := field.metadata.get("choices"):
         by_lower_case = {each.lower(): each for each in choices}
         return Annotated[
-            Literal[choices], BeforeValidator(lambda text: by_lower_case.get(text.lower(), text))
+            Literal[choices], BeforeValidator(lambda text: by_lower_case.get(str(text).lower(), text))
         ]
-    if isinstance(default, bool):
-        return bool
+    if isinstance(default, bool | str):
+        return type(default)
     if isinstance(default, tuple):
         each: Any = PositiveFloat if default and isinstance(default[0], float) else PositiveInt
-        return Annotated[tuple[each, ...], BeforeValidator(lambda text: text.split(","))]
+        return Annotated[tuple[each, ...], BeforeValidator(_items)]
     return Annotated[type(default), Field(gt=0) if default else Field(ge=0)]
 
 
-def _parsed(field: dataclasses.Field[Any], text: str) -> Any:
+def _items(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _parsed(field: dataclasses.Field[Any], text: Any) -> Any:
     try:
         return TypeAdapter(_type_of(field), config={"allow_inf_nan": False}).validate_python(text)
     except ValidationError as error:

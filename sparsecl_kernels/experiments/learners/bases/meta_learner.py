@@ -65,14 +65,13 @@ class PretrainedLearner(Learner):
         super().__init__(scenario, settings)
         if settings.percent_on > 1:
             raise ValueError(f"percent_on must be at most 1; got {settings.percent_on}")
-        assert scenario.earlier is not None
-        self.background = TensorDataset(
-            *next(scenario.whole(scenario.earlier).in_order(len(scenario.earlier)))
-        )
+        # Without a background, as when a finished run is loaded, the pre-training head is never used.
+        earlier = scenario.earlier or scenario.dataset.train
+        self.background = TensorDataset(*next(scenario.whole(earlier).in_order(len(earlier))))
         self.outputs = int(self.background.tensors[1].max()) + 1
         self.method = self.build().to(scenario.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizer = torch.optim.Adam(self.method.parameters(), settings.lr, fused=True)
-        if settings.route in RULES:
+        if settings.route in RULES and scenario.earlier:
             self._episodes(self.background)  # refuses bad settings before the run's folder is made
         self.stages = {"none": 0, "iid": settings.epochs}.get(
             settings.route, -(-settings.steps // _STEPS_A_STAGE)

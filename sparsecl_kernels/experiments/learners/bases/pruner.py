@@ -1,24 +1,29 @@
 """What the learners that make one network sparse share: the training loop, and measuring the result."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 
+from ....compress import densify_
+from ....io.checkpoint import load
+from ....io.file_format import read
 from ....methods import warm_then_fall
-from ....methods.batches import Batch
 from ....methods.pruning.ranking import checked_density
 from ....runtime.timer import time_contenders
 from ....runtime.units import format_number
 from ....surgery.layers import SURELY_FASTER, converted, effective_weight, is_sparse_enough
 from ....surgery.swap import replace
-from ....surgery.tree import named_layers
+from ....surgery.tree import choose, named_layers
+from ...data.augmentation import Augmentation
 from ...data.scenarios import Scenario, Task
+from ...networks import resize_
 from .learner import Learner, Tensors, perceptron
 
 _LABEL_SMOOTHING = 0.1
@@ -36,6 +41,9 @@ class Recipe:
     weight_decay: float = 1e-4
     augment: bool = True
     dense: bool = False
+    model: str = ""
+    crop: int = 0  # by default, `augment` shifts by one pixel
+    flip: bool = False
 
 
 class Pruner(Learner):
@@ -54,11 +62,19 @@ class Pruner(Learner):
         self.widths: tuple[int, ...] = (*getattr(settings, "channels", ()), *settings.hidden)
         self.rates = warm_then_fall(settings.steps, 1.0)  # as shares of the peak
         self.figures: dict[str, float] = {}
-        self.model: nn.Module = self.dense_network(self.widths)
+        self.model = self._built(dense=True)
+
+    def _chosen_augmentation(self) -> Augmentation:
+        chosen = super()._chosen_augmentation()
+        if any(chosen) and not self.settings.augment:
+            raise ValueError("crop and flip need augment=true")
+        return chosen._replace(
+            crop=chosen.crop or int(self.settings.augment and self.scenario.has_neighbours)
+        )
 
     @abstractmethod
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
-        """Trains a fresh `network` by the method, and returns the result."""
+    def prune(self, model: Any, task: Task) -> nn.Module:
+        """Trains a fresh `network`, or the `adapted` one of `--model`, by the method. Returns the result."""
 
     def dense_network(self, widths: Sequence[int]) -> nn.Sequential:
         """What the result is measured against, when its layers, all but the last, have these widths."""
@@ -67,6 +83,10 @@ class Pruner(Learner):
     def network(self, widths: Sequence[int]) -> nn.Sequential:
         """What the method starts from, and what can hold its result."""
         return self.dense_network(widths)
+
+    def adapted(self, model: nn.Module) -> nn.Module:
+        """As `network`, from the dense network of `--model`."""
+        return model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         chosen = self.settings
@@ -85,7 +105,8 @@ class Pruner(Learner):
         """Steps at each rate under a new optimiser, until `after_step(steps taken)` is true. Counts them."""
         optimizer = self.optimizer(model.train())
         peaks = [group["lr"] for group in optimizer.param_groups]
-        for step, (x, labels) in enumerate(self._batches(task, len(rates)), 1):
+        batches = self.augmented(task.train).shuffled(self.settings.batch, len(rates)) if rates else ()
+        for step, (x, labels) in enumerate(batches, 1):
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * rates[step - 1]
             optimizer.zero_grad()
@@ -96,31 +117,30 @@ class Pruner(Learner):
                 return step
         return len(rates)
 
-    def _batches(self, task: Task, steps: int) -> Iterator[Batch]:
-        has_neighbours = self.scenario.kind != "permuted" and min(self.scenario.image_shape[1:]) > 1
-        for x, labels in task.train.shuffled(self.settings.batch, steps) if steps else ():
-            yield shifted(x) if self.settings.augment and has_neighbours else x, labels
-
-    def _built(self, widths: Sequence[int]) -> nn.Sequential:
-        return (self.dense_network if self.settings.dense else self.network)(widths).to(self.scenario.device)
+    def _built(self, dense: bool) -> nn.Module:
+        if self.settings.model:
+            model = self.chosen_network() if dense else self.adapted(self.chosen_network())
+        else:
+            model = (self.dense_network if dense else self.network)(self.widths)
+        return model.to(self.scenario.device)
 
     def learn(self, task: Task) -> Tensors:
-        model: nn.Module = (fresh := self._built(self.widths))
+        model = self._built(self.settings.dense)
         if self.settings.dense:
             self.fit(model, task, self.rates)
         else:
-            model = self.prune(fresh, task)
+            model = self.prune(model, task)
         figures = {_FIGURE + name: torch.tensor(value) for name, value in self.figures.items()}
         return {name: each.contiguous() for name, each in densified(model).state_dict().items()} | figures
 
     def keep(self, added: Tensors) -> None:
         state = {name: each for name, each in added.items() if not name.startswith(_FIGURE)}
         self.figures = {name.removeprefix(_FIGURE): added[name].item() for name in added.keys() - state}
-        places = [names[0] for names in named_layers(densified(self._built(self.widths))).values()]
-        self.model = densified(self._built([len(state[f"{place}.weight"]) for place in places[:-1]])).eval()
+        shapes = {name: each.shape for name, each in state.items()}
+        self.model = resize_(densified(self._built(self.settings.dense)), shapes).eval()
         self.model.load_state_dict(state)
         if self.on_kernels:
-            sparse = [layer for layer in named_layers(self.model) if is_sparse_enough(layer, SURELY_FASTER)]
+            sparse = choose(self.model, lambda layer, _: is_sparse_enough(layer, SURELY_FASTER)).layers
             replace(self.model, {layer: converted(layer, "sparse") for layer in sparse})
 
     def predict(self, x: Tensor, task: int) -> Tensor:
@@ -129,9 +149,15 @@ class Pruner(Learner):
     def finished_model(self) -> nn.Module:
         return self.model
 
+    def restored(self, path: Path) -> nn.Module:
+        saved = read(path)
+        shapes = {name: each.shape for name, each in saved.tensors.items()}
+        shapes |= {f"{name}.weight": layer["shape"] for name, layer in saved.layers.items()}
+        return load(resize_(densified(self._built(self.settings.dense)), shapes), path)
+
     @torch.no_grad()
     def report(self) -> dict[str, Any]:
-        dense = self.dense_network(self.widths).to(self.scenario.device).eval()
+        dense = self._built(dense=True).eval()
         x, _ = next(self.scenario.task(0).test.in_order(_TIMED_BATCH))
         calls = {"pruned": partial(self.model, x), "dense": partial(dense, x)}
         rounds = time_contenders(calls, x.device, _TIMED_SECONDS)
@@ -152,17 +178,11 @@ class Pruner(Learner):
         ]
 
 
-def densified(model: Any) -> nn.Sequential:
-    """Takes a flat model, ours or a baseline's."""
-    return nn.Sequential(*(each.to_dense() if hasattr(each, "to_dense") else each for each in model))
-
-
-def shifted(images: Tensor) -> Tensor:
-    """Each moved at random by up to a pixel along each axis."""
-    count, _, height, width = images.shape
-    windows = pad(images, (1, 1, 1, 1), "replicate").unfold(2, height, 1).unfold(3, width, 1)
-    down, right = torch.randint(3, (2, count))
-    return windows[torch.arange(count), :, down, right]
+def densified(model: Any) -> Any:
+    """In place, with dense layers for ours and for the baselines'."""
+    densify_(model)
+    replace(model, {each: each.to_dense() for each in model.modules() if hasattr(each, "to_dense")})
+    return model
 
 
 def _bytes_of(model: nn.Module) -> int:

@@ -10,6 +10,7 @@ from ....baselines.regrowth import MaskedRewiring, on_onednn
 from ....methods import erk_, erk_densities
 from ....methods.sparse_training.rewiring import Rewiring
 from ....runtime.checks import check_fraction
+from ....surgery.tree import choose
 from ...data.scenarios import Scenario, Task
 from .pruner import Pruner, Recipe
 
@@ -26,6 +27,7 @@ class Rewirer(Pruner):
     """Starts from the Erdos-Renyi-kernel allocation, and rewires for three quarters of the run."""
 
     Settings = Settings
+    takes_model = True
     method: ClassVar[type[Rewiring]]
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
@@ -34,7 +36,7 @@ class Rewirer(Pruner):
         steps = max(1, settings.steps * 3 // 4)
         self.schedule = {"steps": steps, "every": settings.every, "fraction": settings.fraction}
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         rewiring = self.method(erk_(model, self.settings.density), **self.schedule)
 
         def rewire(step: int) -> None:
@@ -52,9 +54,10 @@ class PlainRewirer(Rewirer):
         self._optimizer = super().optimizer(model)
         return self._optimizer
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
-        layers = [layer for layer in model if isinstance(layer, nn.Linear)]
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
+        layers: list[Any] = choose(model, None).layers
         densities = erk_densities([layer.weight.shape for layer in layers], self.settings.density)
         rewiring = MaskedRewiring(layers, densities, **self.schedule, by_gradient=self.by_gradient)
-        self.fit(on_onednn(model), task, self.rates, after_step=lambda _: rewiring.step(self._optimizer))
+        quick = on_onednn(model) if type(model) is nn.Sequential else model
+        self.fit(quick, task, self.rates, after_step=lambda _: rewiring.step(self._optimizer))
         return model

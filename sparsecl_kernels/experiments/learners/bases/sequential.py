@@ -15,6 +15,7 @@ from ....methods.continual.base import Continual, MakeOptimizer
 from ....runtime.backend import use_backend
 from ....runtime.timer import time_contenders
 from ...data.scenarios import Scenario, Task, View
+from ...networks import with_head_last
 from .learner import Learner, Tensors, one_of, perceptron
 
 _TIMED_BATCH = 256
@@ -29,6 +30,9 @@ class Recipe:
     batch: int = 128
     lr: float = 3e-3
     anneal: bool = True
+    model: str = ""
+    crop: int = 0
+    flip: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,10 @@ class SequentialLearner(Learner):
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        model = self.network()
-        each = settings.heads == "each" or (settings.heads == "usual" and scenario.kind == "split")
-        head = model.pop(-1) if each else None
+        model, head = self.network(), None
+        if settings.heads == "each" or (settings.heads == "usual" and scenario.kind == "split"):
+            model = with_head_last(model, scenario.image_shape)
+            head = model.pop(-1)
         self.method = self.wrap(model, head).to(scenario.device).eval()
         self._step_seconds: list[float] = []
 
@@ -64,12 +69,14 @@ class SequentialLearner(Learner):
     def task_given(self) -> bool:
         return self.method.needs_task
 
-    def network(self) -> nn.Sequential:
-        """Its last module is the head."""
+    def network(self) -> Any:
+        """With its output layer, which may become the head."""
+        if self.settings.model:
+            return self.chosen_network()
         return perceptron((self.scenario.features, *self.settings.hidden, self.scenario.num_classes))
 
     @abstractmethod
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> Continual:
+    def wrap(self, model: Any, head: nn.Module | None) -> Continual:
         """The method around the network."""
 
     def optimizer(self) -> MakeOptimizer | None:
@@ -89,7 +96,7 @@ class SequentialLearner(Learner):
             train = replace(train, rows=rows[count:])
         epochs, lr = self.schedule(task)
         self.method.learn(
-            Passes(train, chosen.batch),
+            Passes(self.augmented(train), chosen.batch),
             validation,
             epochs=epochs,
             lr=lr,
