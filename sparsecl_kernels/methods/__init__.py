@@ -4,8 +4,9 @@ from .continual.base import Continual
 from .continual.clnp import CLNP, CapacityError
 from .continual.dendrites import Dendrites
 from .continual.importance import EWC, MAS, SI
-from .continual.joint import Joint
+from .continual.rehearsal import Joint, Replay
 from .continual.selfless import Selfless
+from .continual.task_free import TaskFree
 from .continual.temporal_memory import TemporalMemory
 from .continual.ucb import UCB
 from .continual.ucb_prune import UCBPrune
@@ -47,11 +48,13 @@ __all__ = [
     "Episodes",
     "Joint",
     "OnlineClassifier",
+    "Replay",
     "RewindPoint",
     "RigL",
     "ScoreTrainer",
     "Selfless",
     "SupSup",
+    "TaskFree",
     "TaskStream",
     "TemporalMemory",
     "UCBPrune",

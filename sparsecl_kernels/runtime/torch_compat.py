@@ -200,6 +200,15 @@ def schemas_of(target: Any) -> list[Any]:
     return [target._schema] if isinstance(target, _OpOverload) else []
 
 
+def unscale_and_check(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """All of `GradScaler.step` but the step: unscales, unless that was done, and tells whether to take it."""
+    if not scaler.is_enabled():
+        return True
+    if not (state := scaler._per_optimizer_states[id(optimizer)])["found_inf_per_device"]:
+        scaler.unscale_(optimizer)
+    return not any(each.item() for each in state["found_inf_per_device"].values())
+
+
 class CaptureSettings:
     """Dynamo's, for a function of `(*args, **kwargs)` whose inputs vary in every size, or only in the first.
 

@@ -10,12 +10,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import sparsecl_kernels as sk
-from sparsecl_kernels.methods import CLNP, EWC, MAS, SI, Continual, Joint, Selfless
+from sparsecl_kernels.methods import CLNP, EWC, MAS, SI, Continual, Joint, Replay, Selfless
 
 FEATURES, CLASSES = 12, 4
 METHODS = {
     "finetune": Continual,
     "joint": Joint,
+    "replay": partial(Replay, capacity=100),
     "ewc": partial(EWC, strength=1000),
     "si": partial(SI, strength=10),
     "mas": partial(MAS, strength=0.02),
@@ -82,6 +83,7 @@ def test_a_fresh_wrapper_goes_on_from_a_saved_one_in_the_middle_of_a_task(name, 
             own_loop(loaded, data[1])
         loaded.remember(data[0])
     for each in method, loaded:
+        torch.manual_seed(0)
         own_loop(each, data[1])
         assert each.end_task(data[1]) == 1
     assert_same(method, loaded)
@@ -162,6 +164,7 @@ def test_a_gpu_learns_what_a_cpu_does(name):
     for number in range(2):
         data = [(x.double(), y) for x, y in DataLoader(task(number), 64)]
         for each in methods:
+            torch.manual_seed(number)
             each.learn(data, lr=0.01)
     torch.testing.assert_close(
         *(each.state_dict() for each in methods), check_device=False, rtol=1e-3, atol=1e-5
@@ -220,12 +223,12 @@ def test_loading_some_weights_or_casting_keeps_what_the_tasks_left(name):
 
 
 @pytest.mark.parametrize("midway", [False, True])
-def test_a_swapped_layer_is_not_left_unguarded(midway):
+def test_a_layer_replaced_by_hand_is_not_left_unguarded(midway):
     method = built("ewc", heads=True)
     method.learn(task(0))
     if midway:
         method.begin_task()
-    sk.sparsify_(method.model, 0.5)
+    method.model[0] = nn.Sequential(nn.Linear(FEATURES, 48))
     with pytest.raises(ValueError, match=r"earlier tasks rely on 0\.weight"):
         method.end_task(task(1)) if midway else method.begin_task()
     assert len(method.heads) == 1 + midway

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.methods import ScoreTrainer, SupSup, TaskStream
+from sparsecl_kernels.methods.samples import Samples
 from sparsecl_kernels.methods.supermasks import task_inference
-from sparsecl_kernels.methods.supermasks.samples import Samples
 from sparsecl_kernels.methods.supermasks.task_inference import MODES, Search
 from sparsecl_kernels.nn import SupermaskConv2d, SupermaskLinear
 

@@ -55,7 +55,7 @@ class _PlainDraft(MaskedPerceptron):
 class PlainCLNP(CLNP):
     """The same choice of units, with every product at the network's full width."""
 
-    def step(self, optimizer: Optimizer) -> None:
+    def update(self, optimizer: Optimizer) -> None:
         self.draft.step(optimizer, self.l1)
 
     def _draft(self, units: Units, stages: Stages | None = None) -> nn.Module:

@@ -30,7 +30,7 @@ class DendriticRecipe(Recipe):
 class PlainDendrites(Dendrites):
     layer_kind = plain.DendriticLinear
 
-    def step(self, optimizer: Optimizer) -> None:
+    def update(self, optimizer: Optimizer) -> None:
         for layer in self.layers:
             layer.mask_gradient()
         optimizer.step()

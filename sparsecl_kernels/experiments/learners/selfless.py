@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ...methods import Selfless
-from ...methods.continual.base import MakeOptimizer
 from ...methods.continual.selfless import DISCOUNTS, REGULARISERS
+from ...methods.interface import MakeOptimizer
 from .bases.learner import one_of
 from .bases.sequential import InPlainTorch, Recipe, SequentialLearner
 

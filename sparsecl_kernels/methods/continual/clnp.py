@@ -46,6 +46,7 @@ class CLNP(Continual):
     """
 
     draft: Any  # the open task's network
+    statistics_by_task = False  # a task's units have their own
 
     def __init__(
         self,
@@ -129,7 +130,7 @@ class CLNP(Continual):
                 self._finished[task] = self.subnetwork(task)
         return self._finished[task](x)
 
-    def step(self, optimizer: Optimizer) -> None:
+    def update(self, optimizer: Optimizer) -> None:
         weights = self.draft.weights()
         if not any(
             each is weights[max(weights)] for group in optimizer.param_groups for each in group["params"]

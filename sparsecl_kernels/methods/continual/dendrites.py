@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 
 from ...nn.dendritic import DendriticLinear, gates_from
 from ...surgery.calling import turn_at
-from ..batches import Batches
-from .base import Continual, Criterion
+from ..batches import Batches, Inputs, as_inputs
+from ..interface import Criterion
+from ..samples import columns_of
+from .base import Continual
 
 _EPS = 1e-8  # Adam's
 
@@ -53,11 +55,11 @@ class Dendrites(Continual):
             raise ValueError("there is no context yet; call learn or begin_task first")
         return self.memory["prototypes"]
 
-    def infer_tasks(self, x: Tensor) -> Tensor:
+    def infer_tasks(self, x: Inputs) -> Tensor:
         """int64 `(batch,)`: for each example, the task whose prototype is nearest."""
         prototypes = self.prototypes.float()
         with torch.autocast(x.device.type, enabled=False):
-            return torch.cdist(x.detach().flatten(1).float(), prototypes).argmin(1)
+            return torch.cdist(_flattened(x).detach().float(), prototypes).argmin(1)
 
     def task_parameters(self) -> list[nn.Parameter]:
         held = set() if self.whole_segments else {layer.segments for layer in self.layers}
@@ -81,7 +83,7 @@ class Dendrites(Continual):
         if data is None:
             raise ValueError("data must be given to begin_task, since its mean is the task's context")
         sums, counts = zip(
-            *((x.flatten(1).sum(0, dtype=torch.float64), len(x)) for x, _ in data), strict=True
+            *((_flattened(x).sum(0, dtype=torch.float64), len(x)) for x, _ in data), strict=True
         )
         prototype = (torch.stack(sums).sum(0) / sum(counts)).to(self.layers[0].segments.dtype)
         if wrong := {layer.context_features for layer in self.layers} - {len(prototype)}:
@@ -92,7 +94,7 @@ class Dendrites(Continual):
         for number in range(len(self.distances)):
             self.memory[f"responses.{number}"] = self.layers[number].responses(prototype)
 
-    def outputs(self, x: Tensor, task: int | None) -> Tensor:
+    def outputs(self, x: Inputs, task: int | None) -> Tensor:
         chosen = self.infer_tasks(x) if task is None else task
         with turn_at(self.model):
             try:
@@ -120,3 +122,10 @@ class Dendrites(Continual):
         self.memory.set_group("responses", {})
         for number, layer in enumerate(self.layers):
             self.memory[f"gates.{number}"] = gates_from(layer.responses(self.prototypes))
+
+
+def _flattened(x: Inputs) -> Tensor:
+    """`(batch, features)`. Named inputs lie side by side, in the order of their names."""
+    columns = columns_of(as_inputs(x, None))
+    rows = [columns[name].unsqueeze(-1).flatten(1) for name in sorted(columns)]
+    return rows[0] if len(rows) == 1 else torch.cat(rows, 1)

@@ -108,7 +108,7 @@ class Anchored(Continual):
             self.memory.set_group("path", {name: torch.zeros_like(each) for name, each in start.items()})
         self._unguarded = start if self.num_tasks or self.measure == "si" else {}
 
-    def step(self, optimizer: Optimizer) -> None:
+    def update(self, optimizer: Optimizer) -> None:
         catch_up(optimizer)  # the fused step passes no hook
         self._unguarded, kept = {}, self.memory.tensors.get
         penalties = {

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ...runtime.checks import check_choice, checked_list, checked_positive
 from ...runtime.precision import widened
 from ...surgery.calling import evaluating
-from ..batches import Batches, Data
+from ..batches import Batches, Data, Inputs
 from .importance import Anchored
 from .per_example import differentiable_in_evaluation
 
@@ -68,11 +68,11 @@ class Selfless(Anchored):
             raise ValueError("layers must be modules of the model")
         self._couplings: dict[int, tuple[Tensor | None, Tensor]] = {}
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def batch_loss(self, x: Inputs, y: Tensor) -> Tensor:
         if self.regulariser in ("none", "l1-weights"):
-            return super().loss(x, y)
+            return super().batch_loss(x, y)
         with self._watching() as activities:
-            loss = super().loss(x, y)
+            loss = super().batch_loss(x, y)
         for place, activity in enumerate(activities):
             loss = loss.add(self.regularisation(_as_rows(activity), place), alpha=self.inhibition)
         return loss

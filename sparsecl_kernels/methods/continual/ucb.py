@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from ...nn.bayesian import BayesianLinear, with_divergence
 from ...runtime.checks import check_integer, checked_positive
-from ..batches import Batches
-from .base import Continual, Criterion
+from ..batches import Batches, Inputs
+from ..interface import Criterion
+from .base import Continual
 
 DIVERGENCE_WEIGHT = 0.001
 
@@ -19,7 +20,8 @@ class BayesByBackprop(Continual):
     """Trains the `BayesianLinear` layers of `model` and `head`, with a rate for each weight if there is one.
 
     The loss is the criterion plus `divergence_weight` times the divergence for each training example, so
-    `begin_task` needs the data. It is the mean of `samples` draws of the weights.
+    `begin_task` needs the data, unless you give the number of `examples`. It is the mean of `samples` draws
+    of the weights.
     """
 
     layer_kind: ClassVar[type[nn.Module]] = BayesianLinear
@@ -31,10 +33,12 @@ class BayesByBackprop(Continual):
         *,
         samples: int = 1,
         divergence_weight: float = DIVERGENCE_WEIGHT,
+        examples: int | None = None,
         criterion: Criterion = cross_entropy,
     ) -> None:
         super().__init__(model, head, criterion=criterion)
         self.samples = check_integer("samples", samples, 1)
+        self.examples = None if examples is None else check_integer("examples", examples, 1, 2**62)
         self.divergence_weight = checked_positive("divergence_weight", divergence_weight, or_zero=True)
         self.layers: dict[str, Any] = {
             name: each for name, each in model.named_modules() if isinstance(each, self.layer_kind)
@@ -55,15 +59,16 @@ class BayesByBackprop(Continual):
         return []
 
     def prepare(self, data: Batches | None) -> None:
-        if data is None:
+        if data is None and self.examples is None:
             raise ValueError("data must be given to begin_task, since its examples share the divergence")
-        self.memory["examples"] = torch.tensor(sum(len(y) for _, y in data), device=self.device)
+        count = self.examples or sum(len(y) for _, y in data or ())
+        self.memory["examples"] = torch.tensor(count, device=self.device)
 
-    def drawn(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def drawn(self, x: Inputs) -> tuple[Tensor, Tensor]:
         """The open task's outputs `(batch, ...)` under one draw of the weights, and its scalar divergence."""
         return with_divergence(self, x)
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def batch_loss(self, x: Inputs, y: Tensor) -> Tensor:
         if not self.task_is_open:
             raise ValueError("no task is open; call begin_task before loss")
         share = self.divergence_weight / self.memory["examples"]
@@ -71,7 +76,7 @@ class BayesByBackprop(Continual):
         return torch.stack([self.criterion(out, y) + share * divergence for out, divergence in draws]).mean()
 
     @torch.no_grad()
-    def step(self, optimizer: Optimizer) -> None:
+    def update(self, optimizer: Optimizer) -> None:
         """Scales the step itself, since an optimiser such as Adam would undo a scaled gradient."""
         before = [(parameter, parameter.clone(), rate) for parameter, rate in self.rates()]
         optimizer.step()

@@ -11,8 +11,9 @@ from ...formats.bit_mask import BitMask
 from ...ops.masked import apply_mask
 from ...ops.selection import topk_mask
 from ...runtime.checks import check_fraction, check_real
-from ...surgery.calling import call_with, evaluating
-from ..batches import Batches, accuracy
+from ...surgery.calling import evaluating
+from ..batches import Batches, Inputs, accuracy
+from ..outputs import through
 from .ucb import BayesByBackprop
 
 TOLERANCE = 0.005
@@ -26,6 +27,8 @@ class UCBPrune(BayesByBackprop):
     validation data. A task's mask holds all that is frozen by its end, so its outputs never change. For that,
     the model's other parameters and statistics are frozen after the first task.
     """
+
+    statistics_by_task = False
 
     def __init__(
         self, model: nn.Module, head: nn.Module | None = None, *, tolerance: float = TOLERANCE, **options: Any
@@ -69,7 +72,7 @@ class UCBPrune(BayesByBackprop):
         posteriors, rates = self.posteriors(), self.memory.group("rates")
         return [(each, rate) for name, rate in rates.items() for each in posteriors[name]]
 
-    def outputs(self, x: Tensor, task: int | None) -> Tensor:
+    def outputs(self, x: Inputs, task: int | None) -> Tensor:
         if task is None or task == self.num_tasks:
             return super().outputs(x, task)
         masks = {name: each[task] for name, each in self.memory.group("masks").items()}
@@ -102,9 +105,9 @@ class UCBPrune(BayesByBackprop):
     def _means(self, masks: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: self.masked(mu, masks[name]) for name, (mu, _) in self.posteriors().items()}
 
-    def _under(self, means: dict[str, Tensor], task: int, x: Tensor) -> Tensor:
+    def _under(self, means: dict[str, Tensor], task: int, x: Inputs) -> Tensor:
         with evaluating(self):
-            features = call_with(self.model, means, x)
+            features = through(self.model, x, means)
             return self.heads[task](features) if self.heads else features
 
     # How a mask is held: as the words of a `BitMask`.

@@ -1,12 +1,12 @@
 """Supermasks in Superposition (Wortsman et al., 2020): one frozen network, and a mask a task."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from ...formats.mask_stack import MaskStack
 from ...interop.wrappers import broadcast_state, process_groups
@@ -14,24 +14,35 @@ from ...nn.parts import check_entries, mode_of
 from ...nn.patterned import PatternedLayer
 from ...nn.supermask import SupermaskLayer
 from ...ops.fingerprint import CANARY, is_only
-from ...runtime.checks import check_choice, check_integer, check_module, check_real, check_tensor, moved
+from ...runtime.checks import check_integer
 from ...runtime.precision import sparing
 from ...surgery.calling import evaluating, turn_at
-from .samples import Samples
+from ..batches import Data, Inputs
+from ..interface import ContinualMethod, Criterion
+from ..outputs import linear_layers, output_layer, resize_outputs_, with_length
+from ..samples import Samples, by_task, checked_tasks, logits_of
+from .signature import Signature
 from .task_bank import TaskBank, Tensors
-from .task_inference import MODES, OBJECTIVES, Search
-from .task_model import TaskModel, by_task, structure_of
+from .task_inference import Search, check_search
+from .task_model import TaskModel, structure_of
+
+_NEVER = -1e4  # the bias of a class that a task does not have. Minus infinity would spoil the entropy.
 
 
-class SupSup(nn.Module):
+class SupSup(ContinualMethod):
     """Learns tasks one after another, forgets none, and finds the task of an input by itself.
 
     `model` is built of supermask layers, and its outputs past `num_classes` are superfluous: they are never a
     label, and make inference much surer. Its other trainable parameters, and its normalisation statistics,
-    are kept by task. Train on the cross-entropy over all outputs, between `begin_task` and `end_task`.
-    Between tasks it holds no scores and no gradients: a finished task's masks are one bit a weight.
+    are kept by task. Call `learn` for each task, as with any continual method, or train on the cross-entropy
+    over all outputs between `begin_task` and `end_task`. Between tasks it holds no scores and no gradients: a
+    finished task's masks are one bit a weight.
 
-    `mode`, `objective` and `gamma` are the defaults of `infer_task`.
+    `mode`, `objective` and `gamma` are the defaults of `infer_task`, and `transfer` that of `begin_task`.
+
+    >>> supsup = sk.methods.SupSup(sk.nn.SupermaskLinear(20, 10), num_classes=4)
+    >>> supsup.learn([(torch.randn(32, 20), torch.randint(4, (32,)))])
+    0
     """
 
     def __init__(
@@ -42,14 +53,14 @@ class SupSup(nn.Module):
         mode: str = "auto",
         objective: str | None = None,
         gamma: float = 0.25,
+        transfer: bool = False,
+        criterion: Criterion = cross_entropy,
     ) -> None:
-        super().__init__()
-        check_module("model", model)
-        _check_search(mode, objective, gamma)
-        self.model, self.num_classes = model, check_integer("num_classes", num_classes, 1)
+        super().__init__(model, criterion)
+        check_search(mode, objective, gamma)
+        self.num_classes, self.transfer = check_integer("num_classes", num_classes, 1), transfer
         self.mode, self.objective, self.gamma = mode, objective, gamma
-        self.task_is_open = False
-        self._takes_one_input, self._optional_second = _inputs_of(model)
+        self._signature = Signature.of(model)
         self._layers = {
             f"{name}.mask_words".lstrip("."): module
             for name, module in model.named_modules()
@@ -66,22 +77,40 @@ class SupSup(nn.Module):
         self._initial: Tensors = {}  # the values from which each task starts, of those that are kept by task
 
     @property
-    def num_tasks(self) -> int:
+    def num_tasks(self) -> int:  # type: ignore[override]
         """The number that have been ended."""
         return len(self._bank)
 
+    @property
+    def _heeds_task_numbers(self) -> bool:
+        return True
+
+    def _start_training(self) -> None:
+        """Frozen norms too, since their statistics are kept by task."""
+        self.train()
+
+    def _logits(self, x: Inputs, task: int | Tensor | None) -> Tensor:
+        inputs, named = x.arguments() if isinstance(x, Samples) else ((x,), {})
+        return logits_of(self(*inputs, task=task, **named))
+
     @torch.no_grad()
-    def begin_task(self, *, transfer: bool = False) -> None:
+    def begin_task(
+        self, data: Data | None = None, *, num_classes: int | None = None, transfer: bool | None = None
+    ) -> None:
         """Draws fresh scores, and resets whatever else is kept by task. Make the optimiser afterwards.
 
         With `transfer`, the mask starts from the mean of the earlier ones, and the rest from the last task's.
+        A task may have more classes, `num_classes`, than any before it. It then takes superfluous outputs, or
+        else a dense last layer grows. `data` is not read.
         """
         if self.task_is_open:
             raise ValueError("a task is still open; call end_task, or abandon_task, before begin_task")
         self._check_not_frozen()
-        transfer = transfer and self.num_tasks > 0
+        transfer = (self.transfer if transfer is None else transfer) and self.num_tasks > 0
         self._tracked()
-        self._start_from(self._bank.task(-1) if transfer else self._initial)
+        if num_classes is not None and check_integer("num_classes", num_classes, 1) > self.num_classes:
+            self._grow(int(num_classes))
+        self._start_from(self._latest() if transfer else self._initial)
         for name, layer in self._layers.items():
             shares = None
             if transfer:  # the noise only breaks ties
@@ -93,8 +122,36 @@ class SupSup(nn.Module):
         self.model.zero_grad()
         self.task_is_open = True
 
-    def end_task(self) -> int:
-        """Packs the open task's masks, and returns its number, from 0."""
+    def _latest(self) -> Tensors:
+        """The last task's tensors, but with a fresh start for the classes that it did not have."""
+        latest = self._bank.task(-1)
+        for name, each in self.model.named_parameters():
+            if name in self._bank and each is getattr(output_layer(self.model), "bias", None):
+                latest[name] = latest[name].where(latest[name] != _NEVER, self._initial[name])
+        return latest
+
+    def _grow(self, count: int) -> None:
+        """Earlier tasks never give the new outputs."""
+        layer = output_layer(self.model)
+        if count > layer.out_features:
+            names: dict[Any, str] = {
+                each: name for name, each in self.model.named_parameters() if name in self._bank
+            }
+            if not isinstance(layer, nn.Linear) or layer.bias not in names or layer.weight not in names:
+                raise ValueError(
+                    f"num_classes must be at most {layer.out_features}, the model's outputs, unless its last "
+                    f"layer is a trainable torch.nn.Linear with a bias; got {count}"
+                )
+            self._start_from(self._initial)
+            stacked = self._bank.stacked()
+            resize_outputs_(layer, count)
+            for parameter, fill in (layer.weight, 0), (layer.bias, _NEVER):
+                self._initial[name := names[parameter]] = parameter.detach().clone()
+                self._bank.replace(name, with_length(stacked[name], count, 1, fill))
+        self.num_classes = count
+
+    def end_task(self, data: Data | None = None, validation: Data | None = None) -> int:
+        """Packs the open task's masks, and returns its number, from 0. The data are not read."""
         if not self.task_is_open:
             raise ValueError("no task is open; call begin_task before end_task")
         self._bank.append(self.task_state())
@@ -150,7 +207,7 @@ class SupSup(nn.Module):
         Around a model of one input, it may come second. Finished tasks always run in evaluation mode.
         """
         if len(inputs) != 1:
-            inputs, task = self._sorted_out(inputs, named, task)
+            inputs, task = self._signature.sorted_out(inputs, named, task)
         if isinstance(task, Tensor) and task.dim():
             return self._forward_each(Samples.of(inputs, named), task)
         if task is None and not self.task_is_open:
@@ -188,17 +245,6 @@ class SupSup(nn.Module):
         with evaluating(self.model):
             return search.best_for_each(self._bank, x, mode, gamma)
 
-    def _sorted_out(self, inputs: tuple[Any, ...], named: dict[str, Any], task: Any) -> tuple[Any, Any]:
-        """The model's inputs and the task. Around a model of one input, the call is `(x, task)`."""
-        if len(inputs) == 2 and task is None:
-            if self._takes_one_input:
-                return inputs[:1], inputs[1]
-            if self._optional_second and _could_be_task(inputs[1]):
-                raise TypeError(f"the second argument could be task or {self._optional_second}; name it")
-        if self._takes_one_input and not inputs and named.keys() == {"x"}:
-            return (named.pop("x"),), task
-        return inputs, task
-
     def _best(self, inputs: tuple[Any, ...], named: dict[str, Any], *options: Any) -> int:
         search, x, mode, gamma = self._search(inputs, named, *options)
         if not len(x):
@@ -216,9 +262,9 @@ class SupSup(nn.Module):
     ) -> tuple[Search, Samples, str, float]:
         mode, objective = mode or self.mode, objective or self.objective
         gamma = self.gamma if gamma is None else gamma
-        _check_search(mode, objective, gamma)
+        check_search(mode, objective, gamma)
         self._check_not_frozen()
-        x = Samples.of(self._sorted_out(inputs, named, 0)[0], named)
+        x = Samples.of(self._signature.sorted_out(inputs, named, 0)[0], named)
         if (first := x.tensors[0]).dim() < 1 + first.is_floating_point():
             raise ValueError(
                 f"x must be a batch, as x[None] makes of one sample; got shape {tuple(first.shape)}"
@@ -250,16 +296,8 @@ class SupSup(nn.Module):
             return network.call(self._bank.task(number), inputs, named)
 
     def _forward_each(self, x: Samples, tasks: Tensor) -> Any:
-        check_tensor("task", tasks)
-        if tasks.is_floating_point() or tasks.is_complex() or tasks.dtype is torch.bool:
-            raise TypeError(f"task must hold integers; got {tasks.dtype}")
-        if tasks.shape != (len(x),):
-            raise ValueError(f"task must have shape ({len(x)},), one a sample; got {tuple(tasks.shape)}")
-        if not len(x):
+        if not len(tasks := checked_tasks(tasks, x)):
             return self._under(self._finished(0), *x.arguments())
-        if x.tensors[0].is_meta:
-            raise ValueError("x must have values, to be split by task; got one on the meta device")
-        tasks = moved("task", tasks, x.device).long()
         if None in [
             self._finished(int(each)) for each in tasks.aminmax()
         ]:  # some samples are the open task's
@@ -328,11 +366,22 @@ class SupSup(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "task_is_open"] = torch.tensor(self.task_is_open)
+        sizes = [layer.out_features for layer in linear_layers(self.model)[-1:]]
+        destination[prefix + "sizes"] = torch.tensor([self.num_classes, *sizes])
         destination[prefix + "canary"] = torch.tensor(CANARY)
         destination[prefix + "fingerprint"] = self._bank.fingerprint()
         for name, stacked in self._bank.stacked().items():  # copies leave a stack's reserved room behind
             destination[f"{prefix}tasks.{name}"] = stacked.clone()
         destination.update({f"{prefix}initial.{name}": tensor for name, tensor in self._initial.items()})
+
+    def make_room(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        """Takes on the numbers of classes and of outputs in a state that is about to be loaded."""
+        if (sizes := state.get(prefix + "sizes")) is not None and not sizes.is_meta:  # format 1 has none
+            classes, *outputs = (check_integer("each of sizes", round(each), 1) for each in sizes.tolist())
+            with torch.random.fork_rng(devices=[]):  # the new weights are about to be overwritten
+                for layer, count in zip(linear_layers(self.model)[-1:], outputs, strict=False):
+                    resize_outputs_(layer, count, loaded=True)
+            self.num_classes = classes
 
     def _load_from_state_dict(
         self,
@@ -344,6 +393,8 @@ class SupSup(nn.Module):
         *rest: Any,
     ) -> None:
         check_entries(state, prefix, metadata, next(iter(self._layers.values()))._like)
+        self.make_room(state, prefix)
+        state.pop(prefix + "sizes", None)
         tasks, initial = (_take(state, prefix + group) for group in ("tasks.", "initial."))
         canary, mixture = (state.pop(prefix + name, None) for name in ("canary", "fingerprint"))
         if canary is not None and mixture is not None and not canary.is_meta and canary.tolist() != CANARY:
@@ -405,27 +456,5 @@ def _rest_after_loading(supsup: SupSup, unmatched: Any) -> None:
         supsup._close()
 
 
-def _could_be_task(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return value.dim() < 2 and not (value.is_floating_point() or value.dtype is torch.bool)
-    return hasattr(value, "__index__") and not isinstance(value, bool)
-
-
-def _inputs_of(model: nn.Module) -> tuple[bool, str | None]:
-    """Whether the model takes exactly one positional input, and the name of an optional second."""
-    found = inspect.signature(model.forward).parameters.values()
-    positional = [each for each in found if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
-    one = len(positional) == 1 and positional[0].kind is not inspect.Parameter.VAR_POSITIONAL
-    return one, next((each.name for each in positional[1:2] if each.default is not each.empty), None)
-
-
 def _take(state: dict[str, Any], prefix: str) -> Tensors:
     return {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
-
-
-def _check_search(mode: str, objective: str | None, gamma: float) -> None:
-    check_choice("mode", mode, MODES)
-    if objective is not None:
-        check_choice("objective", objective, OBJECTIVES)
-    if not 0 < check_real("gamma", gamma) < 1:
-        raise ValueError(f"gamma must be strictly between 0 and 1; got {gamma}")

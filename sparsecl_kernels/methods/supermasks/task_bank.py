@@ -40,6 +40,10 @@ class TaskBank:
         self._others[name] = [value.detach().clone()] * len(self)
         self._stacked[name] = value.new_empty(0, *value.shape)
 
+    def replace(self, name: str, stacked: Tensor) -> None:
+        """Gives a tensor other values, of any one shape, in all tasks."""
+        self._others[name], self._stacked[name] = list(stacked.unbind()), stacked
+
     def append(self, task: Mapping[str, Tensor]) -> None:
         """Copies a task in, whole or not at all."""
         if task.keys() != {*self.masks, *self._others}:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...ops.supermask import masked_sums
+from ...runtime.checks import check_choice, check_real
 from ...runtime.precision import working_dtype
-from .samples import Samples, logits_of
+from ..samples import Samples, logits_of
 from .task_bank import TaskBank, Tensors
 from .task_model import TaskModel
 
@@ -21,6 +22,14 @@ OBJECTIVES = ("G", "H")
 _ENOUGH_FOR_ENTROPY = 8
 _PASSES_A_HEAT, _CUT = 4096, 8  # one task in so many goes on from a heat
 _PASSES_AT_ONCE = 8192  # of a sample through a mask; bounds the activations that are held
+
+
+def check_search(mode: str, objective: str | None, gamma: float) -> None:
+    check_choice("mode", mode, MODES)
+    if objective is not None:
+        check_choice("objective", objective, OBJECTIVES)
+    if not 0 < check_real("gamma", gamma) < 1:
+        raise ValueError(f"gamma must be strictly between 0 and 1; got {gamma}")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Calls a model as one of its finished tasks, or as several at once."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from ...nn.patterned import PatternedLayer, Structure
 from ...nn.supermask import SupermaskLayer, SupermaskLinear
-from ...ops.multitask.reference import samples_by_task
 from ...ops.multitask.vectorised import PickedMask
 from ...surgery.calling import call_with
 from ...surgery.layers import converted
 from ...surgery.swap import replace
-from .samples import Samples, taken_apart
+from ..samples import Samples, by_task, taken_apart
 from .task_bank import TaskBank
 
 # With this many samples of each task, a call of the model for each costs little more than one call for all.
@@ -110,13 +109,3 @@ class TaskModel(NamedTuple):
 
 def structure_of(layer: PatternedLayer, prefix: str, task: Mapping[str, Tensor]) -> Structure:
     return {name: task[prefix + name] for name in layer._structure}
-
-
-def by_task(call: Callable[[int, Samples], Any], tasks: Tensor, x: Samples) -> Any:
-    """The outputs of `call(task, its samples)`, joined in the order of `x`."""
-    groups = list(samples_by_task(tasks))
-    parts = [taken_apart(call(task, x[samples]), len(samples)) for task, samples in groups]
-    back = torch.cat([samples for _, samples in groups]).argsort()
-    return parts[0][1](
-        [torch.cat(each)[back] for each in zip(*(tensors for tensors, _ in parts), strict=True)]
-    )

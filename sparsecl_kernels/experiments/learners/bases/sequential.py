@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ....methods.batches import Batch
-from ....methods.continual.base import Continual, MakeOptimizer
+from ....methods.continual.base import Continual
+from ....methods.interface import MakeOptimizer
 from ....runtime.backend import use_backend
 from ....runtime.timer import time_contenders
 from ...data.scenarios import Scenario, Task, View

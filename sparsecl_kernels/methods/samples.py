@@ -1,14 +1,15 @@
 """A model's inputs, seen as a batch of samples, and its outputs, joined again from parts of that batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.checks import check_tensor
-from ...runtime.torch_compat import tree_flatten, tree_unflatten
+from ..ops.multitask.reference import samples_by_task
+from ..runtime.checks import check_tensor, moved
+from ..runtime.torch_compat import register_pytree_node, tree_flatten, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.tensors[0])
 
-    def __getitem__(self, index: slice | Tensor) -> "Samples":
+    def __getitem__(self, index: slice | Tensor | None) -> "Samples":
         return self.holding([each[index] for each in self.tensors])
+
+    def split(self, size: int) -> list["Samples"]:
+        return [self[first : first + size] for first in range(0, len(self), size)]
+
+    def to(self, device: torch.device) -> "Samples":
+        return replace(
+            self, leaves=[each.to(device) if torch.is_tensor(each) else each for each in self.leaves]
+        )
 
     def holding(self, tensors: Sequence[Tensor]) -> "Samples":
         """With others in place of its `tensors`."""
@@ -67,6 +76,50 @@ class Samples:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return tree_unflatten(self.leaves, self.spec)
+
+
+# So that `torch.vmap` maps over the samples.
+register_pytree_node(
+    Samples, lambda samples: (samples.tensors, samples), lambda rows, like: like.holding(rows)
+)
+
+_LONE = "_"  # the column of an input that has no name
+
+
+def columns_of(x: Tensor | Samples) -> dict[str, Tensor]:
+    """A batch's inputs by name, each with a row for every sample, as they can be stored and joined."""
+    if isinstance(x, Tensor):
+        return {_LONE: x}
+    named = x.arguments()[1]
+    if odd := [name for name, each in named.items() if not torch.is_tensor(each) or not each.dim()]:
+        raise TypeError(f"each input must be a tensor with the samples first, to be kept; {odd[0]} is not")
+    return {name: each.expand(len(x), *each.shape[1:]) for name, each in named.items()}
+
+
+def from_columns(columns: Mapping[str, Tensor]) -> Any:
+    return columns[_LONE] if _LONE in columns else Samples.of((), dict(columns))
+
+
+def checked_tasks(tasks: Tensor, x: Samples) -> Tensor:
+    """A task for each sample, as int64 beside them."""
+    check_tensor("task", tasks)
+    if tasks.is_floating_point() or tasks.is_complex() or tasks.dtype is torch.bool:
+        raise TypeError(f"task must hold integers; got {tasks.dtype}")
+    if tasks.shape != (len(x),):
+        raise ValueError(f"task must have shape ({len(x)},), one a sample; got {tuple(tasks.shape)}")
+    if len(x) and x.tensors[0].is_meta:
+        raise ValueError("x must have values, to be split by task; got one on the meta device")
+    return moved("task", tasks, x.device).long()
+
+
+def by_task(call: Callable[[int, Samples], Any], tasks: Tensor, x: Samples) -> Any:
+    """The outputs of `call(task, its samples)`, joined in the order of `x`."""
+    groups = list(samples_by_task(tasks))
+    parts = [taken_apart(call(task, x[samples]), len(samples)) for task, samples in groups]
+    back = torch.cat([samples for _, samples in groups]).argsort()
+    return parts[0][1](
+        [torch.cat(each)[back] for each in zip(*(tensors for tensors, _ in parts), strict=True)]
+    )
 
 
 def taken_apart(output: Any, samples: int) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
@@ -93,7 +146,7 @@ def logits_of(output: Any) -> Tensor:
     found = found[0] if isinstance(found, tuple | list) and found else found
     if not (isinstance(found, Tensor) and found.dim() > 1):
         raise TypeError(
-            "to infer a task, the model must return (samples, ..., outputs): as a tensor, as its `logits` or "
-            f"first in a tuple; got {type(output).__name__}. Or give the task"
+            "the model must return (samples, ..., outputs): as a tensor, as its `logits` or "
+            f"first in a tuple; got {type(output).__name__}"
         )
     return found
