@@ -1,57 +1,44 @@
-"""CLNP's network as a careful user writes it: the whole perceptron, under masks."""
+"""A task of CLNP as a careful user writes it: narrow copies of the frozen units and of those that train."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime.torch_compat import foreach_mul_
+Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class MaskedPerceptron(nn.Module):
-    """Runs a copy of `layers`, with ReLUs between, in which only `units` speak.
-
-    With `own` units it trains, and `trainable` has a float mask for each of its parameters.
-    """
+class NarrowPerceptron:
+    """`old` and `own` have a bool for each unit of each hidden layer. `product` does what `linear` does."""
 
     def __init__(
-        self, layers: Sequence[Any], units: Sequence[Tensor], own: Sequence[Tensor] | None = None
+        self, layers: Sequence[Any], old: Sequence[Tensor], own: Sequence[Tensor], product: Product
     ) -> None:
-        super().__init__()
-        self.layers: Any = nn.ModuleList(layers if own is None else copy.deepcopy(layers))
-        self.units = [each.to(layers[0].weight) for each in units]
-        self.trainable: list[Tensor] = []
-        if own is not None:
-            rows = [*(each.to(layers[0].weight) for each in own), torch.ones_like(layers[-1].bias)]
-            columns = [torch.ones_like(layers[0].weight[0]), *self.units]
-            for row, column in zip(rows, columns, strict=True):
-                self.trainable += [row[:, None] * column, row]
+        self.product = product
+        self.frozen: list[list[Tensor]] = []
+        self.free: list[list[nn.Parameter]] = []
+        old_inputs = inputs = torch.arange(layers[0].in_features)
+        outputs = torch.ones(layers[-1].out_features, dtype=torch.bool)
+        for layer, frozen, free in zip(layers, [*old, ~outputs], [*own, outputs], strict=True):
+            weight, bias = layer.weight.detach(), layer.bias.detach()
+            self.frozen.append([weight[frozen][:, old_inputs], bias[frozen]])
+            self.free.append([nn.Parameter(weight[free][:, inputs]), nn.Parameter(bias[free])])
+            old_inputs, inputs = frozen.nonzero()[:, 0], torch.cat([frozen.nonzero(), free.nonzero()])[:, 0]
 
-    def activities(self, x: Tensor) -> list[Tensor]:
-        found = [x.flatten(1)]
-        for layer, units in zip(self.layers, self.units, strict=False):
-            found.append(layer(found[-1]).relu_() * units)
-        return found[1:]
+    def parameters(self) -> list[nn.Parameter]:
+        return [each for layer in self.free for each in layer]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers[-1](self.activities(x)[-1])
+    def __call__(self, x: Tensor) -> Tensor:
+        old = x
+        for frozen, free in zip(self.frozen, self.free[:-1], strict=False):
+            x = self.product(x, *free).relu()
+            if len(frozen[0]):
+                x = torch.cat([old := self.product(old, *frozen).relu_(), x], 1)
+        return self.product(x, *self.free[-1])
 
     @torch.no_grad()
-    def step(self, optimizer: torch.optim.Optimizer, l1: Sequence[float]) -> None:
-        """A new Adam without weight decay never moves a weight whose gradient is always zero."""
-        for layer, strength in zip(self.layers, l1, strict=True):
-            if strength:
-                layer.weight.grad.add_(layer.weight.sign(), alpha=strength)
-        foreach_mul_([each.grad for each in self.layers.parameters()], self.trainable)
+    def step(self, optimizer: torch.optim.Optimizer, l1: float) -> None:
+        for weight, _ in self.free:
+            weight.grad.add_(weight.sign(), alpha=l1)  # type: ignore[union-attr]
         optimizer.step()
-
-    @torch.no_grad()
-    def copy_to(self, layers: Sequence[Any], shared_output: bool) -> None:
-        """The trained units, with zeros for their interference weights."""
-        masks = zip(self.trainable[::2], self.trainable[1::2], strict=True)
-        for layer, trained, (weights, rows) in zip(layers, self.layers, masks, strict=True):
-            replaced = weights if shared_output and layer is layers[-1] else rows[:, None]
-            layer.weight.copy_(torch.where(replaced.bool(), trained.weight * weights, layer.weight))
-            layer.bias.copy_(torch.where(rows.bool(), trained.bias, layer.bias))

@@ -45,11 +45,12 @@ class Masked(nn.Module):
         return self.layer
 
 
-def mask_layers(model: nn.Sequential, straight_through: bool = False) -> list[Masked]:
-    for place, layer in enumerate(model):
-        if isinstance(layer, nn.Linear):
-            model[place] = Masked(layer, straight_through)
-    return [layer for layer in model if isinstance(layer, Masked)]
+def mask_layers(model: nn.Module, straight_through: bool = False) -> list[Masked]:
+    if not any(isinstance(layer, Masked) for layer in model.modules()):
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                model.set_submodule(name, Masked(layer, straight_through))
+    return [layer for layer in model.modules() if isinstance(layer, Masked)]
 
 
 @torch.no_grad()
@@ -60,7 +61,7 @@ def keep_largest(layers: Sequence[Masked], scores: Sequence[Tensor], density: fl
         layer.mask.copy_(mask.view(layer.mask.shape))
 
 
-def snip(model: nn.Sequential, density: float, loss: Tensor) -> list[Masked]:
+def snip(model: nn.Module, density: float, loss: Tensor) -> list[Masked]:
     layers = mask_layers(model)
     weights = [each.layer.weight for each in layers]
     keep_largest(layers, foreach_mul(torch.autograd.grad(loss, weights), weights), density)
@@ -70,11 +71,11 @@ def snip(model: nn.Sequential, density: float, loss: Tensor) -> list[Masked]:
 @torch.no_grad()
 def repair_isometry(layers: Sequence[Masked], steps: int, lr: float = 0.1) -> None:
     for each in layers:
-        weight = each.layer.weight.mul_(each.mask)
+        weight, mask = each.layer.weight.mul_(each.mask).flatten(1), each.mask.flatten(1)
         for step in range(steps):
             error = weight @ weight.T
             error.diagonal().sub_(1)
-            weight.addcmul_(error.div_(error.norm()) @ weight, each.mask, value=-2 * lr * (1 - step / steps))
+            weight.addcmul_(error.div_(error.norm()) @ weight, mask, value=-2 * lr * (1 - step / steps))
 
 
 class L0Linear(nn.Linear):

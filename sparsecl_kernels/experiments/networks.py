@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..methods.outputs import output_layer, tensor_of
+from ..methods.pruning.narrowing import follow_shapes_
 from ..surgery.calling import evaluating
 from ..surgery.swap import replace
 from .resnet import resnet
@@ -17,7 +18,6 @@ from .resnet import resnet
 Architecture = str | Callable[..., nn.Module]
 
 _RESNET = re.compile(r"resnet(\d+)(?:-w([1-9]\d*))?")
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d
 
 
 class TensorOutput(nn.Module):
@@ -80,22 +80,8 @@ def resize_(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> nn.Module:
         if changed:
             for key, each in changed.items():
                 each.data = each.new_empty(tuple(shapes[key]))
-            vars(module).update(_sizes(module, tensors[0][1].shape))
+            follow_shapes_(module)
     return model
-
-
-def _sizes(module: nn.Module, shape: torch.Size) -> dict[str, Any]:
-    """The attributes that follow from the shape of a module's first tensor."""
-    if isinstance(module, nn.Linear):
-        return {"out_features": shape[0], "in_features": shape[1]}
-    if isinstance(module, nn.Conv1d | nn.Conv2d):
-        groups = shape[0] if 1 < module.groups == module.in_channels == module.out_channels else module.groups
-        return {"out_channels": shape[0], "in_channels": shape[1] * groups, "groups": groups}
-    if isinstance(module, nn.LayerNorm):
-        return {"normalized_shape": tuple(shape)}
-    if isinstance(module, nn.GroupNorm):
-        return {"num_channels": shape[0]}
-    return {"num_features": shape[0]} if isinstance(module, _BATCH_NORMS) else {}
 
 
 def _imported(name: str) -> Callable[..., nn.Module]:

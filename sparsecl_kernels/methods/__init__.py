@@ -1,5 +1,6 @@
 """Methods over the layers, for your own model and training loop."""
 
+from .bayesian import bayesian_
 from .continual.base import Continual
 from .continual.clnp import CLNP, CapacityError
 from .continual.dendrites import Dendrites
@@ -18,7 +19,7 @@ from .pruning.corruptions import pgd, with_pixel_noise
 from .pruning.dpf import DPF, cubic_density
 from .pruning.early_bird import EarlyBird, mask_distance
 from .pruning.k_winners import KWTA, k_wta_, sparse_cnn
-from .pruning.l0 import clamp_gates_, expected_flops, export_l0, layerwise_l0_penalty
+from .pruning.l0 import clamp_gates_, expected_flops, export_l0, l0_, layerwise_l0_penalty
 from .pruning.rewind import RewindPoint, prune_and_rewind_, pruning_rounds, retraining_rates
 from .pruning.snip import orthogonal_init_, repair_isometry_, snip_
 from .sparse_training.allocation import erk_, erk_densities
@@ -58,6 +59,7 @@ __all__ = [
     "TaskStream",
     "TemporalMemory",
     "UCBPrune",
+    "bayesian_",
     "clamp_gates_",
     "cubic_density",
     "edge_popup_",
@@ -66,6 +68,7 @@ __all__ = [
     "expected_flops",
     "export_l0",
     "k_wta_",
+    "l0_",
     "layerwise_l0_penalty",
     "mask_distance",
     "orthogonal_init_",

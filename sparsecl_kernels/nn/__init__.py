@@ -1,6 +1,6 @@
 """The layers."""
 
-from .bayesian import BayesianLinear
+from .bayesian import BayesianConv2d, BayesianLinear
 from .convolution import MaskedConv2d, SparseConv2d
 from .convolution_1d import MaskedConv1d, SparseConv1d
 from .dendritic import DendriticLinear
@@ -15,6 +15,7 @@ from .winners import BatchTopKLinear, JumpReLULinear, TopKLinear, WinnersLinear
 
 __all__ = [
     "BatchTopKLinear",
+    "BayesianConv2d",
     "BayesianLinear",
     "DendriticLinear",
     "JumpReLULinear",

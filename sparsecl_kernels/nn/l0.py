@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +19,11 @@ from ..runtime.checks import (
     check_real,
     checked_positive,
 )
-from .convolution import Convolution
-from .parts import new_parameter
+from .convolution import Convolution, convolution_settings
+from .parts import current, linear_weight, new_parameter, parameter_from
 
 Dense = TypeVar("Dense", bound=nn.Module)
+Gated = TypeVar("Gated", bound="GatedLayer")
 
 _MANY_ROWS = 128
 
@@ -65,7 +66,25 @@ class GatedLayer(nn.Module):
         nn.init.kaiming_normal_(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
-        nn.init.normal_(self.log_alpha, math.log((1 - self.droprate_init) / self.droprate_init), 0.01)
+        nn.init.normal_(self.log_alpha, self._first_log_alpha, 0.01)
+
+    @property
+    def _first_log_alpha(self) -> float:
+        return math.log((1 - self.droprate_init) / self.droprate_init)
+
+    def _adopt(self: Gated, dense: nn.Module) -> Gated:
+        """Takes a dense layer's weights, enlarged so that they are the same behind the test-time gates."""
+        weight, bias = current(dense, "weight"), current(dense, "bias")
+        self.log_alpha = nn.Parameter(weight.new_full(self.log_alpha.shape, self._first_log_alpha))
+        gate = hard_concrete(weight.new_full((1,), self._first_log_alpha), training=False)
+        if not (gate.is_meta or gate.item()):
+            raise ValueError(
+                f"droprate_init must leave the gates open, below 11/12; got {self.droprate_init}"
+            )
+        self.weight = parameter_from(weight.detach().contiguous() / gate, weight)
+        if bias is not None:
+            self.bias = parameter_from(bias.detach() / (gate if self.gates == "output" else 1), bias)
+        return self.train(dense.training)
 
     def expected_l0(self) -> Tensor:
         """The expected number of weights behind open gates, biases apart: a scalar, in float32 at least."""
@@ -128,6 +147,12 @@ class L0Linear(GatedLayer):
         super().__init__(shape, bias, gates, droprate_init, temperature, device, dtype)
         self.out_features, self.in_features = shape
 
+    @classmethod
+    def from_dense(cls, layer: nn.Linear, **options: Any) -> "L0Linear":
+        """A layer with the outputs of `layer` in evaluation. The options are the constructor's keywords."""
+        outputs, inputs = linear_weight(layer).shape
+        return cls(inputs, outputs, layer.bias is not None, "meta", **options)._adopt(layer)
+
     def forward(self, x: Tensor) -> Tensor:
         self._check_input(x)
         if x.shape[-1:] != (self.in_features,):
@@ -179,6 +204,12 @@ class L0Conv2d(Convolution, GatedLayer):
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, padding_mode
         )
         super().__init__(shape, bias, gates, droprate_init, temperature, device, dtype)
+
+    @classmethod
+    def from_dense(cls, layer: nn.Conv2d, **options: Any) -> "L0Conv2d":
+        """A layer with the outputs of `layer` in evaluation. The options are the constructor's keywords."""
+        settings = convolution_settings(layer)
+        return cls(**settings, bias=layer.bias is not None, device="meta", **options)._adopt(layer)
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps `(batch, in_channels, height, width)`, or one image, as `torch.nn.Conv2d` does."""

@@ -3,14 +3,17 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from operator import attrgetter
 from threading import RLock
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _turns: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the model, which must pickle
 os.register_at_fork(after_in_child=_turns.clear)
@@ -85,3 +88,13 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(child)  # type: ignore[arg-type]
     return found
+
+
+def copied(model: Model, instead: Mapping[Any, Any] = {}) -> Model:
+    """A deep copy, in which the modules or tensors that are keys of `instead` give way to their values.
+
+    `deepcopy` alone refuses a tensor with a graph, such as the `weight` that `torch.nn.utils.prune` derives.
+    """
+    held = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
+    ready = {id(each): each.detach().clone() for each in held if not each.is_leaf}
+    return deepcopy(model, ready | {id(old): new for old, new in instead.items()})

@@ -202,6 +202,11 @@ def succeeding(old: Any, new: Any) -> nn.Module:
         for name in ("weight", "bias"):
             if stored(old, name) is not None:
                 stored(new, name).requires_grad_(stored(old, name).requires_grad)
+    return in_place_of(old, new)
+
+
+def in_place_of(old: nn.Module, new: nn.Module) -> nn.Module:
+    """Hands on the hooks and the mode."""
     # The very dicts, so that the hooks' handles still remove them.
     vars(new).update({name: getattr(old, name) for name in _CALL_HOOKS})
     if prune.is_pruned(old):

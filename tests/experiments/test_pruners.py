@@ -50,6 +50,40 @@ def test_each_method_learns_and_prunes(run, method, settings, plain):
     assert all(ours.equal(theirs) for ours, theirs in zip(*map(dict.values, models), strict=True))
 
 
+@pytest.mark.parametrize(
+    ("method", "settings", "plain"),
+    [
+        ("dpf", {"density": "0.3", "channels_last": "true"}, False),
+        ("dpf", {"density": "0.3"}, True),
+        ("snip", {"density": "0.3", "repair": "false"}, False),
+        ("rewind", {"density": "0.3", "rounds": "1", "technique": "weights"}, False),
+        ("rewind", {"density": "0.3", "rounds": "1", "technique": "weights"}, True),
+        ("early-bird", {"every": "4", "bfloat16": "true"}, False),
+        ("l0", {"density": "0.5", "optimizer": "sgd", "weight_decay": "1e-4"}, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:pruning would leave")
+def test_each_method_prunes_a_resnet_whose_folder_loads(tmp_path, monkeypatch, method, settings, plain):
+    monkeypatch.setattr(pruner, "_TIMED_SECONDS", 0)
+    data = write_npz(tmp_path / "toy.npz", *(toy := arrays()))
+    settings |= {"model": "resnet8-w6", "steps": "40", "batch": "16", "lr": "0.1", "augment": "false"}
+    result = Run(
+        Request(method, "whole", data=data, settings=settings, plain=plain), tmp_path / "out"
+    ).finish()
+    assert result["accuracy"] > 0.7
+    assert result["against_dense"]["weights_left"] < 0.5
+    if not plain:
+        predicted = sk.load_run(tmp_path / "out").classify(toy[2])
+        assert (toy[3].astype(str) == predicted).mean() == result["accuracy"]
+
+
+def test_clnp_shares_a_resnet_among_the_tasks(tmp_path):
+    data, settings = write_npz(tmp_path / "toy.npz", *arrays()), {"model": "resnet8-w8", "batch": "16"}
+    result = Run(Request("clnp", "split", 2, data, settings=settings), tmp_path / "out").finish()
+    assert result["accuracy"] > 0.7
+    assert (result["forgetting"], len(result["capacity_left"])) == (0, 6)
+
+
 def test_the_saved_model_is_sparse_and_loads_into_the_dense_one(run, tmp_path):
     current = run("snip", {"density": "0.2"})
     assert current.finish()["against_dense"]["compression"] > 1.5

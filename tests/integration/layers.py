@@ -158,6 +158,7 @@ LAYERS = {
     "WideLinear": Entry(wide, use=mask_synapses),
     "WideLinear-trainable": Entry(lambda: wide(trainable=True), use=mask_synapses),
     "WideLinear-winners": Entry(lambda: wide(trainable=True, k=12), use=mask_synapses),
+    "BayesianConv2d": Entry(lambda: sk.nn.BayesianConv2d(4, 6, 3, groups=2, rho_init=-3), IMAGES),
     "BayesianLinear": Entry(lambda: sk.nn.BayesianLinear(24, 11, rho_init=-3)),
     "BayesianLinear-divergence": Entry(lambda: Diverging(sk.nn.BayesianLinear(24, 11, prior=(0.5, 1, 0.1)))),
     "DendriticLinear": Entry(lambda: InContext(False)),

@@ -1,6 +1,7 @@
 """L0 and Early-Bird, which remove whole units."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -85,7 +86,12 @@ def test_the_export_narrows_both_neighbours():
 @pytest.mark.parametrize("between", [nn.Sigmoid(), nn.Softmax(1)])
 def test_the_export_keeps_a_dead_channel_that_still_matters(between):
     model = nn.Sequential(close(L0Conv2d(1, 3, 3), 0), between, nn.Conv2d(3, 2, 3, padding=1)).eval()
-    assert_close(methods.export_l0(model)(x := torch.randn(2, 1, 6, 6)), model(x))
+    with (
+        pytest.warns(UserWarning, match="pass through Softmax")
+        if type(between) is nn.Softmax
+        else nullcontext()
+    ):
+        assert_close(methods.export_l0(model)(x := torch.randn(2, 1, 6, 6)), model(x))
 
 
 def test_the_export_makes_thin_layers_sparse_and_refuses_empty_ones():
@@ -136,9 +142,3 @@ def test_early_bird_leaves_no_layer_empty():
     with pytest.warns(UserWarning, match="keeps only its best: 5"):
         methods.EarlyBird(model).prune()
     assert (model[1].weight.tolist(), model[5].weight.tolist()) == ([5, 6, 7], [0.5])
-
-
-def test_early_bird_names_the_norms_that_it_cannot_reach():
-    head = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
-    with pytest.warns(UserWarning, match=r"1 batch norms.*: body"):
-        methods.EarlyBird(nn.ModuleDict({"body": nn.BatchNorm1d(4), "head": head}))

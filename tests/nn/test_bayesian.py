@@ -9,12 +9,25 @@ from torch.utils.checkpoint import checkpoint
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.baselines import bayesian as plain
-from sparsecl_kernels.nn import BayesianLinear
+from sparsecl_kernels.nn import BayesianConv2d, BayesianLinear
 
 
 def seeded(run, *args, **kwargs):
     torch.manual_seed(1)
     return run(*args, **kwargs)
+
+
+@pytest.mark.parametrize("settings", [{"stride": 2, "groups": 2}, {"padding": 2, "padding_mode": "reflect"}])
+def test_a_convolution_is_torchs_on_a_draw_of_its_weights(settings):
+    dense, x = nn.Conv2d(4, 6, 3, **settings), torch.randn(2, 4, 7, 6)
+    layer = BayesianConv2d.from_dense(dense, rho_init=-1)
+    out, divergence = seeded(sk.with_divergence, layer, x)
+    torch.manual_seed(1)
+    (weight, first), (bias, second) = (sk.functional.gaussian_sample(*each) for each in layer.posteriors())
+    assert_close(out, torch.func.functional_call(dense, {"weight": weight, "bias": bias}, x))
+    assert_close(divergence, first + second)
+    assert not torch.allclose(out, dense(x), atol=0.1)
+    assert_close((layer.eval()(x), layer.to_dense()(x)), (dense(x), dense(x)))
 
 
 def test_evaluation_uses_the_means_and_has_no_divergence():

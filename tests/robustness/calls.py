@@ -357,6 +357,7 @@ LAYERS = {
     "KWinners": ({"n": 6, "percent_on": 0.3}, rows),
     "KWinners2d": ({"channels": 2}, images),
     "L0Linear": (_LINEAR, rows),
+    "BayesianConv2d": (_CONVOLUTION, images),
     "L0Conv2d": (_CONVOLUTION, images),
     "SupermaskLinear": (_LINEAR | {"density": 0.5, "seed": 3}, rows),
     "SupermaskConv2d": (_CONVOLUTION | {"threshold": 0.0}, images),

@@ -82,6 +82,8 @@ METHOD_CALLS = {
     "pgd": lambda: call(partial(M.pgd, nn.Linear(6, 3), rows(), labels()), radius=0.1, steps=1),
     "with_pixel_noise": lambda: call(M.with_pixel_noise, x=rows(), share=0.5, value=1.0),
     "clamp_gates_": on_a_model("clamp_gates_", lambda: built("L0Linear")),
+    "l0_": on_a_model("l0_"),
+    "bayesian_": on_a_model("bayesian_"),
     "export_l0": on_a_model("export_l0", lambda: built("L0Linear")),
     "expected_flops": lambda: call(lambda model: M.expected_flops(model, rows()), model=built("L0Linear")),
     "layerwise_l0_penalty": on_a_model("layerwise_l0_penalty", lambda: built("L0Linear"), strengths=[0.1]),

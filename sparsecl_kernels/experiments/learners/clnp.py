@@ -1,16 +1,16 @@
 """CLNP: each task takes a few idle units, and earlier outputs never change."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from ...baselines.clnp import MaskedPerceptron
 from ...methods import CLNP
-from ...methods.continual.stages import Stages, Units
+from ...runtime.backend import use_backend
+from ...runtime.checks import check_fraction
 from .bases.sequential import Recipe, SequentialLearner
 
 
@@ -18,6 +18,7 @@ from .bases.sequential import Recipe, SequentialLearner
 class Settings(Recipe):
     hidden: tuple[int, ...] = (1600, 640)
     recruits: tuple[int, ...] = (160, 64)
+    share: float = 0.0  # of each layer's units, in the place of `recruits`; with `model`, 1 / tasks
     epochs: float = 3.0
     batch: int = 256
     lr: float = 8e-3
@@ -30,12 +31,19 @@ class OnKernels(SequentialLearner):
     Settings = Settings
     default_scenario = "permuted-mnist"
     held_out = 0.05
+    takes_model = True
     kind: ClassVar[type[CLNP]] = CLNP
     method: CLNP
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> CLNP:
-        options = {name: getattr(self.settings, name) for name in ("l1", "margin", "recruits", "retraining")}
-        return self.kind(model, head, retraining_lr=self.settings.lr / 2, **options)
+        chosen, example = self.settings, torch.zeros(2, *self.scenario.image_shape)
+        options = {name: getattr(chosen, name) for name in ("l1", "margin", "recruits", "retraining")}
+        if chosen.share or (chosen.model and chosen.recruits == Settings.recruits):
+            share = chosen.share or 1 / self.scenario.tasks
+            check_fraction("share", share)
+            widths = CLNP(model, head, example=example).widths
+            options["recruits"] = [max(int(share * width), 1) for width in widths]
+        return self.kind(model, head, retraining_lr=chosen.lr / 2, example=example, **options)
 
     def report(self) -> dict[str, Any]:
         return {"capacity_left": self.method.capacity_left()}
@@ -44,28 +52,12 @@ class OnKernels(SequentialLearner):
         return [f"Free units, by layer: {', '.join(f'{each:.1%}' for each in result['capacity_left'])}"]
 
 
-class _PlainDraft(MaskedPerceptron):
-    def activity_sums(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-        return [each.sum(0) for each in self.activities(x)]
-
-    def paste_into(self, stages: Stages, shared_output: bool) -> None:
-        self.copy_to(stages.layers, shared_output)
-
-
 class PlainCLNP(CLNP):
-    """The same choice of units, with every product at the network's full width."""
+    """The same narrow networks on the same dense products, with torch's own optimiser step."""
 
     def update(self, optimizer: Optimizer) -> None:
-        self.draft.step(optimizer, self.l1)
-
-    def _draft(self, units: Units, stages: Stages | None = None) -> nn.Module:
-        own = [each & ~active for each, active in zip(units, self._active(), strict=True)]
-        return _PlainDraft((stages or self._stages(self.num_tasks)).layers, units, own)
-
-    def _network(self, stages: Stages, units: Units) -> nn.Module:
-        return MaskedPerceptron(
-            [*stages.layers[:-1], copy.deepcopy(stages.layers[-1]).requires_grad_(False)], units
-        )
+        with use_backend("reference"):
+            super().update(optimizer)
 
 
 class Plain(OnKernels):

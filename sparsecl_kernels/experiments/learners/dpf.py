@@ -19,12 +19,13 @@ class Settings(Recipe):
 
 class OnKernels(Pruner):
     Settings = Settings
+    takes_model = True
 
     @property
     def pruning_steps(self) -> int:
         return max(1, self.settings.steps * 3 // 4)
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         dpf = DPF(model, self.settings.density, self.pruning_steps, every=self.settings.every)
         self.fit(model, task, self.rates, after_step=dpf.update)
         return dpf.finish()
@@ -33,7 +34,7 @@ class OnKernels(Pruner):
 class Plain(OnKernels):
     on_kernels = False
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         chosen, layers = self.settings, plain.mask_layers(model, straight_through=True)
 
         def update(step: int) -> None:

@@ -28,6 +28,7 @@ class Settings(Recipe):
 
 class OnKernels(Pruner):
     Settings = Settings
+    takes_model = True
     searcher = EarlyBird
 
     def dense_network(self, widths: Sequence[int]) -> nn.Sequential:
@@ -43,10 +44,10 @@ class OnKernels(Pruner):
             inputs = outputs
         return nn.Sequential(*layers, nn.Linear(inputs, self.scenario.num_classes))
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         """If the mask has not settled after half of the steps, it is taken as it is."""
         chosen = self.settings
-        search = self.searcher(model, chosen.density, tolerance=chosen.tolerance)
+        search = self.searcher(model, chosen.density, tolerance=chosen.tolerance, example=self.example)
         taken = self.fit(
             model,
             task,
@@ -67,7 +68,7 @@ class OnKernels(Pruner):
 
 class _PlainSearch(EarlyBird):
     def _mask(self) -> Tensor:
-        scales = torch.cat(list(self.scales().values())).detach().abs()
+        scales = torch.cat(list(self._scores().values()))
         return topk_mask(scales, round(self.density * len(scales)))
 
     def _distance(self, first: Tensor, second: Tensor) -> float:

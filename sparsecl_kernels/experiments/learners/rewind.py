@@ -1,6 +1,5 @@
 """Iterative magnitude pruning. Every round retrains for nine tenths of the first training."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +25,9 @@ class Settings(Recipe):
 
 class OnKernels(Pruner):
     Settings = Settings
+    takes_model = True
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         chosen, start = self.settings, None
         densities, early = pruning_rounds(chosen.density, chosen.rounds), chosen.steps // 10
 
@@ -44,24 +44,24 @@ class OnKernels(Pruner):
             self.fit(model, task, rates)
         return model
 
-    def _remember(self, model: nn.Sequential) -> Any:
+    def _remember(self, model: nn.Module) -> Any:
         return RewindPoint(model)
 
-    def _prune_and_rewind(self, model: nn.Sequential, density: float, start: Any) -> None:
+    def _prune_and_rewind(self, model: nn.Module, density: float, start: Any) -> None:
         prune_and_rewind_(model, density, start)
 
 
 class Plain(OnKernels):
     on_kernels = False
 
-    def _remember(self, model: nn.Sequential) -> Any:
-        return deepcopy([layer.state_dict() for layer in model if isinstance(layer, nn.Linear)])
+    def _remember(self, model: nn.Module) -> Any:
+        return [(each, each.detach().clone()) for each in (*model.parameters(), *model.buffers())]
 
-    def _prune_and_rewind(self, model: nn.Sequential, density: float, start: Any) -> None:
+    def _prune_and_rewind(self, model: nn.Module, density: float, start: Any) -> None:
         layers = plain.mask_layers(model)
         plain.keep_largest(layers, [each.masked_weight() for each in layers], density)
-        for each, state in zip(layers, start or (), strict=False):
-            each.layer.load_state_dict(state)
+        for tensor, value in start or ():
+            tensor.detach().copy_(value)
 
 
 ON_KERNELS, PLAIN = OnKernels, Plain

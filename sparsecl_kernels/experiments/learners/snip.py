@@ -23,22 +23,23 @@ class Settings(Recipe):
 
 class OnKernels(Pruner):
     Settings = Settings
+    takes_model = True
 
-    def prune(self, model: nn.Sequential, task: Task) -> nn.Module:
+    def prune(self, model: nn.Module, task: Task) -> nn.Module:
         x, labels = next(task.train.shuffled(_SCORED_IMAGES, 1))
         loss = cross_entropy(orthogonal_init_(model)(x), labels)
         self._snip(model, loss, _REPAIR_STEPS * self.settings.repair)
         self.fit(model, task, self.rates)
         return model
 
-    def _snip(self, model: nn.Sequential, loss: Tensor, repair_steps: int) -> None:
+    def _snip(self, model: nn.Module, loss: Tensor, repair_steps: int) -> None:
         repair_isometry_(snip_(model, self.settings.density, loss), repair_steps)
 
 
 class Plain(OnKernels):
     on_kernels = False
 
-    def _snip(self, model: nn.Sequential, loss: Tensor, repair_steps: int) -> None:
+    def _snip(self, model: nn.Module, loss: Tensor, repair_steps: int) -> None:
         plain.repair_isometry(plain.snip(model, self.settings.density, loss), repair_steps)
 
 

@@ -1,6 +1,5 @@
 """Continual Learning via Neural Pruning (Golkar, Kagan and Cho, 2019): each task takes a few idle units."""
 
-import copy
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -15,11 +14,13 @@ from ...formats.bit_mask import BitMask
 from ...ops.penalties import Penalty, penalised_step
 from ...runtime.bits import pack_bits, unpack_bits
 from ...runtime.checks import check_fraction, check_integer, checked_positive
-from ...runtime.torch_compat import foreach_add_
+from ...surgery.calling import copied
 from ...surgery.kinds import is_dense
-from ..batches import Batches, accuracy
+from ..batches import Batches, accuracy, as_inputs
+from ..pruning.channels import part_of
+from ..pruning.narrowing import by_source
 from .base import Continual, Criterion
-from .stages import Draft, Stages, Units
+from .subnetworks import Draft, Units, Wiring, in_sequence
 
 
 class CapacityError(ValueError):
@@ -37,8 +38,10 @@ class WeightClasses(NamedTuple):
 class CLNP(Continual):
     """Confines each task to units that earlier ones left free, so that their outputs never change.
 
-    `model` is a `torch.nn.Sequential` of linear or convolutional layers. Without a `head`, its last layer is
-    shared, and each task reads it through its own units of the last hidden layer. The task must be given.
+    `model` is made of linear or convolutional layers and batch norms, and may have residual sums and
+    concatenations. Layers whose outputs are summed count as one hidden layer. A model that `torch.fx` cannot
+    trace needs an `example`, one batch of inputs. Without a `head`, the last layer is shared, and each task
+    reads it through its own units of the last hidden layer. The task must be given.
 
     A task trains free units, at most `recruits` a layer, under an `l1` penalty on their weights. Both are
     one number, or one for each layer. As it ends, it gives up as many units as it can for `margin` of
@@ -59,14 +62,15 @@ class CLNP(Continual):
         retraining: float = 1.0,
         retraining_lr: float = 1e-3,
         criterion: Criterion = cross_entropy,
+        example: Any = None,
     ) -> None:
         super().__init__(model, head, criterion=criterion)
-        stages = self._stages(0)
         if head is not None and not (isinstance(head, nn.Linear) and is_dense(head)):
             raise TypeError(f"head must be a torch.nn.Linear; got {type(head).__name__}")
         check_fraction("margin", margin)
-        self.widths, self.margin = stages.widths, margin
-        self.l1 = [checked_positive("l1", each, or_zero=True) for each in _each("l1", l1, len(stages.layers))]
+        self._wiring = wiring = Wiring(self._network(0), None if example is None else (as_inputs(example, model),))
+        self.widths, self.margin = [group.width for group in wiring.groups], margin
+        self.l1 = [checked_positive("l1", each, or_zero=True) for each in _each("l1", l1, len(wiring.layers))]
         wanted = _each("recruits", self.widths if recruits is None else recruits, len(self.widths))
         self.recruits = [check_integer("recruits", each, 1) for each in wanted]
         self.retraining = checked_positive("retraining", retraining, or_zero=True)
@@ -87,21 +91,24 @@ class CLNP(Continual):
         return [int((~each).sum()) / len(each) for each in self._active()]
 
     def weight_classes(self) -> list[WeightClasses]:
-        """For each hidden layer. Inputs count as active."""
-        stages, active, found = self._stages(0), self._active(), []
-        for depth, (units, sources) in enumerate(zip(active, [active[0].new_ones(1), *active], strict=False)):
-            classes = units[:, None] & sources, ~units[:, None], units[:, None] & ~sources
-            shape = stages.layers[depth].weight.shape
-            masks = (each[..., None].expand_as(stages.weight(depth)).reshape(shape) for each in classes)
+        """For each linear or convolutional layer but the last. Inputs count as active."""
+        wiring, network, active, found = self._wiring, self._network(0), self._active(), []
+        for name in wiring.hidden:
+            weight = network.get_parameter(f"{name}.weight")
+            units = active[wiring.places(wiring.channels.rows[name])[0]][:, None]
+            sources = torch.cat([active[place] for place in wiring.read_by(name)] or [units.new_ones(1)])
+            classes = units & sources, ~units, units & ~sources
+            grid = len(units), len(sources), weight[0].numel() // len(sources)
+            masks = (each[..., None].expand(grid).reshape(weight.shape) for each in classes)
             found.append(WeightClasses(*map(BitMask.from_bool, masks)))
         return found
 
     def subnetwork(self, task: int) -> nn.Module:
         """A frozen copy of all that a finished task needs, in plain narrow layers."""
-        units, stages = self.units(task), self._stages(task)
-        network = self._network(stages, units)
+        units = self.units(task)
+        network = self._wiring.subnetwork(self._network(task), units)
         if "bias" in self.memory:
-            [*network.parameters()][-1].copy_(self.memory["bias"][task])
+            network.get_parameter(f"{self._wiring.output}.bias").copy_(self.memory["bias"][task])
         return network
 
     def prepare(self, data: Batches | None) -> None:
@@ -144,11 +151,11 @@ class CLNP(Continual):
         if not all(each.isfinite().all() for each in self.task_parameters()):
             raise ValueError("the task's weights are not finite; lower the rate")
         # Chosen in a copy, so that the units that are given up go back to their first weights.
-        stages = copy.deepcopy(self._stages(self.num_tasks))
-        self.draft.paste_into(stages, not self.heads)
-        units = self._fewest_units(stages, data, data if validation is None else validation)
+        network = copied(self._network(self.num_tasks))
+        self.draft.paste_into(network, not self.heads)
+        units = self._fewest_units(network, data, data if validation is None else validation)
         trained, l1 = self.draft, self.l1
-        self.draft, self.l1 = self._draft(units, stages), [0.0] * len(l1)
+        self.draft, self.l1 = self._draft(units, network), [0.0] * len(l1)
         try:
             with torch.enable_grad():
                 self.fit(
@@ -157,34 +164,50 @@ class CLNP(Continual):
             final = self.draft
         finally:
             self.draft, self.l1 = trained, l1
-        final.paste_into(stages := self._stages(self.num_tasks), not self.heads)
+        final.paste_into(network := self._network(self.num_tasks), not self.heads)
         for depth, each in enumerate(units):
             self.memory.append(f"masks.{depth}", pack_bits(each).to(self.device))
-        if not self.heads and stages.layers[-1].bias is not None:
-            self.memory.append("bias", stages.layers[-1].bias.detach())
+        bias = network.get_submodule(self._wiring.output).bias
+        if not self.heads and isinstance(bias, Tensor):
+            self.memory.append("bias", bias.detach())
         self.draft = None
 
     @torch.no_grad()
-    def _fewest_units(self, stages: Stages, data: Batches, validation: Batches) -> list[Tensor]:
-        """From the top, each layer keeps the fewest units that cost no more than its share of the margin.
-
-        Units rank by their mean activity times the norm of their weights into the task's own units above.
-        """
-        activities = [torch.zeros(width, device=self.device) for width in self.widths]
+    def _fewest_units(self, network: nn.Sequential, data: Batches, validation: Batches) -> list[Tensor]:
+        """From the top, each layer keeps the fewest units that cost no more than its share of the margin."""
+        activities: dict[str, Any] = {}
         for x, _ in data:
-            foreach_add_(activities, self.draft.activity_sums(x, self.widths))
-        units, active = self._candidates(), self._active()
-        best = accuracy(self._network(stages, units), validation)
+            for name, sums in self.draft.activity_sums(x).items():
+                activities[name] = activities.get(name, 0) + sums
+        units = self._candidates()
+        best = accuracy(self._wiring.subnetwork(network, units), validation)
         for done, depth in enumerate(reversed(range(len(units))), 1):
-            weights = stages.weight(depth + 1)
-            weights = weights[units[depth + 1] & ~active[depth + 1]] if done > 1 else weights
-            scores = activities[depth] * torch.linalg.vector_norm(weights.float(), dim=(0, 2))
+            scores = self._scores(network, units, depth, activities)
             least = best - self.margin * done / len(units)
-            units = self._thinned(stages, units, depth, scores.cpu(), validation, least)
+            units = self._thinned(network, units, depth, scores, validation, least)
         return units
 
+    def _scores(self, network: nn.Module, units: Units, depth: int, activities: dict[str, Tensor]) -> Tensor:
+        """Each unit's activity times the norm of its weights into the task's own units, over its readers."""
+        channels, group, active = self._wiring.channels, self._wiring.groups[depth], self._active()
+        scores = torch.zeros(group.width)
+        for name in channels.readers(group):
+            weights = by_source(network.get_submodule(name), channels.columns[name])
+            if name != self._wiring.output:
+                (above,) = self._wiring.places(channels.rows[name])
+                weights = weights[units[above] & ~active[above]]
+            sizes = activities[name] * torch.linalg.vector_norm(weights.float(), dim=(0, 2))
+            scores += part_of(sizes, channels.columns[name], group).sum(0).cpu()
+        return scores
+
     def _thinned(
-        self, stages: Stages, units: Units, depth: int, scores: Tensor, validation: Batches, least: float
+        self,
+        network: nn.Sequential,
+        units: Units,
+        depth: int,
+        scores: Tensor,
+        validation: Batches,
+        least: float,
     ) -> list[Tensor]:
         """By bisection, with so few of one layer's best units that the accuracy is only just `least`."""
         ranked = scores.masked_fill(~units[depth], -1).argsort(descending=True, stable=True)
@@ -194,24 +217,33 @@ class CLNP(Continual):
             return self._with_sources([*units[:depth], chosen, *units[depth + 1 :]])
 
         def suffices(count: int) -> bool:
-            return accuracy(self._network(stages, keeping(count)), validation) >= least
+            return accuracy(self._wiring.subnetwork(network, keeping(count)), validation) >= least
 
         return keeping(1 + bisect_left(range(1, int(units[depth].sum())), True, key=suffices))
 
     def _with_sources(self, units: list[Tensor]) -> list[Tensor]:
-        """An earlier task's unit needs all that its task ran in the layer below."""
-        by_task = self._units_by_task()
-        for depth in range(len(units) - 1, 0, -1):
+        """An earlier task's unit needs all that its task ran in the layers that it reads, and so on."""
+        by_task, waiting = self._units_by_task(), set(range(len(units)))
+        while waiting:
+            depth = waiting.pop()
             owned = by_task[depth] & (by_task[depth].cumsum(0) == 1)
             owners = (owned & units[depth]).any(1)
-            units[depth - 1] = units[depth - 1] | by_task[depth - 1][owners].any(0)
+            for source in self._wiring.sources(depth):
+                needed = units[source] | by_task[source][owners].any(0)
+                if not needed.equal(units[source]):
+                    units[source] = needed
+                    waiting.add(source)
         return units
 
     def _candidates(self) -> list[Tensor]:
         """The units that a new task starts with."""
         active = self._active()
         units = [each | ((~each).cumsum(0) <= most) for each, most in zip(active, self.recruits, strict=True)]
-        return units if self.heads else [*units[:-1], units[-1] & ~active[-1]]
+        # A shared output layer's weights from old units are taken, so those and all that need them go.
+        private = set() if self.heads else set(self._wiring.read_by(self._wiring.output))
+        for _ in units:
+            private |= {depth for depth in range(len(units)) if private & self._wiring.sources(depth)}
+        return [each & ~active[depth] if depth in private else each for depth, each in enumerate(units)]
 
     def _units_by_task(self) -> list[Tensor]:
         """For each hidden layer, bool `(tasks, units)` on the CPU."""
@@ -224,16 +256,13 @@ class CLNP(Continual):
     def _active(self) -> list[Tensor]:
         return [each.any(0) for each in self._units_by_task()]
 
-    def _stages(self, task: int) -> Stages:
-        return Stages(nn.Sequential(self.model, *self.heads[task : task + 1]))
+    def _network(self, task: int) -> nn.Sequential:
+        return in_sequence(self.model, *self.heads[task : task + 1])
 
-    def _draft(self, units: Units, stages: Stages | None = None) -> nn.Module:
+    def _draft(self, units: Units, network: nn.Sequential | None = None) -> Draft:
         pairs = list(zip(units, self._active(), strict=True))
         old, own = [each & active for each, active in pairs], [each & ~active for each, active in pairs]
-        return Draft(stages or self._stages(self.num_tasks), old, own)
-
-    def _network(self, stages: Stages, units: Units) -> nn.Module:
-        return stages.subnetwork(units)
+        return Draft(network or self._network(self.num_tasks), self._wiring, old, own)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._finished = {}
@@ -245,6 +274,10 @@ class CLNP(Continual):
         if self.task_is_open:  # its draft must have the right shapes before it is loaded
             self.memory._load_from_state_dict(state, prefix + "memory.", *rest)
             self.draft = self._draft(self._candidates()).train(self.training)
+            inside = prefix + "draft."
+            keys = [key.removeprefix(inside) for key in state if key.startswith(inside)]
+            for old, new in self.draft.renamed(keys):
+                state[inside + new] = state.pop(inside + old)
 
 
 def _each(name: str, value: Any, count: int) -> list[Any]:

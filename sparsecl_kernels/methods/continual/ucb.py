@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 from torch.optim import Optimizer
 
-from ...nn.bayesian import BayesianLinear, with_divergence
+from ...nn.bayesian import BayesianLayer, with_divergence
 from ...runtime.checks import check_integer, checked_positive
 from ..batches import Batches, Inputs
 from ..interface import Criterion
@@ -17,14 +17,14 @@ DIVERGENCE_WEIGHT = 0.001
 
 
 class BayesByBackprop(Continual):
-    """Trains the `BayesianLinear` layers of `model` and `head`, with a rate for each weight if there is one.
+    """Trains the Bayesian layers of `model` and `head`, with a rate for each weight if there is one.
 
     The loss is the criterion plus `divergence_weight` times the divergence for each training example, so
     `begin_task` needs the data, unless you give the number of `examples`. It is the mean of `samples` draws
     of the weights.
     """
 
-    layer_kind: ClassVar[type[nn.Module]] = BayesianLinear
+    layer_kind: ClassVar[type[nn.Module]] = BayesianLayer
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class BayesByBackprop(Continual):
             name: each for name, each in model.named_modules() if isinstance(each, self.layer_kind)
         }
         if not self.layers:
-            raise ValueError("model must have a BayesianLinear layer; got none")
+            raise ValueError("model must have a BayesianLinear or BayesianConv2d layer; see bayesian_")
 
     def posteriors(self) -> dict[str, tuple[nn.Parameter, nn.Parameter]]:
         """`(mu, rho)` of all that the tasks share, by the name of `mu` in the model."""

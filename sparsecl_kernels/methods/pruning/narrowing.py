@@ -1,141 +1,134 @@
-"""Removing whole units from the two layers that they join."""
+"""Removing coupled channels from every module that makes, normalises or reads them."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm
 
-from ...surgery.kinds import is_dense
-from ...surgery.tree import obstacles
+from ...nn.parts import mode_of
+from ...surgery.calling import copied
+from .channels import OUTPUT, Channels, Group, Layout, find_channels, part_of
+from .tracing import NORMS, Example
 
-NORMS = nn.BatchNorm1d, nn.BatchNorm2d
-_ACTIVATIONS = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Tanh, nn.Sigmoid
-_POOLS = nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d
+Kept = Mapping[Group, Tensor]  # the numbers of some channels; a group that is absent keeps all
 
-
-@dataclass(frozen=True)
-class Link:
-    """Two dense layers, with only modules between them that treat each unit on its own."""
-
-    source: Any
-    between: tuple[Any, ...]
-    target: Any
-
-    @property
-    def norms(self) -> list[Any]:
-        return [module for module in self.between if isinstance(module, NORMS)]
-
-    def dead_units(self) -> Tensor:
-        """Those that nothing reads, or that are constant and can be removed with no change to the output."""
-        constant = ~self.source.weight.flatten(1).any(1)
-        if not self._absorbs_constants():
-            constant &= self._resting_values() == 0
-        return constant | ~self._read_weights().any(2).any(0)
-
-    @torch.no_grad()
-    def narrow_(self, keep: Tensor) -> None:
-        """Removes the other units. The target's bias, where it can, takes over what they give at rest."""
-        weights = self._read_weights()
-        if self._absorbs_constants():
-            self.target.bias += weights.sum(2) @ self._resting_values().masked_fill(keep, 0).to(weights.dtype)
-        _assign(
-            self.target, "weight", weights[:, keep].reshape(len(weights), -1, *self.target.weight.shape[2:])
-        )
-        for module in self.source, *self.norms:
-            for name in "weight", "bias", "running_mean", "running_var":
-                if getattr(module, name, None) is not None:
-                    _assign(module, name, getattr(module, name)[keep])
-        for norm in self.norms:
-            norm.num_features = len(self.source.weight)
-        for layer in self.source, self.target:
-            sides = "channels" if isinstance(layer, nn.Conv2d) else "features"
-            vars(layer).update({f"out_{sides}": layer.weight.shape[0], f"in_{sides}": layer.weight.shape[1]})
-
-    def _read_weights(self) -> Tensor:
-        """The target's weight as `(out, units, positions)`."""
-        return self.target.weight.reshape(len(self.target.weight), len(self.source.weight), -1)
-
-    def _absorbs_constants(self) -> bool:
-        """Zero padding makes a constant channel count for less at the border."""
-        unpadded = getattr(self.target, "padding", "valid") in ("valid", (0, 0))
-        return self.target.bias is not None and unpadded
-
-    @torch.no_grad()
-    def _resting_values(self) -> Tensor:
-        """What the target gets from each unit, in evaluation, if the unit's weights are all zero."""
-        weight, bias = self.source.weight, self.source.bias
-        values = (weight.new_zeros(len(weight)) if bias is None else bias.clone())[None]
-        for module in self.between:
-            if isinstance(module, NORMS):
-                statistics = module.running_mean, module.running_var
-                values = batch_norm(values, *statistics, module.weight, module.bias, eps=module.eps)
-            elif isinstance(module, _ACTIVATIONS):
-                values = module.forward(values)
-        return values[0]
+_BY_CHANNEL = "weight", "bias", "running_mean", "running_var"
 
 
-def links(model: nn.Module) -> Iterator[Link]:
-    """Those within the model's `nn.Sequential`s, nested or not: elsewhere the flow of data is unknown."""
-    uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
-    stuck = obstacles(model)
-    for chain in _chains(model):
-        places = [place for place, module in enumerate(chain) if is_dense(module)]
-        for first, last in pairwise(places):
-            link = Link(chain[first], tuple(chain[first + 1 : last]), chain[last])
-            changed = link.source, link.target, *link.norms
-            if all(uses[each] == 1 and each not in stuck for each in changed) and _keeps_units_apart(link):
-                yield link
+def indices(layout: Layout, kept: Kept) -> Tensor:
+    """Of the kept channels, along an axis with this layout."""
+    found, start = [], 0
+    for group in layout:
+        found.append(start + (kept[group].cpu() if group in kept else torch.arange(group.width)))
+        start += group.width
+    return torch.cat(found)
 
 
-def _chains(module: nn.Module) -> Iterator[list[nn.Module]]:
-    chain = in_order(module)
-    yield chain
-    for step in chain:
-        for child in step.children():
-            yield from _chains(child)
+def by_source(layer: Any, layout: Layout) -> Tensor:
+    """A layer's weight as `(out, channels that it reads, positions)`."""
+    return layer.weight.detach().reshape(len(layer.weight), sum(group.width for group in layout), -1)
 
 
-def in_order(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
-        return [step for child in module for step in in_order(child)]
-    return [module]
+def by_channel(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    found = ((name, getattr(module, name, None)) for name in _BY_CHANNEL)
+    return ((name, tensor) for name, tensor in found if tensor is not None)
 
 
-def _keeps_units_apart(link: Link) -> bool:
-    in_images = isinstance(link.source, nn.Conv2d)
-    for module in link.between:
-        kind = type(module)
-        if kind is nn.Flatten and in_images and (module.start_dim, module.end_dim) == (1, -1):
-            in_images = False
-        elif kind in NORMS:
-            if module.num_features != len(link.source.weight) or not module.track_running_stats:
-                return False
-        elif kind in _POOLS:
-            if not in_images or (kind is nn.AvgPool2d and (module.padding or module.divisor_override)):
-                return False
-        elif kind not in (*_ACTIVATIONS, nn.Identity, nn.Dropout, nn.Dropout2d):
-            return False
-    plain = all(getattr(layer, "groups", 1) == 1 for layer in (link.source, link.target))
-    return plain and in_images == isinstance(link.target, nn.Conv2d)
+def narrowed(module: nn.Module, name: str, channels: Channels, rows: Kept, columns: Kept) -> nn.Module:
+    """A copy of one module with some of its channels, which read some of those before them."""
+    parts = {getattr(module, key): part for key, part in _parts(module, name, channels, rows, columns)}
+    return follow_shapes_(copied(module, parts))
 
 
-def _assign(module: nn.Module, name: str, value: Tensor) -> None:
-    old = getattr(module, name)
-    setattr(module, name, nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value)
+def _parts(
+    module: nn.Module, name: str, channels: Channels, rows: Kept, columns: Kept
+) -> Iterator[tuple[str, Tensor]]:
+    for key, tensor in by_channel(module):
+        part = tensor.detach()
+        if key == "weight" and (layout := channels.columns.get(name)):
+            part = by_source(module, layout)[:, indices(layout, columns)]
+            part = part.reshape(len(part), -1, *tensor.shape[2:])
+        is_whole = rows.keys().isdisjoint(channels.rows[name])
+        part = (part.clone() if is_whole else part[indices(channels.rows[name], rows)]).contiguous()
+        yield key, nn.Parameter(part, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else part
 
 
-def remove_dead_units_(model: nn.Module) -> None:
+def follow_shapes_(module: Any) -> nn.Module:
+    """Sets the attributes that give a module's sizes, after its tensors have changed."""
+    shape = next((each.shape for _, each in by_channel(module)), None)
+    if shape is None:
+        return module
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = shape
+    elif isinstance(module, nn.Conv1d | nn.Conv2d):
+        if 1 < module.groups == module.in_channels == module.out_channels:
+            module.groups = shape[0]
+        module.out_channels, module.in_channels = shape[0], shape[1] * module.groups
+    elif isinstance(module, nn.LayerNorm):
+        module.normalized_shape = tuple(shape)
+    elif isinstance(module, nn.GroupNorm):
+        module.num_channels = shape[0]
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = shape[0]
+    elif isinstance(module, NORMS):
+        module.num_features = shape[0]
+    return module
+
+
+def narrow_(model: nn.Module, channels: Channels, keep: Mapping[Group, Tensor]) -> None:
+    """Keeps the channels where `keep` is true. A bias takes over a removed channel's constant, if it can."""
+    kept = {group: mask.nonzero()[:, 0] for group, mask in keep.items()}
+    with mode_of(model), torch.no_grad():
+        for name, layout in channels.rows.items():
+            module, read = model.get_submodule(name), channels.columns.get(name, ())
+            if kept.keys().isdisjoint(layout + read):
+                continue
+            if read and _absorbs_constants(module):
+                lost = channels.constants[name].nan_to_num(0)
+                lost[indices(read, kept)] = 0
+                module.bias.add_(by_source(module, read).sum(2) @ lost.to(module.bias))  # type: ignore[operator, arg-type]
+            for key, part in list(_parts(module, name, channels, kept, kept)):
+                setattr(module, key, part)
+            follow_shapes_(module)
+
+
+def _absorbs_constants(layer: Any) -> bool:
+    """Zero padding makes a constant channel count for less at the border."""
+    padding = getattr(layer, "padding", "valid")
+    return layer.bias is not None and (padding == "valid" or not any(padding))
+
+
+def _dead(model: nn.Module, channels: Channels, group: Group) -> Tensor:
+    """The channels that can go with no change to what any layer computes."""
+    dead = torch.ones(group.width, dtype=torch.bool)
+    for name in channels.readers(group):
+        layer, layout, constants = model.get_submodule(name), channels.columns[name], channels.constants[name]
+        needless = constants.isfinite() if _absorbs_constants(layer) else constants == 0
+        dead &= part_of(needless | ~by_source(layer, layout).any(2).any(0), layout, group).all(0).cpu()
+    return dead
+
+
+def remove_dead_units_(model: nn.Module, example: Example | None = None) -> None:
     """Until none is left, since removing one can kill others. A layer's last unit stays."""
-    joined, narrowed = list(links(model)), True
-    while narrowed:
-        narrowed = False
-        for link in joined:
-            dead = link.dead_units()
-            if dead.any() and not dead.all():
-                link.narrow_(~dead)
-                narrowed = True
+    while True:
+        channels = find_channels(model, example)
+        dead = {group: _dead(model, channels, group) for group in channels.removable}
+        keep = {group: ~each for group, each in dead.items() if each.any() and not each.all()}
+        if not keep:
+            break
+        narrow_(model, channels, keep)
+    left = [
+        f"{group.layers[0]} ({group.obstacle})"
+        for group in channels.groups
+        if group.obstacle not in (None, OUTPUT) and _seems_dead(model, channels, group)
+    ]
+    if left:
+        warnings.warn(f"these layers keep their dead units: {', '.join(left)}", stacklevel=3)
+
+
+def _seems_dead(model: nn.Module, channels: Channels, group: Group) -> bool:
+    weights: list[Any] = [model.get_submodule(name).weight for name in group.layers]
+    silent = ~torch.stack([each.flatten(1).any(1) for each in weights]).any(0)
+    return bool(silent.any() or (channels.readers(group) and _dead(model, channels, group).any()))

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 
 from ...runtime.checks import check_choice, check_integer, check_module, checked_numbers
+from ...surgery.calling import copied
 from ...surgery.kinds import form_of
 from ...surgery.layers import converted, kept_weights, weight_shape
 from ...surgery.pruning import candidates, present
@@ -38,7 +38,7 @@ class RewindPoint:
 
     def __init__(self, model: nn.Module) -> None:
         check_module("model", model)
-        self._model = deepcopy(model)
+        self._model = copied(model)
 
     def restore(self, model: nn.Module, masks: Mapping[str, Tensor]) -> None:
         """To a model whose named layers are now sparse under `masks`."""

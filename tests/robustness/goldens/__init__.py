@@ -184,6 +184,7 @@ GOLDENS = {
     "WideLinear-trainable": Golden(
         lambda: sk.nn.WideLinear(9, 17, fan_out=5, trainable=True), scatter_parameters, from_winners
     ),
+    "BayesianConv2d": Golden(lambda: sk.nn.BayesianConv2d(2, 3, 3), run=spread, shape=IMAGES),
     "BayesianLinear": Golden(lambda: sk.nn.BayesianLinear(9, 3), run=spread),
     "DendriticLinear": Golden(lambda: dendritic(9, 5), run=lambda layer, x: layer(x, x)),
     "SupSup": Golden(supsup, two_masks, each_task),

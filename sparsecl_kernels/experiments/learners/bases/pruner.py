@@ -2,15 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from ....baselines.models import PackedLinear
 from ....compress import densify_
 from ....io.checkpoint import load
 from ....io.file_format import read
@@ -44,6 +47,8 @@ class Recipe:
     model: str = ""
     crop: int = 0  # by default, `augment` shifts by one pixel
     flip: bool = False
+    channels_last: bool = False
+    bfloat16: bool = False  # in training, under autocast
 
 
 class Pruner(Learner):
@@ -63,6 +68,11 @@ class Pruner(Learner):
         self.rates = warm_then_fall(settings.steps, 1.0)  # as shares of the peak
         self.figures: dict[str, float] = {}
         self.model = self._built(dense=True)
+
+    @property
+    def example(self) -> Tensor:
+        """A batch of inputs, by which the methods follow a model's channels."""
+        return torch.zeros(2, *self.scenario.image_shape, device=self.scenario.device)
 
     def _chosen_augmentation(self) -> Augmentation:
         chosen = super()._chosen_augmentation()
@@ -94,6 +104,9 @@ class Pruner(Learner):
             model.parameters(), chosen.lr, 0.9, weight_decay=chosen.weight_decay, nesterov=True, fused=True
         )
 
+    def optimizers(self, model: nn.Module) -> list[torch.optim.Optimizer]:
+        return [self.optimizer(model)]
+
     def fit(
         self,
         model: nn.Module,
@@ -103,16 +116,22 @@ class Pruner(Learner):
         after_step: Callable[[int], bool | None] = lambda step: None,
     ) -> int:
         """Steps at each rate under a new optimiser, until `after_step(steps taken)` is true. Counts them."""
-        optimizer = self.optimizer(model.train())
-        peaks = [group["lr"] for group in optimizer.param_groups]
-        batches = self.augmented(task.train).shuffled(self.settings.batch, len(rates)) if rates else ()
+        chosen = self.settings
+        layout = torch.channels_last if chosen.channels_last else torch.preserve_format
+        optimizers = self.optimizers(model.train())
+        peaks = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
+        batches = self.augmented(task.train).shuffled(chosen.batch, len(rates)) if rates else ()
         for step, (x, labels) in enumerate(batches, 1):
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            for group, peak in peaks:
                 group["lr"] = peak * rates[step - 1]
-            optimizer.zero_grad()
-            loss = cross_entropy(model(x), labels, label_smoothing=_LABEL_SMOOTHING)
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            with torch.autocast(x.device.type, torch.bfloat16, chosen.bfloat16):
+                scores = model(x.to(memory_format=layout))
+                loss = cross_entropy(scores, labels, label_smoothing=_LABEL_SMOOTHING)
             (loss if penalty is None else loss + penalty()).backward()
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
             if after_step(step):
                 return step
         return len(rates)
@@ -159,8 +178,12 @@ class Pruner(Learner):
     def report(self) -> dict[str, Any]:
         dense = self._built(dense=True).eval()
         x, _ = next(self.scenario.task(0).test.in_order(_TIMED_BATCH))
-        calls = {"pruned": partial(self.model, x), "dense": partial(dense, x)}
-        rounds = time_contenders(calls, x.device, _TIMED_SECONDS)
+        sides = {"pruned": self._ways_to_run(self.model, x), "dense": self._ways_to_run(dense, x)}
+        calls = {f"{side} {way}": call for side, ways in sides.items() for way, call in ways.items()}
+        timed = time_contenders(calls, x.device, _TIMED_SECONDS)
+        rounds = {
+            side: min((timed[f"{side} {way}"] for way in ways), key=median) for side, ways in sides.items()
+        }
         weights = [effective_weight(layer) for layer in named_layers(self.model)]
         in_all = sum(effective_weight(layer).numel() for layer in named_layers(dense))
         gains = {
@@ -169,6 +192,18 @@ class Pruner(Learner):
             "compression": _bytes_of(dense) / _bytes_of(self.model),
         }
         return {"against_dense": gains, "widths": [len(each) for each in weights[:-1]], **self.figures}
+
+    def _ways_to_run(self, model: nn.Module, x: Tensor) -> dict[str, Callable[[], Tensor]]:
+        """The pruned network and the dense one are each timed in the quickest of these."""
+        ways: dict[str, Callable[[], Tensor]] = {"eager": partial(model, x)}
+        if self.settings.channels_last:
+            ways["channels last"] = partial(model, x.contiguous(memory_format=torch.channels_last))
+        elif PackedLinear.suits(x) and not self.settings.model:
+            packed = deepcopy(model)
+            linear = [each for each in packed.modules() if type(each) is nn.Linear]
+            replace(packed, {each: PackedLinear(each, len(x)) for each in linear})
+            ways["oneDNN"] = partial(packed, x)
+        return ways
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:
         gains = result["against_dense"]
