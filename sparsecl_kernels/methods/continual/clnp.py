@@ -68,7 +68,9 @@ class CLNP(Continual):
         if head is not None and not (isinstance(head, nn.Linear) and is_dense(head)):
             raise TypeError(f"head must be a torch.nn.Linear; got {type(head).__name__}")
         check_fraction("margin", margin)
-        self._wiring = wiring = Wiring(self._network(0), None if example is None else (as_inputs(example, model),))
+        self._wiring = wiring = Wiring(
+            self._network(0), None if example is None else (as_inputs(example, model),)
+        )
         self.widths, self.margin = [group.width for group in wiring.groups], margin
         self.l1 = [checked_positive("l1", each, or_zero=True) for each in _each("l1", l1, len(wiring.layers))]
         wanted = _each("recruits", self.widths if recruits is None else recruits, len(self.widths))
