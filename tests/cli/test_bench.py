@@ -131,7 +131,7 @@ def test_real_patterns_are_checked_and_get_a_geometric_mean(sparsecl, monkeypatc
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["[red]nothing"], "'[red]nothing': name a family (sparse, masked, models)"),
+        (["[red]nothing"], "'[red]nothing': name a family (sparse, masked, whole)"),
         (["--device", "gpu"], "--device must be one of"),
         (["--smtx", "no [such] file"], "no [such] file"),
         (["--smtx", "."], "holds no .smtx"),

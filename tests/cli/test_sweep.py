@@ -162,7 +162,7 @@ def test_the_other_process_holds_both_sides_to_avx2():
     ("arguments", "cause"),
     [
         (["--sweep", 1, "sparse", "--without", "sparse"], "no drawn case matches"),
-        (["--sweep", 1, "--all"], "neither --smtx nor --all"),
+        (["--sweep", 1, "--all"], "neither --matrices (--smtx) nor --all"),
         (["--count", 5], "need --sweep"),
     ],
 )

@@ -32,8 +32,9 @@ from .sweep import Launch, every_kernel, every_launch, meta
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 # The tiles that fill the registers were fitted to one release's assembler. Others may differ by a few words.
 SPILLED_BYTES = 0 if triton.__version__.startswith("3.9.") else 256
-# In float32 its largest tile spills this much. It was timed with that tile, and another must be timed first.
-KNOWN_SPILLS = {"sparse.sddmm": 40}
+# These tiles were timed, and others must be timed before they replace them. The first spills in float32, and
+# the second on an A100 for a width that is not a multiple of 16.
+KNOWN_SPILLS = {"sparse.sddmm": 40, "sparse.block_spmm": 16}
 PROGRAMS = 7
 
 
