@@ -7,6 +7,7 @@ from .formats import BitMask, MaskStack, Pattern, RaggedWinners, Winners
 from .io import load, save
 from .nn.bayesian import with_divergence
 from .nn.l0 import l0_penalty
+from .ops.routing import trace_routes
 from .profiling.profile import profile
 from .runtime.backend import use_backend
 
@@ -30,6 +31,7 @@ __all__ = [
     "quantize_",
     "save",
     "sparsify_",
+    "trace_routes",
     "use_backend",
     "with_divergence",
 ]

@@ -94,16 +94,21 @@ SPARSECL_INLINE void run_segments(const Cursor& at, const Segment* segment, cons
   // Loads bound this loop, so one brings four columns. Where the shuffle units are idle, one brings four
   // weights too.
   i64 i = 0;
-  for (; !kGrouped && i + 4 <= length; i += 4)
+  for (; !kGrouped && i + 4 <= length; i += 4) {
+    uint64_t columns[P];
+    Floats four[P] = {};
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++) {
-      const uint64_t columns = load_as<uint64_t>(column + p * length + i);
-      const Floats four = kWork == kSums ? splat_four(weights[p] + i) : Floats{};
-#pragma GCC unroll 4
-      for (int k = 0; k < 4; k++)
-        step(p, i + k, columns >> 16 * k & 0xffff,
-             kWork == kSums ? splat_from_four(four, k) : weight_at(p, i + k));
+      columns[p] = load_as<uint64_t>(column + p * length + i);
+      if constexpr (kWork == kSums) four[p] = splat_four(weights[p] + i);
     }
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++)
+#pragma GCC unroll 4
+      for (int p = 0; p < P; p++)
+        step(p, i + k, columns[p] >> 16 * k & 0xffff,
+             kWork == kSums ? splat_from_four(four[p], k) : weight_at(p, i + k));
+  }
   for (; i < length; i++)
 #pragma GCC unroll 4
     for (int p = 0; p < P; p++) step(p, i, column[p * length + i], weight_at(p, i));
@@ -170,7 +175,7 @@ inline void reduce_dots(const Floats* unreduced, i64 count, float* dots, bool fi
 template <int V, int kWork, class Weight>
 __attribute__((noinline)) void microkernel(const Tile& tile, const Floats* slice, Cursor& cursor,
                                            Ahead& ahead) {
-  constexpr int kAbreast = std::clamp((kWork & kDots ? 4 : 8) / V, 1, 4);
+  constexpr int kAbreast = std::clamp((kWork & kDots ? 4 : kWork == kSums ? kRegisters / 2 : 8) / V, 1, 4);
   const Cursor at = cursor;
   const Segment* segment = at.segment;
   const uint16_t* column = at.column;

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from .bench import bench
+from .calibrate import calibrate
 from .compress import compress
 from .info import info
 from .profile import profile
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (compress, bench, profile, widths, run, suite, info):
+for command in (compress, bench, profile, calibrate, widths, run, suite, info):
     app.command()(command)
 
 

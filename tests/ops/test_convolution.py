@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,8 +7,9 @@ from torch.nn.functional import conv2d
 
 from sparsecl_kernels import BitMask, Pattern
 from sparsecl_kernels.functional import masked_conv2d, sparse_conv2d
-from sparsecl_kernels.ops.convolution import costs, cpu
+from sparsecl_kernels.ops.convolution import costs
 from sparsecl_kernels.ops.convolution.layout import Layout
+from sparsecl_kernels.ops.routing import forcing
 from sparsecl_kernels.ops.sparse.costs import INDEXED, TILED
 from sparsecl_kernels.runtime.extension import kernels
 
@@ -21,16 +20,9 @@ kinds = st.sampled_from(["sparse", "masked", "straight_through"])
 
 
 @pytest.fixture
-def never_dense(monkeypatch):
-    def choose(extension, layout, dtype, entries, backward, masked):
-        direct = layout.is_depthwise and (layout.channels_last or not backward)
-        return costs.DEPTHWISE if direct else costs.PANELS
-
-    monkeypatch.setattr(cpu, "choose", choose)
-
-
-def forcing(route):
-    return mock.patch.object(cpu, "choose", return_value=route)
+def never_dense():
+    with forcing(costs.DEPTHWISE, costs.PANELS):
+        yield
 
 
 def pairs(low, high):
@@ -228,7 +220,8 @@ def test_the_bias_gradient_of_large_images(threaded, never_dense, layout, rows):
 def test_the_dense_convolution_takes_over_where_it_is_faster(channels, groups, density, expected):
     layout = Layout((8, channels, 28, 28), False, channels, (3, 3), (1, 1), (1, 1), (1, 1), groups)
     entries = round(density * channels * layout.columns)
-    assert (costs.choose(kernels(), layout, torch.float32, entries, False, False) is costs.DENSE) == expected
+    route = costs.convolution.choose(kernels(), 2, torch.float32, layout, entries, False, False)
+    assert (route is costs.DENSE) == expected
 
 
 @pytest.mark.parametrize("kind", ["sparse", "masked", "straight_through"])

@@ -9,9 +9,9 @@ from torch.nn.functional import linear
 from sparsecl_kernels import BitMask
 from sparsecl_kernels.functional import masked_linear
 from sparsecl_kernels.ops import masked
-from sparsecl_kernels.ops.masked import cpu
+from sparsecl_kernels.ops.routing import forcing
 from sparsecl_kernels.ops.sparse.costs import Kernel
-from tests.ops.test_sparse import blocks, densities, forcing, leading, random_mask, sides
+from tests.ops.test_sparse import blocks, densities, leading, random_mask, sides
 from tests.support import assert_rounded, dtypes, exact, layouts, relaid, seeds
 
 
@@ -58,7 +58,7 @@ def test_equals_dense(device, rows, columns, shape, density, dtype, layout, stra
 )
 def test_each_cpu_kernel(threaded, kernel, rows, columns, batch, density, block, dtype, seed):
     torch.manual_seed(seed)
-    with forcing(kernel, cpu), mock.patch("sparsecl_kernels.ops.sparse.strips._STRIP_BYTES", 1):
+    with forcing(kernel), mock.patch("sparsecl_kernels.ops.sparse.strips._STRIP_BYTES", 1):
         check_against_dense(random_mask(rows, columns, density, block), (batch,), dtype)
 
 

@@ -11,7 +11,8 @@ from sparsecl_kernels import Pattern
 from sparsecl_kernels.functional import sparse_linear
 from sparsecl_kernels.nn import SparseLinear
 from sparsecl_kernels.ops import sparse
-from sparsecl_kernels.ops.sparse import costs, cpu
+from sparsecl_kernels.ops.routing import forcing
+from sparsecl_kernels.ops.sparse import cpu
 from sparsecl_kernels.ops.sparse.costs import Kernel
 from sparsecl_kernels.runtime import plans
 from sparsecl_kernels.runtime.extension import kernels
@@ -29,16 +30,6 @@ def random_mask(rows, columns, density, block=None, skewed=False):
     chance = density * (4 * torch.rand(down, 1) ** 4 * (torch.rand(down, 1) < 0.6) if skewed else 1)
     mask = torch.rand(down, across) < chance
     return mask.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
-
-
-def forcing(kernel, module=cpu):
-    """Sends every CPU product that `kernel` can serve to it."""
-
-    def choose(extension, product, dtype, batch, *sizes):
-        able = kernel is not Kernel.INDEXED or batch <= extension.lanes()
-        return kernel if able else costs.choose(extension, product, dtype, batch, *sizes)
-
-    return mock.patch.object(module, "choose", choose)
 
 
 def check_against_dense(mask, shape, dtype, device="cpu", block=None, layout="contiguous", needs=(True,) * 3):

@@ -8,7 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from sparsecl_kernels import BitMask, MaskStack
 from sparsecl_kernels.functional import masked_sums, stacked_linear, supermask, supermask_linear, superpose
-from sparsecl_kernels.ops.supermask import cpu, scored_linear
+from sparsecl_kernels.ops.supermask import costs, cpu, scored_linear
 from sparsecl_kernels.ops.supermask.costs import Kernel
 
 from ..support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, saved_bytes, seeds
@@ -111,7 +111,7 @@ def test_the_two_bit_product_equals_the_dense_one(device, leading, inputs, outpu
 @pytest.mark.parametrize("kernel", list(Kernel))
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_two_bit_kernel_at_the_edges_of_its_tiles(threaded, monkeypatch, kernel, dtype):
-    monkeypatch.setattr(cpu, "choose", lambda *_: kernel)
+    monkeypatch.setattr(costs.signed_linear, "choose", lambda *_: kernel)
     monkeypatch.setattr(cpu, "_REBUILT_AT_ONCE", 1 << 14)
     for leading, inputs, outputs in [
         ((0,), 5, 3),
@@ -128,7 +128,7 @@ def test_each_two_bit_kernel_at_the_edges_of_its_tiles(threaded, monkeypatch, ke
 
 @pytest.mark.parametrize("kernel", [Kernel.FEW_SAMPLES, Kernel.MANY_SAMPLES])
 def test_a_nan_input_reaches_only_its_own_sample_and_kept_weights(threaded, monkeypatch, kernel):
-    monkeypatch.setattr(cpu, "choose", lambda *_: kernel)
+    monkeypatch.setattr(costs.signed_linear, "choose", lambda *_: kernel)
     mask, x = coins(40, 37), torch.randn(19, 37, requires_grad=True)
     x.data[18, 0] = math.nan
     out = supermask_linear(x, BitMask.from_bool(mask), BitMask.from_bool(coins(40, 37)), 1.0)

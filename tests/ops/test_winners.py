@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import sparsecl_kernels as sk
 from sparsecl_kernels.functional import topk_linear, winners_linear
 from sparsecl_kernels.ops import winners as ops
-from sparsecl_kernels.ops.winners import cpu, encoder, rows, screening
+from sparsecl_kernels.ops.routing import forcing
+from sparsecl_kernels.ops.winners import costs, encoder, rows, screening
 
 from ..support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, saved_bytes, seeds
 
@@ -24,7 +25,7 @@ def whole_numbers(*shape, **like):
 
 
 def dense_route(taken):
-    return mock.patch.object(cpu, "_dense_pays", return_value=taken)
+    return forcing(costs.DENSE if taken else costs.GATHERED)
 
 
 def check_decoder(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...baselines.onednn import on_onednn
 from ...formats.bit_mask import BitMask
 from ...formats.winners import Winners
 from ...runtime.backend import use_backend
@@ -44,6 +45,14 @@ class Comparison:
     references: Mapping[str, Call] = field(default_factory=dict)
     reset: Callable[[], object] | None = None
     answer: Callable[[], Tensor] | None = None
+
+    def with_onednn(self) -> "Comparison":
+        """For a usual baseline that makes a dense product: in float32 on a CPU, it races on oneDNN too."""
+        name, usual = next(iter(self.baselines.items()))
+        if not (usual.inputs[0].is_cpu and usual.inputs[0].dtype is torch.float32):
+            return self
+        quick = replace(usual, forward=on_onednn(usual.forward))
+        return replace(self, baselines={**self.baselines, f"{name} on oneDNN": quick})
 
     def race(self, backward: bool, compiled: bool) -> Race:
         """Compiled, we meet only the usual baseline, compiled too."""

@@ -65,7 +65,7 @@ class Trial:
         draw, drawn, label = self.draw()
         threads = 1 if draw.one_thread else torch.get_num_threads()
         try:
-            with _threads(threads), torch.set_grad_enabled(draw.backward):
+            with using_threads(threads), torch.set_grad_enabled(draw.backward):
                 return self._measure(draw, drawn, label, budget)
         except Exception as error:  # of any kind: a drawn case is here to find them
             return Outcome(self.family, label, failure=describe_failure(error))
@@ -110,7 +110,7 @@ def choose_trials(
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
+def using_threads(count: int) -> Iterator[None]:
     previous = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -123,7 +123,7 @@ def _gain_from_two_threads(run: Contender, budget: float) -> float:
     """In turns of several calls, since a change of threads makes torch rebuild its pools."""
     seconds: dict[int, list[float]] = {1: [], 2: []}
     for threads in 1, 2, 1, 2:
-        with _threads(threads):
+        with using_threads(threads):
             seconds[threads] += time_contenders({"ours": run}, torch.device("cpu"), budget / 4)["ours"]
     return statistics.median(seconds[1]) / statistics.median(seconds[2])
 

@@ -12,7 +12,7 @@ from ...runtime.plans import plan_for
 from ..masked import cpu as masked
 from ..sparse import cpu as sparse
 from ..sparse.costs import Kernel as LinearKernel
-from .costs import DENSE, DEPTHWISE, PANELS, Route, choose
+from .costs import DENSE, DEPTHWISE, PANELS, Route, convolution
 from .geometry import Geometry, in_format, strides_of
 from .layout import Layout, contiguous_weight, flat, layout_of
 from .reference import dense_convolution, dense_gradients, present
@@ -24,7 +24,7 @@ def sparse_convolution(
     x: Tensor, values: Tensor, bias: Tensor | None, crow: Tensor, col: Tensor, *sizes: Any
 ) -> Tensor:
     layout = layout_of(x, crow.numel() - 1, sizes)
-    route = choose(kernels(), layout, x.dtype, col.numel(), False, False)
+    route = convolution.choose(kernels(), torch.get_num_threads(), x.dtype, layout, col.numel(), False, False)
     if route is not DENSE:
         return _convolve(route, layout, x, values.contiguous(), bias, crow, col)
     weight = _rebuilt(layout, sparse.bitmap_of(crow, col, layout.columns), values.contiguous(), True)
@@ -35,7 +35,7 @@ def sparse_convolution_backward(
     grad: Tensor, x: Tensor, values: Tensor, crow: Tensor, col: Tensor, wanted: Sequence[bool], *sizes: Any
 ) -> list[Tensor]:
     layout, values = layout_of(x, crow.numel() - 1, sizes), values.contiguous()
-    route = choose(kernels(), layout, x.dtype, col.numel(), True, False)
+    route = convolution.choose(kernels(), torch.get_num_threads(), x.dtype, layout, col.numel(), True, False)
     if route is not DENSE:
         return present(_differentiate(route, layout, grad, x, values, crow, col, wanted))
     bitmap = sparse.bitmap_of(crow, col, layout.columns)
@@ -50,7 +50,7 @@ def masked_convolution(
 ) -> Tensor:
     layout, weight = layout_of(x, weight.shape[0], sizes), contiguous_weight(weight)
     bitmap = masked.bitmap_of(words, layout.rows, layout.columns)
-    route = choose(kernels(), layout, x.dtype, bitmap.nnz, False, True)
+    route = convolution.choose(kernels(), torch.get_num_threads(), x.dtype, layout, bitmap.nnz, False, True)
     if route is DENSE:
         return dense_convolution(x, _rebuilt(layout, bitmap, weight, False), bias, layout.geometry)
     entries = masked.Entries(words, bitmap, layout.rows, layout.columns)
@@ -68,7 +68,7 @@ def masked_convolution_backward(
 ) -> list[Tensor]:
     layout, weight = layout_of(x, weight.shape[0], sizes), contiguous_weight(weight)
     bitmap = masked.bitmap_of(words, layout.rows, layout.columns)
-    route = choose(kernels(), layout, x.dtype, bitmap.nnz, True, True)
+    route = convolution.choose(kernels(), torch.get_num_threads(), x.dtype, layout, bitmap.nnz, True, True)
     for_x, for_weight, for_bias = wanted
     if route is DENSE:
         grads = _dense_gradients(layout, grad, x, _rebuilt(layout, bitmap, weight, False), wanted)

@@ -33,6 +33,10 @@ class Layout:
         pointwise = geometry[:3] == ((1, 1), (1, 1), (0, 0)) and geometry.groups == 1
         self.is_linear = pointwise and (channels_last or self.is_one_pixel)
 
+    def __repr__(self) -> str:
+        images = f"{self.batch}x{self.channels}x{self.height}x{self.width}"
+        return f"{images} to {self.rows} channels, {self.geometry}" + ", channels-last" * self.channels_last
+
     def interleaves(self, channels: int) -> bool:
         """Whether the panels are better filled from channels-last images, given some."""
         return channels >= _FEWEST_INTERLEAVED * self.geometry.groups

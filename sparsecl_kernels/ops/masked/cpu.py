@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
-from ..products import as_matrix, new_output, without_terms
+from ..dense.libraries import library_outer
+from ..products import new_output, without_terms
 from ..sparse import strips
-from ..sparse.costs import BITMAP, DENSE, FORWARD, SAMPLED, TRANSPOSED, choose
+from ..sparse.costs import BITMAP, DENSE, FORWARD, SAMPLED, TRANSPOSED, linear
 from ..sparse.cpu import compressed, multiply, multiply_back
 
 _THIN = 0.1  # the density below which indices are quicker to follow than bits
@@ -68,18 +69,17 @@ def masked_product(
     extension = kernels()
     bitmap = bitmap_of(words, rows, columns)
     nnz = bitmap.nnz
+    width, product = (columns, TRANSPOSED) if transposed else (rows, FORWARD)
     if not (nnz and x.numel()):
-        return without_terms(new_output(x, columns if transposed else rows), bias)
+        return without_terms(new_output(x, width), bias)
     batch = x.numel() // x.shape[-1]
-    kernel = choose(
-        extension, TRANSPOSED if transposed else FORWARD, x.dtype, batch, rows, columns, nnz, True
-    )
-    out = new_output(x, columns if transposed else rows)
+    kernel = linear.choose(extension, get_num_threads(), x.dtype, product, batch, rows, columns, nnz, True)
     x, weight, bias = x.contiguous(), weight.contiguous(), contiguous(bias)
+    if kernel is DENSE:
+        return strips.product(bitmap, x, weight, False, bias, transposed, width)
+    out = new_output(x, width)
     if kernel is BITMAP:
         extension.bitmap_product(bitmap, batch, x, weight, None, bias, transposed, out)
-    elif kernel is DENSE:
-        strips.product(bitmap, x, weight, False, bias, transposed, out)
     else:
         entries = Entries(words, bitmap, rows, columns)
         arguments = kernel, *entries.indices, columns, batch, x, entries.gather(weight), bias, out
@@ -98,18 +98,15 @@ def masked_outer(a: Tensor, b: Tensor, words: Tensor) -> Tensor:
     if not (nnz and a.numel()):
         return a.new_zeros(rows, columns)
     batch = a.numel() // rows
-    kernel = choose(extension, SAMPLED, a.dtype, batch, rows, columns, nnz, True)
+    kernel = linear.choose(extension, get_num_threads(), a.dtype, SAMPLED, batch, rows, columns, nnz, True)
+    if kernel is DENSE:
+        return library_outer(a, b) if nnz == rows * columns else strips.masked_outer(a, b, words.contiguous())
     out = a.new_empty(rows, columns)
     if kernel is BITMAP:
         extension.bitmap_outer(bitmap, batch, a.contiguous(), b.contiguous(), False, out)
-    elif kernel is not DENSE:
+    else:
         entries, values = Entries(words, bitmap, rows, columns), a.new_empty(nnz)
         operands = a.contiguous(), None, None, None, b.contiguous(), values
         multiply_back(kernel, *entries.indices, columns, batch, *operands)
         entries.scatter(values, out)
-    else:
-        extension.prefer_huge_pages(out)
-        torch.mm(as_matrix(a).T, as_matrix(b), out=out)
-        if nnz < rows * columns:
-            extension.apply_mask(out, words.contiguous(), out)
     return out

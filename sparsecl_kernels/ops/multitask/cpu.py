@@ -1,16 +1,13 @@
 """The products on the C++ kernel, but for many rows of one task, which repay masking a copy of the weight."""
 
+import torch
 from torch import Tensor
 
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
-from ..machine import machine_of
 from ..products import new_output
-from . import reference
+from . import costs, reference
 from .reference import multitask_outer as multitask_outer
-
-# Cycles for a vector of weights: to multiply a row by it on our kernel, and to mask a copy of it.
-_PRODUCT, _COPY = 0.7, 40
 
 
 def multitask_product(
@@ -18,7 +15,7 @@ def multitask_product(
 ) -> Tensor:
     outputs, inputs = weight.shape
     rows = x.numel() // max(inputs, 1)
-    if transposed or not rows or _repays_a_copy(x, rows, tasks):
+    if transposed or not rows or _repays_copies(x, rows, inputs, outputs, tasks):
         return reference.multitask_product(x, weight, bias, stack, tasks, transposed)
     out, masks = new_output(x, outputs), 1 if tasks is None else len(stack)
     tensors = x.contiguous(), weight.contiguous(), contiguous(bias), stack.contiguous(), contiguous(tasks)
@@ -26,6 +23,9 @@ def multitask_product(
     return out
 
 
-def _repays_a_copy(x: Tensor, rows: int, tasks: Tensor | None) -> bool:
-    saved = rows * (_PRODUCT - machine_of(kernels(), x.dtype).dense)
-    return saved > _COPY and (tasks is None or saved > _COPY * len(tasks.unique()))
+def _repays_copies(x: Tensor, rows: int, inputs: int, outputs: int, tasks: Tensor | None) -> bool:
+    """The tasks are counted only if one copy would be repaid."""
+    choose, call = costs.multitask_linear.choose, (kernels(), torch.get_num_threads(), x.dtype)
+    if choose(*call, rows, inputs, outputs, 1) is not costs.Kernel.DENSE:
+        return False
+    return tasks is None or choose(*call, rows, inputs, outputs, len(tasks.unique())) is costs.Kernel.DENSE

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ...runtime.precision import widened, working_dtype
-from ..dense.cpu import dense_linear
+from ..dense.libraries import library_outer, library_product
 from ..masked import apply_mask
-from ..products import as_matrix, dense_outer, new_output
+from ..products import new_output
 
 
 def samples_by_task(tasks: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -32,9 +32,7 @@ def multitask_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, stack: Tensor, tasks: Tensor | None, transposed: bool
 ) -> Tensor:
     def product(x: Tensor, words: Tensor) -> Tensor:
-        masked = apply_mask(weight, words, False)
-        out = dense_linear(as_matrix(x), masked.T if transposed else masked, bias)
-        return out.resize_(*x.shape[:-1], out.shape[1])  # autograd lets no view be written to in place
+        return library_product(x, apply_mask(weight, words, False), bias, transposed)
 
     if tasks is None:
         return product(x, stack.flatten())
@@ -47,5 +45,5 @@ def multitask_product(
 def multitask_outer(a: Tensor, b: Tensor, stack: Tensor, tasks: Tensor | None) -> Tensor:
     total = a.new_zeros(a.shape[-1], b.shape[-1], dtype=working_dtype(a))
     for words, samples in _masks_in_use(stack, tasks):
-        total += apply_mask(dense_outer(widened(a[samples]), widened(b[samples])), words, False)
+        total += apply_mask(library_outer(widened(a[samples]), widened(b[samples])), words, False)
     return total.to(a.dtype)

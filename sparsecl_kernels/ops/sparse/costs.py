@@ -1,25 +1,16 @@
-"""Which CPU kernel serves a product.
+"""The CPU kernels that can serve a sparse or masked product, and the work of each."""
 
-Costs are rough cycles of one core. They depend on sizes and on the kind of CPU alone, never on a timing or on
-what has been planned already, so that a call repeats bit for bit. Kernels cross where they cost the same, so
-an estimate that is a little off on some CPU loses little.
-"""
+from enum import Enum, auto
+from math import ceil, expm1
 
-from enum import Enum, IntEnum, auto
-from functools import lru_cache
-from math import ceil
-
-import torch
-
-from ...runtime.extension import Kernels
-from ..machine import Machine, machine_of
+from ..dense.costs import CACHED, dense_work
+from ..machine import Machine
+from ..routing import Router, Work
 
 _PANEL_VECTORS = 4
+_TILE_COLUMNS = 128
 _FEW_SAMPLES = 48  # beyond which the bitmap kernels' samples leave the cache
 _CACHED_GRANULES = 10_000  # floats
-_CACHED_VALUES = 1_000_000
-_PLANNING = 18  # an entry: about a third of what a training step spends on a new mask
-_PLAN_CALL = 5_000  # finding a plan
 
 
 class Kernel(Enum):
@@ -29,100 +20,124 @@ class Kernel(Enum):
     DENSE = auto()  # torch's product, on dense strips that are rebuilt in cache
 
 
-class Product(IntEnum):  # which is hashed sooner than a plain Enum
-    FORWARD = auto()
-    TRANSPOSED = auto()
-    SAMPLED = auto()
-    BOTH_GRADIENTS = auto()
-
-
 # Looking a member up on its class takes longer than some kernels do.
 INDEXED, BITMAP, TILED, DENSE = Kernel
-FORWARD, TRANSPOSED, SAMPLED, BOTH_GRADIENTS = Product
+# The products: `x @ W.T`, `grad @ W`, `grad.T @ x` at the pattern, and the last two at once.
+FORWARD, TRANSPOSED, SAMPLED, BOTH_GRADIENTS = "forward", "transposed", "outer", "both gradients"
 
 
-@lru_cache(maxsize=4096)
-def choose(
-    extension: Kernels,
-    product: Product,
-    dtype: torch.dtype,
-    batch: int,
-    rows: int,
-    columns: int,
-    nnz: int,
-    masked: bool = False,
-) -> Kernel:
-    machine, sizes = machine_of(extension, dtype), (batch, rows, columns, nnz)
-    costs = entrywise_costs(machine, product, *sizes, masked)
-    costs[DENSE] = _dense_cost(machine, product, dtype, *sizes)
-    if batch <= _FEW_SAMPLES:
-        costs[BITMAP] = _bitmap_cost(machine, product, *sizes, masked)
-    return min(costs, key=costs.__getitem__)
+@Router
+def linear(
+    machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int, masked: bool
+) -> dict[Kernel, Work]:
+    sizes = batch, rows, columns, nnz, masked
+    routes = entrywise_routes(machine, product, *sizes)
+    for each in (TRANSPOSED, SAMPLED) if product == BOTH_GRADIENTS else (product,):
+        routes[DENSE] = routes.get(DENSE, {}) | _strips_work(machine, each, *sizes)
+        if batch <= _FEW_SAMPLES:
+            routes[BITMAP] = routes.get(BITMAP, {}) | _bitmap_work(machine, each, *sizes)
+    return routes
 
 
-def gathering_cost(machine: Machine, rows: int, columns: int) -> float:
-    """Of finding a mask's indices, and reading its kept weights."""
-    return 30_000 + 5 * rows * columns / machine.lanes
-
-
-def entrywise_costs(
-    machine: Machine, product: Product, batch: int, rows: int, columns: int, nnz: int, masked: bool
-) -> dict[Kernel, float]:
-    """Of the kernels that visit only the entries. A mask may be new at each step, so pays for planning."""
-    share = 1 if product in (FORWARD, BOTH_GRADIENTS) else 0.55
-    gathering = masked * gathering_cost(machine, rows, columns)
-    tiled = _tiled_cost(machine, product is FORWARD, batch, rows, columns, nnz)
-    costs = {TILED: share * tiled + _PLAN_CALL + gathering + masked * _PLANNING * nnz}
+def entrywise_routes(
+    machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int, masked: bool
+) -> dict[Kernel, Work]:
+    """Those that visit only the entries. A mask may be new at each step, so it pays for its plan."""
+    sizes = machine, product, batch, rows, columns, nnz
+    routes = {TILED: _tiled_work(*sizes)}
     if batch <= machine.lanes:
-        costs[INDEXED] = (
-            share * _indexed_cost(machine, product is FORWARD, batch, rows, columns, nnz) + gathering
-        )
-    return costs
+        routes[INDEXED] = _indexed_work(*sizes)
+    if masked:
+        for work in routes.values():
+            work |= indexing_work(rows, columns, nnz, product in (SAMPLED, BOTH_GRADIENTS))
+        form, sides = (FORWARD, (rows, columns)) if product == FORWARD else (TRANSPOSED, (columns, rows))
+        planning = {
+            "call": 1,
+            "entries": nnz,
+            "segments": _segments(*sides, nnz),
+            "rows": rows,
+            "columns": columns,
+        }
+        routes[TILED][f"planning {form}"] = planning
+    return routes
 
 
-def _tiled_cost(machine: Machine, forward: bool, batch: int, rows: int, columns: int, nnz: int) -> float:
+def indexing_work(rows: int, columns: int, nnz: int, scatters: bool) -> Work:
+    """Of finding a mask's indices, and moving values between them and a dense weight."""
+    return {"scattering" if scatters else "gathering": _pass_over(rows, columns, nnz)}
+
+
+def _pass_over(rows: int, columns: int, nnz: int) -> dict[str, float]:
+    weights = rows * columns
+    uncached = max(weights - CACHED, 0)
+    return {"call": 1, "rows": rows, "weights": weights, "uncached weights": uncached, "entries": nnz}
+
+
+def _segments(rows: int, columns: int, nnz: int) -> float:
+    """How many of the tiles' rows hold an entry, if the entries lie at random."""
+    places = rows * ceil(columns / _TILE_COLUMNS)
+    return -places * expm1(-nnz / places)
+
+
+def _tiled_work(machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int) -> Work:
     vectors = ceil(batch / machine.lanes)
     panels = ceil(vectors / _PANEL_VECTORS)
-    if forward:
-        arithmetic, packing = (0.3, 6) if machine.pairs else (0.67, 9)
-        moved = (7 * rows + packing * columns + 400) * vectors + 12 * rows * panels
-        return nnz * (panels + arithmetic * vectors) + moved
-    permutation = 4.5 if nnz < _CACHED_VALUES else 8  # the transpose takes values in another order
-    moved = (8 * rows + 12 * columns + 800) * vectors + 30 * min(columns, nnz) * panels
-    return nnz * (permutation + 3 * panels + 1.1 * vectors) + moved
+    segments = _segments(rows, columns, nnz) if product == FORWARD else _segments(columns, rows, nnz)
+    terms = {
+        "call": 1,
+        "entries": nnz,
+        "uncached entries": max(nnz - CACHED, 0),
+        "entry panels": nnz * panels,
+        "uncached entry panels": max(nnz - CACHED, 0) * panels,
+        "entry vectors": nnz * vectors,
+        "segment panels": segments * panels,
+        "vectors": vectors,
+        "input vectors": columns * vectors,
+        "output vectors": rows * vectors,
+        "row panels": rows * panels,
+        "column panels": min(columns, nnz) * panels,
+        "uncached activations": max(batch * (rows + columns) - CACHED, 0),
+    }
+    return {f"tiled {product}": terms}
 
 
-def _indexed_cost(machine: Machine, forward: bool, batch: int, rows: int, columns: int, nnz: int) -> float:
+def _indexed_work(machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int) -> Work:
     granule = 1 << (batch - 1).bit_length()
-    filled, spilled = granule / machine.lanes, 0.5 * (columns * granule > _CACHED_GRANULES)
-    if forward:
-        return nnz * (0.8 + (0.8 + spilled) * filled) + 16 * rows + (5 * rows + 9 * columns) * filled
-    return nnz * (2.6 + (1.6 + spilled) * filled) + 39 * rows + (11 * rows + 31 * columns) * filled
+    terms: dict[str, float] = {
+        "call": 1,
+        "entries": nnz,
+        "entries of several samples": nnz * (batch > 1),
+        "entry samples": nnz * granule,
+        "uncached entry samples": nnz * granule * (columns * granule > _CACHED_GRANULES),
+        "rows": rows,
+        "inputs": columns * granule,
+        "outputs": rows * granule,
+    }
+    return {f"indexed {product}": terms}
 
 
-def _bitmap_cost(
-    machine: Machine, product: Product, batch: int, rows: int, columns: int, nnz: int, masked: bool
-) -> float:
-    passes, across = ceil(batch / (6 if machine.lanes == 16 else 4)), ceil(columns / machine.lanes)
-    if product is not FORWARD:
-        each = rows * (across * (machine.expansion + 1 + 0.75 * batch) + 8) + 22 * across * batch
-        return 2 * each + 25_000 if product is BOTH_GRADIENTS else each + _PLAN_CALL
-    per_vector = machine.expansion * passes + (0.45 if batch <= 16 else 0.55) * batch
-    if machine.pairs:
-        per_vector = 1.2 * passes + 0.13 * batch
-    elif batch == 1 and machine.lanes == 16 and not masked and nnz < rows * columns / 6:
-        per_vector *= 0.55  # the sample is looked up in registers
-    return rows * (across * per_vector + 5 * batch + 4) + 20 * across * batch + _PLAN_CALL
+def _bitmap_work(
+    machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int, masked: bool
+) -> Work:
+    passes, vectors = ceil(batch / (6 if machine.lanes == 16 else 4)), rows * ceil(columns / machine.lanes)
+    # One sample is then looked up in registers.
+    thin = (
+        product == FORWARD and batch == 1 and machine.lanes == 16 and not masked and 6 * nnz < rows * columns
+    )
+    terms = _pass_over(rows, columns, nnz) | {
+        "expansions": vectors * passes * (not thin),
+        "vectors": vectors * batch,
+        "uncached vectors": vectors * batch * (columns * batch > _CACHED_GRANULES),
+        "inputs": columns * batch,
+        "outputs": rows * batch,
+    }
+    return {f"{'masked ' * masked}bitmap {product}": terms}
 
 
-def _dense_cost(
-    machine: Machine, product: Product, dtype: torch.dtype, batch: int, rows: int, columns: int, nnz: int
-) -> float:
-    """Reading the weight, and the samples, weighs as much as the arithmetic unless all sides are long."""
-    arithmetic, edge = (1.4, 24) if machine.slow_mkl else (machine.dense, 4)
-    reading, call = (8, 40_000) if dtype is torch.float32 else (4.5, 190_000)
-    if nnz < rows * columns:
-        reading *= 2.5  # it is written first, and often by another core
-    weights = rows * columns * (reading + batch * arithmetic)
-    each = (weights + batch * (4 * rows + edge * columns)) / machine.lanes + 12 * rows + call
-    return 2 * each if product is BOTH_GRADIENTS else each
+def _strips_work(
+    machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int, masked: bool
+) -> Work:
+    work = dense_work(machine, product, batch, rows, columns)
+    if nnz < rows * columns or (product == SAMPLED and not masked):
+        work[f"{'masked ' * masked}strips {product}"] = _pass_over(rows, columns, nnz)
+    return work

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from ...runtime.buffers import recycled_empty
 from ...runtime.extension import Kernels, kernels
@@ -12,7 +11,7 @@ from ...runtime.plans import plan_for
 from ..epilogue import finish_
 from ..products import new_output, without_terms
 from . import strips
-from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANSPOSED, Kernel, choose
+from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANSPOSED, Kernel, linear
 
 
 def _build_tiles(
@@ -26,7 +25,7 @@ def _build_bitmap(crow: Tensor, col: Tensor, extension: Kernels, columns: int) -
 
 
 def _tiles_of(crow: Tensor, col: Tensor, columns: int, transposed: bool) -> Any:
-    return plan_for((crow, col), _build_tiles, kernels(), columns, transposed, torch.get_num_threads())
+    return plan_for((crow, col), _build_tiles, kernels(), columns, transposed, get_num_threads())
 
 
 def bitmap_of(crow: Tensor, col: Tensor, columns: int) -> Any:
@@ -84,17 +83,18 @@ def sparse_product(
     transposed: bool,
 ) -> Tensor:
     rows, nnz, size = crow.numel() - 1, col.numel(), x.numel()
-    out = new_output(x, columns if transposed else rows)
+    width, product = (columns, TRANSPOSED) if transposed else (rows, FORWARD)
     if not (nnz and size):
-        return without_terms(out, bias)
+        return without_terms(new_output(x, width), bias)
     extension, batch = kernels(), size // (rows if transposed else columns)
     x, values, bias = x.contiguous(), values.contiguous(), contiguous(bias)
-    kernel = choose(extension, TRANSPOSED if transposed else FORWARD, x.dtype, batch, rows, columns, nnz)
+    kernel = linear.choose(extension, get_num_threads(), x.dtype, product, batch, rows, columns, nnz, False)
+    if kernel is DENSE:
+        return strips.product(bitmap_of(crow, col, columns), x, values, True, bias, transposed, width)
+    out = new_output(x, width)
     if kernel is BITMAP:
         bitmap = bitmap_of(crow, col, columns)
         extension.bitmap_product(bitmap, batch, x, values, col.contiguous(), bias, transposed, out)
-    elif kernel is DENSE:
-        strips.product(bitmap_of(crow, col, columns), x, values, True, bias, transposed, out)
     elif transposed:
         multiply_back(kernel, crow, col, columns, batch, x, values, bias, out, None, None)
     else:
@@ -114,7 +114,8 @@ def finished_product(
 ) -> Tensor:
     """`sparse_product` and its epilogue. Only the tiled kernel has outputs too large for the cache."""
     rows, nnz, batch = crow.numel() - 1, col.numel(), x.numel() // max(columns, 1)
-    if not (nnz and batch) or choose(kernels(), FORWARD, x.dtype, batch, rows, columns, nnz) is not TILED:
+    call = kernels(), get_num_threads(), x.dtype, FORWARD, batch, rows, columns, nnz, False
+    if not (nnz and batch) or linear.choose(*call) is not TILED:
         return finish_(sparse_product(x, values, bias, crow, col, columns, 1, 1, False), residual, activation)
     out = recycled_empty(*x.shape[:-1], rows, dtype=x.dtype)
     operands = x.contiguous(), values.contiguous(), contiguous(bias), contiguous(residual)
@@ -131,7 +132,7 @@ def sampled_product(
         return out.zero_()
     extension, batch = kernels(), a.numel() // rows
     a, b = a.contiguous(), b.contiguous()
-    kernel = choose(extension, SAMPLED, a.dtype, batch, rows, columns, nnz)
+    kernel = linear.choose(extension, get_num_threads(), a.dtype, SAMPLED, batch, rows, columns, nnz, False)
     if kernel is BITMAP:
         extension.bitmap_outer(bitmap_of(crow, col, columns), batch, a, b, True, out)
     elif kernel is DENSE:
@@ -146,7 +147,8 @@ def sparse_product_backward(
 ) -> tuple[Tensor, Tensor]:
     rows, columns, nnz = crow.numel() - 1, x.shape[-1], col.numel()
     grad, batch = grad.contiguous(), x.numel() // max(columns, 1)
-    kernel = choose(kernels(), BOTH_GRADIENTS, x.dtype, batch, rows, columns, nnz) if nnz and batch else DENSE
+    call = kernels(), get_num_threads(), x.dtype, BOTH_GRADIENTS, batch, rows, columns, nnz, False
+    kernel = linear.choose(*call) if nnz and batch else DENSE
     if kernel is BITMAP or kernel is DENSE:
         return (
             sparse_product(grad, values, None, crow, col, columns, block_rows, block_columns, True),

@@ -3,13 +3,17 @@
 A strip is rebuilt and used while it is still in cache. Strips divide the outputs, so no sum is rounded twice.
 """
 
+from collections.abc import Iterator
+from itertools import chain
 from math import ceil
 from typing import Any
 
 from torch import Tensor
 
+from ...runtime.bits import word_count
 from ...runtime.extension import kernels
-from ..products import dense_outer, dense_product
+from ..dense.libraries import library_outer, library_product, row_major
+from ..products import as_matrix, new_output
 
 _STRIP_BYTES = 8 << 20
 _ALIGNMENT = 64  # a bitmap's word
@@ -29,27 +33,55 @@ def _rebuilt(bitmap: Any, weight: Tensor, packed: bool, rows: range, columns: ra
 
 
 def product(
-    bitmap: Any, x: Tensor, weight: Tensor, packed: bool, bias: Tensor | None, transposed: bool, out: Tensor
-) -> None:
-    inputs, outputs = range(x.shape[-1]), range(out.shape[-1])
-    if bitmap.nnz == len(inputs) * len(outputs):
-        dense_product(x, weight.view(len(inputs if transposed else outputs), -1), bias, transposed, out)
-        return
-    step = _strip_size(len(outputs), len(inputs), x.itemsize, x.numel() // len(inputs))
-    for start in outputs[::step]:
-        mine = slice(start, start + step)
+    bitmap: Any, x: Tensor, weight: Tensor, packed: bool, bias: Tensor | None, transposed: bool, width: int
+) -> Tensor:
+    inputs, outputs = range(x.shape[-1]), range(width)
+
+    def strip_product(mine: slice) -> Tensor:
         sides = (inputs, outputs[mine]) if transposed else (outputs[mine], inputs)
         strip = _rebuilt(bitmap, weight, packed, *sides)
-        if step == len(outputs):
-            dense_product(x, strip, bias, transposed, out)
-        else:
-            out[..., mine] = dense_product(x, strip, None if bias is None else bias[mine], transposed)
-        del strip  # so that the next one takes its place in the cache
+        return library_product(x, strip, None if bias is None else bias[mine], transposed)
+
+    if bitmap.nnz == len(inputs) * width:
+        return library_product(x, weight.view(len(inputs) if transposed else width, -1), bias, transposed)
+    step = _strip_size(width, len(inputs), x.itemsize, x.numel() // len(inputs))
+    if step == width:
+        return strip_product(slice(None))
+    out = new_output(x, width)
+    for start in outputs[::step]:
+        out[..., start : start + step] = strip_product(slice(start, start + step))
+    return out
+
+
+def _outer_strips(a: Tensor, b: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The strips of `a.T @ b`, each after the number of its first row."""
+    rows = a.shape[-1]
+    step = _strip_size(rows, b.shape[-1], a.itemsize, a.numel() // rows)
+    if step == rows:
+        yield 0, library_outer(a, b)
+        return
+    left, right = row_major(as_matrix(a).T), as_matrix(b)
+    for start in range(0, rows, step):
+        yield start, library_product(left[start : start + step], right, None, True)
 
 
 def sampled(bitmap: Any, a: Tensor, b: Tensor, values: Tensor) -> None:
-    rows = a.shape[-1]
-    step = _strip_size(rows, b.shape[-1], a.itemsize, a.numel() // rows)
-    for start in range(0, rows, step):
-        mine = a if step == rows else a[..., start : start + step]
-        kernels().compress_strip(bitmap, dense_outer(mine, b), start, mine.shape[-1], values)
+    for start, strip in _outer_strips(a, b):
+        kernels().compress_strip(bitmap, strip, start, len(strip), values)
+
+
+def masked_outer(a: Tensor, b: Tensor, words: Tensor) -> Tensor:
+    rows, columns = a.shape[-1], b.shape[-1]
+    strips = _outer_strips(a, b)
+    _, first = next(strips)
+    if len(first) == rows:
+        kernels().apply_mask(first, words, first)
+        return first
+    out = a.new_empty(rows, columns)
+    kernels().prefer_huge_pages(out)
+    for start, strip in chain([(0, first)], strips):
+        end = start + len(strip)
+        kernels().apply_mask(
+            strip, words[word_count(start * columns) : word_count(end * columns)], out[start:end]
+        )
+    return out

@@ -1,16 +1,14 @@
-"""Picks the CPU kernel for a product with a signed matrix, from estimates in nanoseconds."""
+"""The CPU kernels that can serve a product with a signed matrix, and the work of each."""
 
 from enum import Enum, auto
-from functools import lru_cache
-
-import torch
+from math import ceil
 
 from ...runtime.bits import WORD_BITS, word_count
-from ...runtime.extension import Kernels
-from ..machine import machine_of
+from ..dense.costs import CACHED, dense_work
+from ..machine import Machine
+from ..routing import Router, Work
 
-_CYCLE = 0.25
-_DENSE_CALL = 20_000  # during which the other threads wait
+_FEW_SAMPLES = 64
 
 
 class Kernel(Enum):
@@ -19,27 +17,35 @@ class Kernel(Enum):
     DENSE = auto()
 
 
-@lru_cache(maxsize=4096)
-def choose(
-    extension: Kernels,
-    threads: int,
-    dtype: torch.dtype,
-    batch: int,
-    inputs: int,
-    outputs: int,
-    transposed: bool,
-) -> Kernel:
+@Router
+def signed_linear(
+    machine: Machine, batch: int, inputs: int, outputs: int, transposed: bool
+) -> dict[Kernel, Work]:
     """`inputs` and `outputs` are the product's, whichever way it reads the matrix."""
-    lanes = extension.lanes()
-    words, groups, vectors = word_count(inputs), -(-outputs // lanes), -(-batch // lanes)
-    if transposed:
-        tiles = -(-groups // WORD_BITS)
-        few, codes = batch * tiles * (7.4 * inputs + 70), tiles * words * 400
-    else:
-        few, codes = batch * (groups * (4.5 * words + 0.55 * lanes) + 7 * words), groups * (12 * words + 25)
-    lookups = groups * (inputs + 4) / WORD_BITS * (0.7 + 0.125 * lanes)
-    many = codes + vectors * lanes * (lookups + 8.5 * words + 1.6 * groups)
-    vector = inputs * machine_of(extension, dtype).dense * _CYCLE + 0.025 * lanes * dtype.itemsize
-    dense = _DENSE_CALL * threads + 0.11 * inputs * outputs + batch * (groups * vector + 0.1 * inputs)
-    costs = {Kernel.FEW_SAMPLES: few, Kernel.MANY_SAMPLES: many, Kernel.DENSE: dense}
-    return min(costs, key=costs.__getitem__)
+    form, shape = ("transposed", (inputs, outputs)) if transposed else ("forward", (outputs, inputs))
+    words, groups, weights = word_count(inputs), ceil(outputs / machine.lanes), inputs * outputs
+    tiles = ceil(groups / WORD_BITS)
+
+    def terms(samples: int) -> dict[str, float]:
+        return {
+            "call": 1,
+            "words": groups * words,
+            "tile words": tiles * words,
+            "sample words": samples * groups * words,
+            "sample tiles": samples * tiles * inputs,
+            "inputs": samples * inputs,
+            "outputs": samples * outputs,
+        }
+
+    rebuilding: dict[str, float] = {
+        "call": 1,
+        "weights": weights,
+        "uncached weights": max(weights - CACHED, 0),
+    }
+    routes = {
+        Kernel.MANY_SAMPLES: {f"signed batch {form}": terms(ceil(batch / machine.lanes) * machine.lanes)},
+        Kernel.DENSE: dense_work(machine, form, batch, *shape) | {"signed weight": rebuilding},
+    }
+    if batch <= _FEW_SAMPLES:
+        routes[Kernel.FEW_SAMPLES] = {f"signed samples {form}": terms(batch)}
+    return routes

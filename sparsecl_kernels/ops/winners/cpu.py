@@ -2,26 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ...runtime.bits import word_count
-from ...runtime.extension import Kernels, kernels
+from ...runtime.extension import kernels
 from ...runtime.op import contiguous
-from ..dense.libraries import library_linear
-from ..machine import machine_of
-from ..products import as_matrix, dense_outer, dense_product
+from ..dense.libraries import library_linear, library_outer, library_product, row_major
+from ..products import as_matrix
 from ..selection.cpu import select_winners
-from . import encoder, ragged_encoder, screening
+from . import costs, encoder, ragged_encoder, screening
+from .costs import DENSE, DOTS, OUTER, PRODUCT
 from .encoder import magnitude_product as magnitude_product
 from .ragged_encoder import Ragged
 from .rows import is_transposed, new_table
-
-# Rough cycles: for a winner in each kernel, whatever the features, and for a call of torch's product.
-_PRODUCT, _DOTS, _OUTER, _TORCH_CALL = 3, 7, 21, 170_000
-_SLOW_MKL = 1.15  # for a vector of multiply-adds
 
 
 def batch_and_k(indices: Tensor) -> tuple[int, int]:
@@ -35,7 +30,7 @@ def topk_product(
     if dead is not None:
         return _with_dead_units(x, weight, bias, k, relu, dead, dead_k)
     if count := screening.candidates_needed(x, weight, k):
-        values, indices = screening.screened_topk(as_matrix(x), _row_major(weight), bias, k, relu, count)
+        values, indices = screening.screened_topk(as_matrix(x), row_major(weight), bias, k, relu, count)
         return encoder.joined([values], x), encoder.joined([indices], x)
     if encoder.fits_one_chunk(x, weight):
         return select_winners(library_linear(x, weight, bias), None, k, relu)
@@ -63,7 +58,7 @@ def _with_dead_units(
 
 def batch_topk_product(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> Ragged:
     if count := screening.candidates_needed(x, weight, k):
-        return screening.screened_largest(as_matrix(x), _row_major(weight), bias, k, count).ragged(
+        return screening.screened_largest(as_matrix(x), row_major(weight), bias, k, count).ragged(
             x, len(weight)
         )
     return ragged_encoder.batch_topk_product(x, weight, bias, k)
@@ -71,7 +66,7 @@ def batch_topk_product(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -
 
 def threshold_product(x: Tensor, weight: Tensor, bias: Tensor | None, thresholds: Tensor) -> Ragged:
     if screening.few_would_pass(matrix := as_matrix(x), weight, bias, thresholds):
-        return screening.screened_above(matrix, _row_major(weight), bias, thresholds).ragged(x, len(weight))
+        return screening.screened_above(matrix, row_major(weight), bias, thresholds).ragged(x, len(weight))
     return ragged_encoder.threshold_product(x, weight, bias, thresholds)
 
 
@@ -95,8 +90,8 @@ def ragged_product(
 ) -> Tensor:
     (leading, batch, k), (units, features) = _rows(indices, lengths), weight.shape
     winners = values.contiguous(), indices.contiguous(), contiguous(lengths)
-    if _dense_pays(kernels(), _PRODUCT, values.dtype, batch, k, units, features):
-        out = dense_product(_to_dense(*winners, leading, units), weight, bias, True)
+    if _dense_pays(PRODUCT, values.dtype, batch, k, units, features):
+        out = library_product(_to_dense(*winners, leading, units), weight, bias, True)
         if _is_unspoiled(out):
             return out
     out, (table, transposed) = values.new_empty(*leading, features), _in_place(weight)
@@ -107,8 +102,8 @@ def ragged_product(
 def ragged_dots(a: Tensor, indices: Tensor, weight: Tensor, lengths: Tensor | None = None) -> Tensor:
     (_, batch, k), (units, features) = _rows(indices, lengths), weight.shape
     out, places = a.new_empty(indices.shape), (indices.contiguous(), contiguous(lengths))
-    if _dense_pays(kernels(), _DOTS, a.dtype, batch, k, units, features):
-        kernels().winners_of_dense(dense_product(a, weight, None, False), *places, batch, units, out)
+    if _dense_pays(DOTS, a.dtype, batch, k, units, features):
+        kernels().winners_of_dense(library_product(a, weight, None, False), *places, batch, units, out)
     else:
         table, transposed = _in_place(weight)
         kernels().winners_dots(a.contiguous(), *places, table, batch, units, features, transposed, out)
@@ -125,9 +120,9 @@ def ragged_outer(
 ) -> Tensor:
     (leading, batch, k), features = _rows(indices, lengths), a.shape[-1]
     winners = values.contiguous(), indices.contiguous(), contiguous(lengths)
-    if features > 1 and _dense_pays(kernels(), _OUTER, values.dtype, batch, k, units, features):
+    if _dense_pays(OUTER, values.dtype, batch, k, units, features):
         dense = _to_dense(*winners, leading, units)
-        out = dense_outer(a, dense).T if transposed else dense_outer(dense, a)
+        out = library_outer(a, dense).T if transposed else library_outer(dense, a)
         if _is_unspoiled(out):
             return out
     out = new_table(values, units, features, transposed)
@@ -154,26 +149,8 @@ def _in_place(weight: Tensor) -> tuple[Tensor, bool]:
     return (weight.T.contiguous(), True) if is_transposed(weight) else (weight.contiguous(), False)
 
 
-def _row_major(weight: Tensor) -> Tensor:
-    table, transposed = _in_place(weight)
-    if not transposed:
-        return table
-    out = weight.new_empty(weight.shape)
-    kernels().transpose_matrix(table, len(table), len(weight), out)
-    return out
-
-
-@lru_cache(maxsize=4096)
-def _dense_pays(
-    extension: Kernels, per_winner: int, dtype: torch.dtype, batch: int, k: int, units: int, features: int
-) -> bool:
-    """Whether so many units win that torch's product on whole rows takes fewer cycles."""
-    machine = machine_of(extension, dtype)
-    vectors = math.ceil(features / machine.lanes)
-    sparse = batch * k * (per_winner + 1.05 * vectors + min(vectors, 16) * dtype.itemsize / 8)
-    moved = batch * (2 * k + units + 4 * vectors) + units * vectors * 2 * dtype.itemsize
-    dense = _TORCH_CALL + moved + batch * units * vectors * (_SLOW_MKL if machine.slow_mkl else machine.dense)
-    return features > 0 and dense < sparse
+def _dense_pays(product: str, dtype: torch.dtype, *sizes: int) -> bool:
+    return costs.winners_linear.choose(kernels(), torch.get_num_threads(), dtype, product, *sizes) is DENSE
 
 
 def _to_dense(

@@ -24,7 +24,9 @@ def bayesian(draw: Draw) -> Drawn:
             theirs = stock.BayesianLinear(inputs, outputs, PRIOR, layer.rho_init).to(**draw.like)
             x = draw.normal(batch, inputs)
             baseline = Call.of(partial(stock.with_divergence, theirs), x, theirs)
-            return Comparison(Call.of(partial(with_divergence, layer), x, layer), {"eager": baseline})
+            return Comparison(
+                Call.of(partial(with_divergence, layer), x, layer), {"eager": baseline}
+            ).with_onednn()
         both = layer.weight_mu, layer.weight_rho
         ours = Call(partial(functional.gaussian_sample, seed=draw.noise_seed), both, both)
         return Comparison(ours, {"eager": Call(partial(stock.gaussian_sample, prior=PRIOR), both, both)})
@@ -61,7 +63,7 @@ def dendritic(draw: Draw) -> Drawn:
         ours = Call.of(lambda x: layer(x, context), given, layer)
         return Comparison(
             ours, {"dense": baseline}, answer=lambda: plain(given.to_dense(), layer.synapses.weight.T.clone())
-        )
+        ).with_onednn()
 
     words = [
         f"{inputs}->{outputs}",

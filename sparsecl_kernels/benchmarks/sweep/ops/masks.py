@@ -27,7 +27,7 @@ def gates(draw: Draw) -> Drawn:
             layer, x = L0Linear(inputs, outputs, gates="weight", **draw.like), draw.normal(batch, inputs)
             log_alpha, weight, bias = layer.log_alpha, layer.weight, layer.bias
             baseline = Call.of(lambda x: linear(x, hard_concrete(log_alpha, weight), bias), x, layer)
-            return Comparison(Call.of(layer, x), {"eager": baseline})
+            return Comparison(Call.of(layer, x), {"eager": baseline}).with_onednn()
         both = draw.normal(outputs, inputs), draw.normal(outputs, inputs)
         ours = partial(functional.hard_concrete, seed=draw.noise_seed)
         return Comparison(Call(ours, both, both), {"eager": Call(hard_concrete, both, both)})
@@ -52,7 +52,7 @@ def supermask(draw: Draw) -> Drawn:
             return Comparison(mine, {"eager": plain})
         theirs, x = stock.SupermaskLinear(ours.weight_orig, density=density), draw.normal(batch, inputs)
         theirs.scores = ours.scores
-        return Comparison(Call.of(ours, x), {"eager": Call.of(theirs, x)})
+        return Comparison(Call.of(ours, x), {"eager": Call.of(theirs, x)}).with_onednn()
 
     sizes = f"{inputs}->{outputs}" + f", batch {batch}" * (draw.way != "function")
     return Drawn(f"{sizes}, " + ("threshold" if density is None else f"density {density}"), build)

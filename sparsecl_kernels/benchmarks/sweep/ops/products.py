@@ -96,7 +96,7 @@ def masked(draw: Draw) -> Drawn:
         weight, bits, bias = layer.weight_orig, layer.mask, layer.bias
         ours = Call.of(draw.call(layer, lambda x: functional.masked_linear(x, weight, bits, bias)), x, layer)
         baseline = Call(stock.masked_linear, (x, weight, mask.to(draw.dtype), bias), ours.leaves)
-        return Comparison(ours, {"weight * mask": baseline})
+        return Comparison(ours, {"weight * mask": baseline}).with_onednn()
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, density {density}" + ", skewed" * skewed, build)
 

@@ -85,6 +85,8 @@ def topk_mask(draw: Draw) -> Drawn:
         baselines = {"topk": Call(lambda scores, k: scores >= _top(scores.flatten(), k).min(), inputs)}
         if draw.device.type == "cpu" and kind == "random":  # it takes seconds on a GPU, or among many ties
             baselines["kthvalue"] = Call(plain.topk_mask, inputs)
+            if draw.dtype is torch.float32:
+                baselines["NumPy"] = Call(plain.partitioned_topk_mask, inputs)
         return Comparison(Call(functional.topk_mask, inputs), baselines)
 
     return Drawn(f"{rows}x{width}, k={k}, {kind}", build)
@@ -102,7 +104,9 @@ def topk_linear(draw: Draw) -> Drawn:
         weight, bias = layer.weight, layer.bias
         ours = Call.of(draw.call(layer, lambda x: functional.topk_linear(x, weight, k, bias)), x, layer)
         baseline = Call.of(lambda x: _top(linear(x, weight, bias), k), x, layer)
-        return Comparison(ours, {"dense and topk": baseline}, answer=lambda: linear(x, weight, bias))
+        return Comparison(
+            ours, {"dense and topk": baseline}, answer=lambda: linear(x, weight, bias)
+        ).with_onednn()
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
@@ -128,7 +132,7 @@ def winners_linear(draw: Draw) -> Drawn:
             baselines["embedding_bag"] = Call.of(
                 lambda x: decode(x, indices, weight) + bias, winners.values, layer
             )
-        return Comparison(ours, baselines, answer=partial(dense, winners.values))
+        return Comparison(ours, baselines, answer=partial(dense, winners.values)).with_onednn()
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, k={k}", build)
 
@@ -145,7 +149,7 @@ def threshold_winners(draw: Draw) -> Drawn:
         assert bias is not None
         ours = Call.of(lambda x: layer(functional.threshold_winners(x, threshold)), x, layer)
         baseline = Call.of(lambda x: torch.addmm(bias, torch.threshold(x, threshold, 0), weight), x, layer)
-        return Comparison(ours, {"dense": baseline})
+        return Comparison(ours, {"dense": baseline}).with_onednn()
 
     return Drawn(f"{inputs}->{outputs}, batch {batch}, about {k} a row", build)
 
