@@ -1,5 +1,6 @@
 """Every layer under DDP and FSDP2, on two processes with gloo, against one process with the whole batch."""
 
+import copy
 import os
 import sys
 import traceback
@@ -31,6 +32,14 @@ def batch_and_share(entry):
     return x, x.chunk(2)[dist.get_rank()]
 
 
+def gradients_in_one_process(entry, model, x):
+    """BatchTopK selects within each rank's batch, as batch normalisation takes its statistics there."""
+    if entry is not LAYERS["BatchTopKLinear"]:
+        return train_step(model, x)[1]
+    first, second = (train_step(copy.deepcopy(model), half)[1] for half in x.chunk(2))
+    return {name: (grad + second[name]) / 2 for name, grad in first.items()}
+
+
 def assert_ranks_agree(value):
     values = [None, None]
     dist.all_gather_object(values, value)
@@ -44,7 +53,7 @@ def check_ddp(entry):
     model.eval()(x)  # builds plans for a structure that is about to be replaced
     wrapped = DistributedDataParallel(model.train())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    assert_close(train_step(model, share, wrapped)[1], train_step(seeded_model(entry, 0), x)[1])
+    assert_close(train_step(model, share, wrapped)[1], gradients_in_one_process(entry, seeded_model(entry, 0), x))
     with mock.patch.object(dist, "_broadcast_coalesced", wraps=dist._broadcast_coalesced) as broadcast:
         for _ in range(2):
             optimizer.step()
@@ -65,7 +74,7 @@ def check_fsdp2(entry):
     model, whole = sharded(seeded_model(entry, 0)), seeded_model(entry, 0)
     model.load_state_dict(model.state_dict())
     grads = {key: grad.full_tensor() for key, grad in train_step(model, share)[1].items()}
-    assert_close(grads, train_step(whole, x)[1])
+    assert_close(grads, gradients_in_one_process(entry, whole, x))
     for each in model, whole:
         torch.optim.SGD(each.parameters(), lr=0.1).step()
     if entry.is_product:  # the others keep statistics of their own rank's rows
