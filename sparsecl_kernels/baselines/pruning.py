@@ -56,7 +56,8 @@ def mask_layers(model: nn.Module, straight_through: bool = False) -> list[Masked
 @torch.no_grad()
 def keep_largest(layers: Sequence[Masked], scores: Sequence[Tensor], density: float) -> None:
     sizes = torch.cat([each.flatten() for each in scores]).abs_()
-    kept = selection.topk_mask(sizes, round(density * len(sizes)))
+    largest = selection.partitioned_topk_mask if sizes.is_cpu else selection.topk_mask
+    kept = largest(sizes, round(density * len(sizes)))
     for layer, mask in zip(layers, kept.split([each.numel() for each in scores]), strict=True):
         layer.mask.copy_(mask.view(layer.mask.shape))
 

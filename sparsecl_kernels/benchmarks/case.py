@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from ..baselines.onednn import on_onednn
 from ..runtime.timer import Contender, time_contenders
 from ..runtime.torch_compat import tree_leaves
 
@@ -28,6 +29,11 @@ class Race:
     check: Callable[[], None] | None = None
     nbytes: Mapping[str, int] = field(default_factory=dict)
     on_host: bool = False
+
+    def with_onednn(self, baseline: str, device: torch.device) -> "Race":
+        """On a CPU, that baseline also races with its dense products on oneDNN."""
+        quick = {f"{baseline} on oneDNN": on_onednn(self.baselines[baseline])} if device.type == "cpu" else {}
+        return replace(self, baselines={**self.baselines, **quick})
 
     def verify(self) -> None:
         if self.check is not None:

@@ -53,7 +53,9 @@ def check_ddp(entry):
     model.eval()(x)  # builds plans for a structure that is about to be replaced
     wrapped = DistributedDataParallel(model.train())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    assert_close(train_step(model, share, wrapped)[1], gradients_in_one_process(entry, seeded_model(entry, 0), x))
+    assert_close(
+        train_step(model, share, wrapped)[1], gradients_in_one_process(entry, seeded_model(entry, 0), x)
+    )
     with mock.patch.object(dist, "_broadcast_coalesced", wraps=dist._broadcast_coalesced) as broadcast:
         for _ in range(2):
             optimizer.step()

@@ -68,7 +68,7 @@ def test_snip_refuses_a_loss_that_ranks_nothing(factor):
 
 def test_a_repair_step_follows_the_gradient_of_the_norm():
     model = nn.Sequential(sk.nn.SparseConv2d(2, 3, 2, density=0.6))
-    weight = model[0].weight.detach().flatten(1).requires_grad_()
+    weight = model[0].weight.detach().clone().flatten(1).requires_grad_()
     (weight @ weight.T - torch.eye(3)).norm().backward()
     methods.repair_isometry_(model, steps=1, lr=0.1)
     assert_close(model[0].weight.flatten(1), weight - 0.1 * weight.grad * (weight != 0))

@@ -1,4 +1,5 @@
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -236,10 +237,11 @@ def test_plans_are_small_and_die_with_their_pattern():
             layer(torch.randn(batch, 1024))
     held = sum(each.nbytes for each in (*layer.state_dict().values(), *plans.plans_of(layer.crow)))
     assert 0.16 < held / (4 * 1024 * 1024) < 0.255
-    address = layer.crow.data_ptr()
+    owner = weakref.ref(layer.crow.untyped_storage())
+    assert owner() is not None
     del layer
     gc.collect()
-    assert address not in plans._plans
+    assert owner() is None
 
 
 def test_autocast(device):

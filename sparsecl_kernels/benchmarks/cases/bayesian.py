@@ -73,7 +73,7 @@ def ucb_race(widths: tuple[int, ...], batch: int, device: torch.device) -> Race:
 
     sigma = BayesianRecipe.sigma
     baselines = {"eager": stepper(PlainUCB, sigma), "compiled": stepper(PlainUCB, sigma, compiled=True)}
-    return Race(stepper(UCB, sigma), baselines, check)
+    return Race(stepper(UCB, sigma), baselines, check).with_onednn("eager", device)
 
 
 CASES = [

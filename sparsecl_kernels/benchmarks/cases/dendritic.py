@@ -47,7 +47,7 @@ def dendrites_race(settings: DendriticRecipe, tasks: int, compiled: bool, device
         for _ in range(2):
             assert_matches(step(), baselines["eager"]())
 
-    return Race(step, baselines, check)
+    return Race(step, baselines, check).with_onednn("distances", device)
 
 
 @torch.no_grad()

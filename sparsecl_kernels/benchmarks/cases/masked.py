@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...baselines import sparse as plain
 from ...nn.masked import MaskedLinear
-from ...ops.dense import quick_linear
 from ..case import Case, Race
 
 
@@ -36,9 +35,7 @@ def training_race(
         return out, *torch.autograd.grad(out, (x, weight, bias), grad)
 
     baselines = {"weight * mask": partial(step, lambda: plain.masked_linear(x, weight, next(floats), bias))}
-    if x.is_cpu:
-        baselines["the same on oneDNN"] = partial(step, lambda: quick_linear(x, weight * next(floats), bias))
-    return Race(partial(step, ours), baselines)
+    return Race(partial(step, ours), baselines).with_onednn("weight * mask", device)
 
 
 CASES = [

@@ -58,7 +58,7 @@ def _l0_step(widths: tuple[int, ...], device: torch.device) -> Race:
         for model in our_model, their_model:
             model.load_state_dict(fresh)
 
-    return Race(ours, {"eager": theirs}, check)
+    return Race(ours, {"eager": theirs}, check).with_onednn("eager", device)
 
 
 def _dpf_update(widths: tuple[int, ...], device: torch.device) -> Race:
@@ -77,7 +77,7 @@ def _dpf_update(widths: tuple[int, ...], device: torch.device) -> Race:
         if any((mask > each.mask).any() for mask, each in zip(kept, layers, strict=True)):
             raise AssertionError("the masks do not hold the largest weights")
 
-    return Race(partial(dpf.update, 1), {"kthvalue": theirs}, check)
+    return Race(partial(dpf.update, 1), {"NumPy" if device.type == "cpu" else "kthvalue": theirs}, check)
 
 
 def _snip_step(widths: tuple[int, ...], device: torch.device) -> Race:

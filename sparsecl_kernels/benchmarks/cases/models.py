@@ -85,7 +85,7 @@ def _distilbert_training(shape: tuple[int, int], device: torch.device) -> Race:
     steps = [
         partial(step, each, torch.optim.AdamW(each.parameters(), 1e-6, fused=True)) for each in (ours, dense)
     ]
-    return Race(steps[0], {"dense": steps[1]}, check)
+    return Race(steps[0], {"dense": steps[1]}, check).with_onednn("dense", device)
 
 
 def _resnet(batch: int, layout: torch.memory_format, device: torch.device) -> Race:

@@ -75,7 +75,8 @@ def _training(device: torch.device) -> Race:
             if ((layer.scores - scores).abs() < rates[0] / 10).float().mean() < 0.999:
                 raise AssertionError("the scores differ from the baseline's after one step")
 
-    return Race(partial(ours.fit, batches, rates), {"eager": partial(theirs.fit, batches, rates)}, check)
+    race = Race(partial(ours.fit, batches, rates), {"eager": partial(theirs.fit, batches, rates)}, check)
+    return race.with_onednn("eager", device)
 
 
 def _inference(tasks: int, mode: str, device: torch.device) -> Race:
@@ -127,7 +128,7 @@ def _layer(inputs: int, outputs: int, density: float | None, device: torch.devic
         out = layer(x)
         return out, torch.autograd.grad(out, ours.scores, grad)
 
-    return Race(partial(step, ours), {"eager": partial(step, theirs)})
+    return Race(partial(step, ours), {"eager": partial(step, theirs)}).with_onednn("eager", device)
 
 
 def _serving(width: int, samples: int, tasks: int, tokens: int, device: torch.device) -> Race:

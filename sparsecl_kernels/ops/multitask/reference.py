@@ -16,34 +16,40 @@ def samples_by_task(tasks: Tensor) -> Iterator[tuple[int, Tensor]]:
     return zip(numbers, tasks.argsort(stable=True).split(counts), strict=True)
 
 
-def _masks_in_use(stack: Tensor, tasks: Tensor | None) -> Iterator[tuple[Tensor, Tensor | slice]]:
+def _masks_in_use(stack: Tensor, tasks: Tensor | None) -> list[tuple[Tensor, Tensor | None]]:
+    """The words of each task that occurs, with the indices of its samples unless it has them all."""
     if tasks is None:
-        yield stack.flatten(), slice(None)
-        return
-    for task, samples in samples_by_task(tasks):
-        if not 0 <= task < len(stack):
-            raise IndexError(
-                f"tasks must be at least 0 and below {len(stack)}, the number of masks; got {task}"
-            )
-        yield stack[task], samples
+        return [(stack.flatten(), None)]
+    if not len(tasks):
+        return []
+    lowest, highest = map(int, tasks.aminmax())
+    if lowest < 0 or highest >= len(stack):
+        task = lowest if lowest < 0 else highest
+        raise IndexError(f"tasks must be at least 0 and below {len(stack)}, the number of masks; got {task}")
+    if lowest == highest:
+        return [(stack[lowest], None)]
+    return [(stack[task], samples) for task, samples in samples_by_task(tasks)]
+
+
+def _of_task(x: Tensor, samples: Tensor | None) -> Tensor:
+    return x if samples is None else x.index_select(0, samples)
 
 
 def multitask_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, stack: Tensor, tasks: Tensor | None, transposed: bool
 ) -> Tensor:
-    def product(x: Tensor, words: Tensor) -> Tensor:
-        return library_product(x, apply_mask(weight, words, False), bias, transposed)
-
-    if tasks is None:
-        return product(x, stack.flatten())
     out = new_output(x, weight.shape[transposed])
     for words, samples in _masks_in_use(stack, tasks):
-        out[samples] = product(x[samples], words)
+        part = library_product(_of_task(x, samples), apply_mask(weight, words, False), bias, transposed)
+        if samples is None:
+            return part
+        out.index_copy_(0, samples, part)
     return out
 
 
 def multitask_outer(a: Tensor, b: Tensor, stack: Tensor, tasks: Tensor | None) -> Tensor:
     total = a.new_zeros(a.shape[-1], b.shape[-1], dtype=working_dtype(a))
     for words, samples in _masks_in_use(stack, tasks):
-        total += apply_mask(library_outer(widened(a[samples]), widened(b[samples])), words, False)
+        outer = library_outer(widened(_of_task(a, samples)), widened(_of_task(b, samples)))
+        total += apply_mask(outer, words, False)
     return total.to(a.dtype)
