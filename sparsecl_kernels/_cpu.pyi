@@ -403,38 +403,6 @@ class Kernels:
     def pack_signed(
         self, weight: Buffer, scores: Buffer, threshold: float, kept: Buffer, negative: Buffer, /
     ) -> float: ...
-    def penalised_adam(
-        self,
-        weight: Buffer,
-        grad: Buffer,
-        importance: Buffer,
-        anchor: Buffer,
-        strength: float,
-        l1: float,
-        path: Buffer,
-        mean: Buffer,
-        square: Buffer,
-        step: float,
-        rate: float,
-        beta1: float,
-        beta2: float,
-        eps: float,
-        /,
-    ) -> None: ...
-    def penalised_sgd(
-        self,
-        weight: Buffer,
-        grad: Buffer,
-        importance: Buffer,
-        anchor: Buffer,
-        strength: float,
-        l1: float,
-        path: Buffer,
-        velocity: Buffer,
-        rate: float,
-        momentum: float,
-        /,
-    ) -> None: ...
     def predictive_cells(
         self, index: Opaque, tensors: Sequence[Buffer], rules: Sequence[float], out: Buffer, /
     ) -> None: ...

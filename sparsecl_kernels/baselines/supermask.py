@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+
+from ..runtime.precision import widened
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -29,7 +32,8 @@ def supermask(weight: Tensor, scores: Tensor, density: float | None = None) -> T
     flat, kept = ranked.detach().flatten(), round(density * ranked.numel())
     if flat.is_cuda:  # where `kthvalue` runs on one block
         return _StraightThrough.apply(weight, ranked, flat.topk(kept, sorted=False).values.min())
-    return _StraightThrough.apply(weight, ranked, flat.kthvalue(len(flat) - kept + 1).values)
+    place = len(flat) - kept  # NumPy's partition is vectorised, and `kthvalue` is not
+    return _StraightThrough.apply(weight, ranked, float(np.partition(widened(flat).numpy(), place)[place]))
 
 
 def superpose(weight: Tensor, masks: Tensor, alpha: Tensor) -> Tensor:

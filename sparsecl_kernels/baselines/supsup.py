@@ -16,6 +16,14 @@ def perceptron(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     return linear(x, weights[-1])
 
 
+def under_every_mask(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`(samples, outputs, tasks)`, from masked weights `(tasks, outputs, inputs)`."""
+    x = linear(x.flatten(1), weights[0].flatten(0, 1)).unflatten(1, weights[0].shape[:2]).transpose(0, 1)
+    for weight in weights[1:]:
+        x = x.relu_() @ weight.mT
+    return x.permute(1, 2, 0)
+
+
 class Trainer:
     """RMSprop on the scores, which it changes in place."""
 

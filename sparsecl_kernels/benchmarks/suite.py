@@ -59,8 +59,7 @@ def sides_of(method: str) -> tuple[str, ...]:
 
 def run_side(request: Request, side: str, out: Path) -> Result:
     """In a process of its own, so that the peak memory is that side's alone."""
-    settings = {**learner_class(request.method).comparable_settings, **request.settings}
-    request = replace(request, settings=settings, plain=side == "plain")
+    request = replace(request, plain=side == "plain")
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_finish, request, out / f"{request.method}-{side}").result()
 

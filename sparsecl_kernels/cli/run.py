@@ -18,8 +18,8 @@ Scenario = Annotated[
     str | None,
     Option(
         help="mnist, fashion-mnist or cifar100, alone or after permuted-, split-, incremental- or rotated-; "
-        "or whole, permuted, split, incremental or rotated over your own --data; or omniglot, omniglot-84 or "
-        "sequences. Each method has a default."
+        "or whole, permuted, split, incremental or rotated over your own --data; or omniglot, omniglot-84, "
+        "omniglot-5-way-1-shot (also 20-way and 5-shot) or sequences. Each method has a default."
     ),
 ]
 Tasks = Annotated[int | None, Option(min=1, help="How many tasks; each scenario has a default.")]
@@ -48,8 +48,8 @@ def run(
         str,
         Argument(
             help="supsup, edge-popup, piggyback; l0, k-winners, dpf, snip, early-bird, rewind, rigl, set; "
-            "finetune, joint, ewc, si, mas, selfless, clnp, ucb, ucb-prune, dendrites, oml, anml or "
-            "temporal-memory."
+            "finetune, joint, replay, ewc, si, mas, selfless, clnp, ucb, ucb-prune, dendrites; oml, anml, "
+            "maml, reptile or temporal-memory."
         ),
     ],
     scenario: Scenario = None,

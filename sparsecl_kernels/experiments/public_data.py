@@ -5,13 +5,14 @@ import re
 import struct
 import tarfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from .data.dataset import Dataset
+from .data.image_folders import read_folders
 from .data.omniglot import find_parts
 from .data.unpacking import DAMAGE, MOST_BYTES, first_bytes
 
@@ -22,6 +23,7 @@ _IDX_FILES = [
 ]
 _LONGEST_IDX_HEADER = 20
 _CIFAR_ARCHIVE = "cifar-100-binary.tar.gz"
+_FIRST_CIFAR_CLASS = "apple"
 _CIFAR_RECORD = 3074  # a coarse label, a fine one, and the pixels
 
 
@@ -125,6 +127,8 @@ def _read_cifar_folder(folder: Path) -> Dataset | None:
         contents = {name: (folder / name).read_bytes() for name in names}
     elif (folder / _CIFAR_ARCHIVE).is_file():
         contents = _untarred(folder / _CIFAR_ARCHIVE, names)
+    elif all((folder / part / _FIRST_CIFAR_CLASS).is_dir() for part in ("train", "test")):
+        return replace(read_folders(folder), notes=())
     else:
         return None
     arrays = []

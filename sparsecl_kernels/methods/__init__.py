@@ -13,6 +13,7 @@ from .continual.ucb import UCB
 from .continual.ucb_prune import UCBPrune
 from .meta.anml import ANML
 from .meta.episodes import Episode, Episodes
+from .meta.few_shot import MAML, Reptile
 from .meta.oml import OML
 from .meta.online import OnlineClassifier
 from .pruning.corruptions import pgd, with_pixel_noise
@@ -36,6 +37,7 @@ __all__ = [
     "DPF",
     "EWC",
     "KWTA",
+    "MAML",
     "MAS",
     "OML",
     "SET",
@@ -50,6 +52,7 @@ __all__ = [
     "Joint",
     "OnlineClassifier",
     "Replay",
+    "Reptile",
     "RewindPoint",
     "RigL",
     "ScoreTrainer",

@@ -98,6 +98,15 @@ def test_cifar_is_read_packed_or_unpacked(tmp_path):
         assert scenario.dataset.train.images[7, 1, 0, 2] == records[7, 2 + 1024 + 2]
 
 
+def test_cifar_is_read_from_folders_of_images(tmp_path):
+    for part in "train", "test":
+        for shade, name in enumerate(["apple", "bed"]):
+            (folder := tmp_path / "cifar100" / part / name).mkdir(parents=True)
+            Image.new("RGB", (32, 32), (9 + shade, 0, 99)).save(folder / "1.png")
+    dataset = load_public("cifar100", tmp_path)
+    assert (dataset.classes, dataset.test.images[:, 0, 0, 0].tolist()) == (["apple", "bed"], [9, 10])
+
+
 @pytest.mark.parametrize(
     ("images", "labels"),
     [

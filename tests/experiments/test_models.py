@@ -18,6 +18,7 @@ from .files import arrays, write_npz
 
 STEPS = {"steps": "40", "batch": "16"}
 EPOCHS = {"epochs": "3", "batch": "16", "lr": "0.02"}
+QUICK = {"channels_last": "true", "bfloat16": "true"}
 RESNET = {"model": "resnet8-w4"}
 
 
@@ -73,12 +74,13 @@ def test_the_resnets_have_their_known_sizes(name, count):
         (
             "supsup",
             "split",
-            STEPS | RESNET | {"protocol": "GG", "outputs": "2", "density": "0.5", "lr": "0.01"},
+            STEPS | RESNET | QUICK | {"protocol": "GG", "outputs": "2", "density": "0.5", "lr": "0.01"},
         ),
         ("supsup", "permuted", STEPS | {"hidden": "48", "outputs": "24", "lr": "0.01"}),
         ("piggyback", "split", STEPS | OWN | {"lr": "0.02"}),
         ("edge-popup", "whole", STEPS | {"hidden": "48"}),
         ("mas", "split", EPOCHS | OWN),
+        ("selfless", "split", EPOCHS | RESNET | QUICK | {"epochs": "5"}),
         ("joint", "incremental", EPOCHS | OWN | {"epochs": "6"}),
         ("rigl", "whole", STEPS | RESNET | {"density": "0.25", "every": "8", "crop": "1"}),
         (

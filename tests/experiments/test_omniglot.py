@@ -5,10 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
+import sparsecl_kernels as sk
 from sparsecl_kernels.experiments.data.omniglot import PARTS
 from sparsecl_kernels.experiments.data.scenarios import Scenario
 from sparsecl_kernels.experiments.learners import learner_class
-from sparsecl_kernels.experiments.learners.bases import meta_learner
+from sparsecl_kernels.experiments.learners.bases import few_shot, meta_learner
 from sparsecl_kernels.experiments.run import folder
 from sparsecl_kernels.experiments.run.runner import Request, Run
 
@@ -158,16 +159,15 @@ def test_a_kill_loses_no_stage_of_pretraining_and_no_class(method, route, unpack
 
 
 @pytest.mark.parametrize("method", ["oml", "anml"])
-@pytest.mark.parametrize("route", ["second-order", "first-order"])
-def test_the_baseline_takes_the_same_meta_gradient(method, route, unpacked):
-    scenario, grads = scenario_in(unpacked), []
-    sizes = {"channels": (4, 8), "classes": 2, "shots": 2, "queries": 2, "winners": False}
-    for plain in False, True:
+def test_the_baseline_takes_the_same_meta_gradient(method, unpacked):
+    scenario, sizes = scenario_in(unpacked), {"channels": (4, 8), "classes": 2, "shots": 2, "queries": 2}
+    kinds = learner_class(method), learner_class(method, plain=True)
+    ours, plain = (kind(scenario, kind.Settings(steps=1, reset=False, **sizes)) for kind in kinds)
+    plain.method.load_state_dict(ours.method.state_dict() | {"head.weight": ours.method.head.weight.T})
+    for learner in ours, plain:
         torch.manual_seed(0)
-        kind = learner_class(method, plain)
-        learner = kind(scenario, kind.Settings(route=route, steps=1, **sizes))
         learner.pretrain(0)
-        grads.append([each.grad for each in learner.method.parameters()])
+    grads = [[each.grad for each in learner.method.encoder.parameters()] for learner in (ours, plain)]
     torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-4)
 
 
@@ -178,6 +178,38 @@ def test_winners_and_the_other_heads_run_on_both_sides(plain, unpacked, tmp_path
     assert 0 < result["active"] <= 0.101
     assert result["accuracy"] == pytest.approx(result["accuracy_by_head"]["sgd"]["unseen"])
     assert result["accuracy_by_head"]["mean"]["seen"] > 0.9
+
+
+def test_an_episode_has_its_shots_and_other_drawings_of_the_same_characters(unpacked):
+    scenario = scenario_in(unpacked, 3, name="omniglot-5-way-1-shot")
+    dataset, characters = scenario.dataset, []
+    for number in range(3):
+        task = scenario.task(number)
+        for view, part in (task.train, dataset.train), (task.test, dataset.test):
+            assert view.examples.labels.tolist() == [0, 1, 2, 3, 4]
+            same = (view.examples.images[:, None] == part.images).flatten(2).all(2)
+            assert same.any(1).all()
+            characters.append(tuple(part.labels[same.byte().argmax(1)].tolist()))
+    assert characters[::2] == characters[1::2]
+    assert [len(set(each)) for each in (characters, characters[0])] == [3, 5]
+    with pytest.raises(ValueError, match="needs 20 classes"):
+        scenario_in(unpacked, name="omniglot-20-way-1-shot")
+
+
+@pytest.mark.parametrize(("method", "sizes"), [("maml", {"queries": "1"}), ("reptile", {"shots": "2"})])
+def test_a_few_shot_run_resumes_and_its_model_adapts(method, sizes, unpacked, tmp_path, monkeypatch):
+    monkeypatch.setattr(few_shot, "_STEPS_A_STAGE", 2)
+    request = Request(method, None, 3, unpacked, settings={"channels": "8,8", "steps": "5"} | sizes)
+    run = Run(request, tmp_path / "whole")
+    whole = run.finish()
+    assert whole["accuracy_matrix"][-1] == whole["accuracy_when_learned"]
+    assert whole["accuracy"] > 0.5
+    next(Run(request, tmp_path / "broken").pretraining())
+    Run(request, tmp_path / "broken", resume=True).finish()
+    loaded = sk.load_run(tmp_path / "broken")
+    torch.testing.assert_close(loaded.model.state_dict(), run.learner.method.state_dict(), rtol=0, atol=0)
+    shots = loaded.inputs(run.scenario.dataset.train.images[:15:3])
+    assert loaded.model.adapted(shots, torch.arange(5))(shots).argmax(1).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_scenario_without_a_background_is_refused(tmp_path):

@@ -17,6 +17,9 @@ RUNS = {
     "edge-popup": ("edge-popup", "split", SMALL),
     "piggyback": ("piggyback", "split", SMALL | {"lr": "0.01"}),
     "joint": ("joint", "split", IN_TURN),
+    "replay": ("replay", "incremental", IN_TURN | {"capacity": "40", "epochs": "10"}),
+    "stream": ("mas", "permuted", IN_TURN | {"boundaries": "false", "epochs": "10", "lr": "0.003"}),
+    "adam": ("supsup", "split", SUPSUP | {"protocol": "GG", "optimizer": "adam", "erdos_renyi": "8"}),
     "si": ("si", "split", IN_TURN | {"strength": "1"}),
     "selfless": ("selfless", "split", IN_TURN),
     "clnp": ("clnp", "split", IN_TURN | {"recruits": "10", "margin": "1e-9", "retraining": "5"}),
@@ -39,9 +42,9 @@ def test_a_method_learns_and_resumes_as_if_unbroken(name, data, tmp_path, monkey
     whole = Run(request, tmp_path / "whole").finish()
     assert min(whole["accuracy_when_learned"]) > 0.9
     assert [len(row) for row in whole["accuracy_matrix"]] == [1, 2, 3, 4]
-    assert whole["forgetting"] == 0 or name in ("edge-popup", "joint", "si", "selfless")
-    assert whole["task_given"] == (name not in ("GNu", "NNs", "edge-popup"))
-    assert whole.get("masks", 4) == 4
+    assert whole["forgetting"] == 0 or name in ("edge-popup", "joint", "replay", "stream", "si", "selfless")
+    assert whole["task_given"] == (name not in ("GNu", "NNs", "edge-popup", "replay", "stream"))
+    assert whole.get("masks", 4) == whole.get("tasks_found", 4) == 4
 
     write, written = folder.write, set()
 
@@ -68,11 +71,36 @@ def test_a_method_learns_and_resumes_as_if_unbroken(name, data, tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("GNu", {"mode": "one-shot"}), ("edge-popup", {}), ("piggyback", {}), ("selfless", {}), ("clnp", {})],
+    [("GNu", {}), ("edge-popup", {}), ("piggyback", {}), ("clnp", {})],
 )
 def test_the_plain_baselines_learn_too(name, changes, data, tmp_path):
     result = Run(request_for(name, data, plain=True, **changes), tmp_path).finish()
     assert min(result["accuracy_when_learned"]) > 0.9
+
+
+@pytest.mark.parametrize("mode", ["auto", "one-shot", "binary"])
+def test_plain_supsup_finds_the_tasks_that_the_kernels_find(mode, data, tmp_path):
+    ours, plain = (
+        Run(request_for("GNu", data, each, mode=mode), tmp_path / str(each)).learner for each in (False, True)
+    )
+    layers = list(ours.supsup.model)[1::2]
+    for layer, twin in zip(layers, plain.layers, strict=True):
+        twin.weight.copy_(layer.weight_orig)
+    for _ in range(4):
+        ours.supsup.begin_task()
+        plain.keep({str(depth): layer.mask.to_bool() for depth, layer in enumerate(layers)})
+        ours.supsup.end_task()
+    found = [
+        [each._infer(x) for x in torch.randn(12, 2, 1, 8, 8, generator=torch.manual_seed(0))]
+        for each in (ours, plain)
+    ]
+    assert found[0] == found[1]
+    assert len(set(found[0])) > 1
+
+
+def test_a_layer_keeps_weights_in_proportion_to_its_sides(data, tmp_path):
+    layers = list(Run(request_for("adam", data), tmp_path).learner.supsup.model)[1::2]
+    assert [layer.density for layer in layers] == [8 * (64 + 48) / (64 * 48), 0.5]
 
 
 def test_a_wrong_task_scores_nothing_in_gnu_and_may_in_gns(data, tmp_path):

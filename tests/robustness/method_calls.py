@@ -106,6 +106,8 @@ METHOD_CALLS = {
     "TemporalMemory.forward": lambda: call(
         M.TemporalMemory(6, 2, segments=4, synapses=20).forward, input=flags(6)
     ),
+    "MAML": on_a_model("MAML"),
+    "Reptile": on_a_model("Reptile"),
     "OML": lambda: call(M.OML, representation=perceptron(), head=nn.Linear(8, 3)),
     "ANML": lambda: call(M.ANML, prediction=perceptron(), modulator=perceptron(), head=nn.Linear(8, 3)),
     "Episodes": lambda: call(

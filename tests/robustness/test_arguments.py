@@ -119,6 +119,7 @@ def test_every_public_name_is_in_the_table():
     del public["ShardedWideLinear"]  # it needs a process group
     del public["update_boost_strength"]  # `model.apply` hands it anything, and it ignores all but its own
     del public["profile"]  # its inputs are the model's
+    del public["load_run"]  # it needs a run's folder, and is tested with those
     wanted = {name for name, each in public.items() if callable(each)}
     wanted -= {"BitMask", "MaskStack", "Pattern"}  # these only wrap what their other constructors checked
     for name, kind in public.items():

@@ -1,6 +1,6 @@
 """Steps, importances and inference of the continual methods, against the same in plain PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 
@@ -11,9 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from ...experiments.learners.bases.learner import perceptron
 from ...experiments.learners.clnp import PlainCLNP, Settings
-from ...experiments.learners.selfless import PlainSelfless
-from ...methods import CLNP, MAS, SI, Continual, Selfless
-from ...methods.continual.importance import Anchored
+from ...methods import CLNP, Continual
 from ...methods.continual.per_example import mean_gradient_sizes
 from ...runtime.backend import use_backend
 from ...runtime.bits import pack_bits
@@ -46,31 +44,6 @@ def _stepper(method: Continual, batch: tuple[Tensor, Tensor], backend: str = "au
 def _agreeing(ours: Step, theirs: Step) -> Callable[[], None]:
     """A loss shows a wrong step only afterwards, and the first step is always torch's own."""
     return lambda: assert_matches(*([step() for _ in range(4)] for step in (ours, theirs)))
-
-
-def _anchored_step(
-    kinds: Sequence[Callable[[nn.Module], Anchored]], hidden: tuple[int, ...], size: int, device: torch.device
-) -> Race:
-    """In the second task."""
-    model, batch = perceptron((_PIXELS, *hidden, _CLASSES)).to(device), _batch(size, device)
-    ours, plain = (kind(deepcopy(model)) for kind in kinds)
-    ours.learn([batch])
-    ours.begin_task()
-    plain.load_state_dict(ours.state_dict())
-    steps = _stepper(ours, batch), _stepper(plain, batch, "reference")
-    baselines = {"by hand": steps[1]}
-    if plain.measure != "si":
-        usual = deepcopy(plain)
-        optimizer = usual.optimizer(_RATE)
-
-        def through_autograd() -> Tensor:
-            optimizer.zero_grad()
-            ((loss := usual.loss(*batch)) + usual.penalty()).backward()
-            optimizer.step()
-            return loss
-
-        baselines["autograd"] = through_autograd
-    return Race(steps[0], baselines, _agreeing(*steps))
 
 
 def _fisher(device: torch.device) -> Race:
@@ -126,19 +99,6 @@ def _clnp_step(device: torch.device) -> Race:
 
 _case = partial(Case, "continual", quick=False)
 CASES = [
-    _case(
-        "mas or ewc step, 784-256-256, batch 128",
-        partial(_anchored_step, (MAS, MAS), (256, 256), 128),
-    ),
-    _case(
-        "mas or ewc step, 784-2000-2000, batch 32",
-        partial(_anchored_step, (MAS, MAS), (2000, 2000), 32),
-    ),
-    _case("si step, 784-256-256, batch 128", partial(_anchored_step, (SI, SI), (256, 256), 128)),
-    _case(
-        "selfless step, 784-128-128, batch 200",
-        partial(_anchored_step, (Selfless, PlainSelfless), (128, 128), 200),
-    ),
     _case("per-example Fisher, 784-256-256, batch 128", _fisher),
     _case("clnp step, tenth task", _clnp_step),
     _case("clnp inference, ninth task, batch 256", partial(_clnp_inference, 256), quick=True),

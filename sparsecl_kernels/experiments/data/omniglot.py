@@ -14,6 +14,7 @@ from .dataset import Dataset, Examples
 from .unpacking import DAMAGE, MOST_BYTES
 
 PARTS = "images_background", "images_evaluation"
+ALL = -1  # as a number of classes
 _USUAL_CLASSES = 600
 _VALIDATION_SHARE = 6  # at least one in so many characters of the background
 _TEST_SHARE = 4  # of each character's drawings: the last 5 of 20
@@ -47,7 +48,9 @@ def load_omniglot(
         background = background[held:]
     else:
         names, drawings = read_characters(parts[1], side)
-    classes = min(_USUAL_CLASSES, len(names)) if classes is None else classes
+    classes = (
+        min(_USUAL_CLASSES, len(names)) if classes is None else len(names) if classes == ALL else classes
+    )
     if not 2 <= classes <= len(names):
         raise ValueError(f"--tasks must be between 2 and {len(names)} for this scenario; got {classes}")
     chosen = np.random.RandomState(np.random.MT19937(seed)).permutation(len(names))[:classes]

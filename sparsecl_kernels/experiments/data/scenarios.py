@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +15,30 @@ from ...runtime.checks import check_choice
 from ..public_data import SOURCES, find_omniglot, load_public
 from .augmentation import Augmentation
 from .dataset import Dataset, Examples
-from .omniglot import load_omniglot
+from .omniglot import ALL, load_omniglot
 from .own_data import load_own
 from .sequences import make_sequences
 
 _KINDS = "permuted", "split", "incremental", "rotated"
 OMNIGLOT_SIDES = {"omniglot": 28, "omniglot-84": 84}
+
+
+class Episodic(NamedTuple):
+    ways: int
+    shots: int
+
+
+FEW_SHOT = {
+    f"omniglot-{ways}-way-{shots}-shot": Episodic(ways, shots) for ways in (5, 20) for shots in (1, 5)
+}
+_EPISODES = 1000
 SCENARIOS = (
     *SOURCES,
     *(f"{kind}-{name}" for kind in _KINDS for name in SOURCES),
     "whole",
     *_KINDS,
     *OMNIGLOT_SIDES,
+    *FEW_SHOT,
     "sequences",
 )
 _DEGREES = 10  # from one rotated task to the next
@@ -50,6 +63,7 @@ class View:
     pixels: Tensor | None
     device: torch.device
     augmentation: Augmentation = Augmentation()  # noqa: RUF009
+    channels_last: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,7 +93,9 @@ class View:
             if black is not None:
                 x.masked_fill_(black, 0)
             x = x.float().sub_(mean).mul_(1 / deviation).view(-1, *shape)
-            yield self.augmentation(x), labels.index_select(0, rows).to(self.device)
+            x = self.augmentation(x)
+            x = x.contiguous(memory_format=torch.channels_last) if self.channels_last else x
+            yield x, labels.index_select(0, rows).to(self.device)
 
 
 @dataclass(frozen=True)
@@ -95,7 +111,8 @@ class Task:
 class Scenario:
     """`kind` is "permuted", "split", "rotated", "incremental", or "" for the whole data set as one task.
 
-    Incremental tasks are split ones that keep the data set's labels. `earlier` holds other classes.
+    Incremental tasks are split ones that keep the data set's labels. `earlier` holds other classes. A kind
+    may also be a name in `FEW_SHOT`, whose tasks are episodes: a few classes at random, labelled from 0.
     """
 
     def __init__(
@@ -119,6 +136,7 @@ class Scenario:
             "split": (groups, classes // 2),
             "incremental": (groups, classes),
             "rotated": (360 // _DEGREES, 360 // _DEGREES),
+            **dict.fromkeys(FEW_SHOT, (_EPISODES, math.inf)),
         }[kind]
         self.tasks = usual if tasks is None else tasks
         if not 1 <= self.tasks <= most:
@@ -127,6 +145,10 @@ class Scenario:
         if kind == "rotated" and min(self.image_shape[1:]) == 1:
             raise ValueError("a rotated scenario needs images; these data are flat")
         self.num_classes = -(-classes // self.tasks) if kind == "split" else classes  # of the largest task
+        if kind in FEW_SHOT:
+            self.num_classes = FEW_SHOT[kind].ways
+            if self.num_classes > classes:
+                raise ValueError(f"{kind} needs {self.num_classes} classes to test on; there are {classes}")
         for number in range(self.tasks if kind in ("split", "incremental") else 0):
             if not len((task := self.task(number)).train) or not len(task.test):
                 names = ", ".join(dataset.classes[label] for label in self.new_classes(number))
@@ -140,6 +162,11 @@ class Scenario:
         if name in OMNIGLOT_SIDES:
             dataset, earlier = load_omniglot(find_omniglot(data), OMNIGLOT_SIDES[name], tasks, seed, validate)
             return cls("incremental", dataset, len(dataset.classes), seed, device, earlier)
+        if name in FEW_SHOT:
+            dataset, earlier = load_omniglot(
+                find_omniglot(data), OMNIGLOT_SIDES["omniglot"], ALL, seed, validate
+            )
+            return cls(name, dataset, tasks, seed, device, earlier)
         if name == "sequences":
             dataset, tasks = make_sequences(tasks, derived_seed(seed, validate))
             return cls("incremental", dataset, tasks, seed, device)
@@ -161,6 +188,8 @@ class Scenario:
         return range(count)
 
     def task(self, number: int) -> Task:
+        if self.kind in FEW_SHOT:
+            return self._episode(number, *FEW_SHOT[self.kind])
         classes = self.new_classes(number)
         labels = range(len(self.dataset.classes)) if self.kind == "incremental" else classes
         pixels = self._pixels(number)
@@ -170,6 +199,18 @@ class Scenario:
             return View(self.dataset, examples, rows, labels.start, pixels, self.device)
 
         return Task(number, labels, view(self.dataset.train), view(self.dataset.test))
+
+    def _episode(self, number: int, ways: int, shots: int) -> Task:
+        generator = torch.Generator().manual_seed(derived_seed(self.seed, number))
+        classes = torch.randperm(len(self.dataset.classes), generator=generator)[:ways]
+
+        def view(examples: Examples, most: int | None) -> View:
+            found = [(examples.labels == each).nonzero()[:, 0] for each in classes]
+            rows = [each[torch.randperm(len(each), generator=generator)[:most]] for each in found]
+            labels = torch.cat([torch.full_like(each, label) for label, each in enumerate(rows)])
+            return self.whole(Examples(examples.images[torch.cat(rows)], labels))
+
+        return Task(number, range(ways), view(self.dataset.train, shots), view(self.dataset.test, None))
 
     def whole(self, examples: Examples) -> View:
         """All of them, in their order and with their own labels."""

@@ -20,6 +20,7 @@ METHODS = (
     "set",
     "finetune",
     "joint",
+    "replay",
     "ewc",
     "si",
     "mas",
@@ -30,6 +31,8 @@ METHODS = (
     "dendrites",
     "oml",
     "anml",
+    "maml",
+    "reptile",
     "temporal-memory",
 )
 

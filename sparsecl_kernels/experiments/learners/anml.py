@@ -1,13 +1,11 @@
 """ANML on Omniglot."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ...baselines.meta_learning import unrolled_network
-from ...methods import ANML, Episode
+from ...methods import ANML
 from ...methods.meta.base import MetaLearner
 from .bases.meta_learner import MetaRecipe, PretrainedLearner
 
@@ -33,20 +31,9 @@ class OnKernels(PretrainedLearner):
         return self.around(features, prediction, modulator.append(nn.Linear(inputs, features)))
 
 
-class PlainANML(ANML):
-    head: nn.Linear
-    encoder: Any
-
-    def adapted_logits(self, episode: Episode) -> Tensor:
-        encoder, x = self.encoder, torch.cat([episode.x, episode.outer_x])
-        parts = encoder.representation, self.head, encoder.selected
-        return unrolled_network(
-            *parts, x, encoder.gates(x), episode.y, self.inner_lr, self.rule != "first-order"
-        )
-
-
 class Plain(OnKernels):
-    kind = PlainANML
+    """The same algebra, with torch's `topk` and a dense head in place of the winners' kernels."""
+
     on_kernels = False
 
 

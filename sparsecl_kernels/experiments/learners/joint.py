@@ -13,6 +13,8 @@ class Together(SequentialLearner):
     method: Joint
 
     def wrap(self, model: nn.Module, head: nn.Module | None) -> Joint:
+        if not self.settings.boundaries:
+            raise ValueError("joint keeps each task's data, so it needs boundaries=true")
         return Joint(model, head)
 
     def load_state(self, state: Tensors) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from ...methods import MAS
 from ...methods.continual.importance import STRENGTHS
 from .bases.importance import ImportanceLearner, Penalty
-from .bases.sequential import InPlainTorch
 
 
 @dataclass(frozen=True)
@@ -13,13 +12,9 @@ class Settings(Penalty):
     strength: float = STRENGTHS["mas"]
 
 
-class OnKernels(ImportanceLearner):
+class Penalised(ImportanceLearner):
     Settings = Settings
     method_class = MAS
 
 
-class Plain(InPlainTorch, OnKernels):
-    pass
-
-
-ON_KERNELS, PLAIN = OnKernels, Plain
+ON_KERNELS = PLAIN = Penalised

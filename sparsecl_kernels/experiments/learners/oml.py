@@ -3,11 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
-from torch import Tensor, nn
-
-from ...baselines.meta_learning import unrolled_head
-from ...methods import OML, Episode
+from ...methods import OML
 from ...methods.meta.base import MetaLearner
 from .bases.meta_learner import MetaRecipe, PretrainedLearner
 
@@ -26,17 +22,9 @@ class OnKernels(PretrainedLearner):
         return self.around(features, network)
 
 
-class PlainOML(OML):
-    head: nn.Linear
-
-    def adapted_logits(self, episode: Episode) -> Tensor:
-        features = self.encoder(torch.cat([episode.x, episode.outer_x]))
-        learned, outer = features.split([len(episode.x), len(episode.outer_x)])
-        return unrolled_head(self.head, learned, episode.y, outer, self.inner_lr, self.rule != "first-order")
-
-
 class Plain(OnKernels):
-    kind = PlainOML
+    """The same algebra, with torch's `topk` and a dense head in place of the winners' kernels."""
+
     on_kernels = False
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from ...methods import Selfless
 from ...methods.continual.selfless import DISCOUNTS, REGULARISERS
 from ...methods.interface import MakeOptimizer
 from .bases.learner import one_of
-from .bases.sequential import InPlainTorch, Recipe, SequentialLearner
+from .bases.sequential import Recipe, SequentialLearner
 
 _STRENGTHS = {"mas": 0.02, "ewc": 30.0, "si": 20.0}  # under SGD, which diverges on a stiff penalty
 _COUNTED_IMAGES = 1000  # of each task, for the share of active units
@@ -43,12 +43,11 @@ class _Uncentred(nn.Module):
         return x + self.offset
 
 
-class OnKernels(SequentialLearner):
+class Inhibited(SequentialLearner):
     Settings = Settings
     default_scenario = "permuted-mnist"
     default_tasks = 5
     takes_model = True
-    kind: ClassVar[type[Selfless]] = Selfless
     method: Selfless
 
     def network(self) -> nn.Module:
@@ -63,7 +62,7 @@ class OnKernels(SequentialLearner):
 
     def wrap(self, model: nn.Module, head: nn.Module | None) -> Selfless:
         chosen = self.settings
-        return self.kind(
+        return Selfless(
             model,
             head,
             measure=chosen.measure,
@@ -77,20 +76,15 @@ class OnKernels(SequentialLearner):
         shares = []
         for number in range(self.scenario.tasks):
             sample = self.scenario.task(number).test.sample(_COUNTED_IMAGES, number)
-            shares.append(self.method.active_shares(list(sample.in_order(_COUNTED_IMAGES)), number))
-        return {"active_units": list(map(fmean, zip(*shares, strict=True)))}
+            shares.append(
+                self.method.active_shares(
+                    list(sample.in_order(_COUNTED_IMAGES)), number if self.task_given else None
+                )
+            )
+        return super().report() | {"active_units": list(map(fmean, zip(*shares, strict=True)))}
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:
         return [f"Active units, by layer: {', '.join(f'{each:.1%}' for each in result['active_units'])}"]
 
 
-class PlainSelfless(Selfless):
-    def _pairs(self, activity: Tensor, coupling: Tensor) -> Tensor:
-        return (activity * (activity @ coupling)).sum()
-
-
-class Plain(InPlainTorch, OnKernels):
-    kind = PlainSelfless
-
-
-ON_KERNELS, PLAIN = OnKernels, Plain
+ON_KERNELS = PLAIN = Inhibited

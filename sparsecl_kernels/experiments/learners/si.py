@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from ...methods import SI
 from ...methods.continual.importance import STRENGTHS
 from .bases.importance import ImportanceLearner, Penalty
-from .bases.sequential import InPlainTorch
 
 
 @dataclass(frozen=True)
@@ -14,13 +13,9 @@ class Settings(Penalty):
     damping: float = 0.1
 
 
-class OnKernels(ImportanceLearner):
+class Penalised(ImportanceLearner):
     Settings = Settings
     method_class = SI
 
 
-class Plain(InPlainTorch, OnKernels):
-    pass
-
-
-ON_KERNELS, PLAIN = OnKernels, Plain
+ON_KERNELS = PLAIN = Penalised

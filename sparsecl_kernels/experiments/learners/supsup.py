@@ -1,11 +1,12 @@
 """SupSup: a mask a task over one random network."""
 
 import copy
+import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,13 @@ from ...baselines import supsup as plain
 from ...io.checkpoint import load
 from ...methods import ScoreTrainer, SupSup, TaskStream, edge_popup_, warm_then_fall
 from ...methods.supermasks.score_training import STEPS, usual_rate
-from ...methods.supermasks.task_inference import MODES
-from ...nn.supermask import SupermaskConv2d, SupermaskLinear
-from ..data.scenarios import Scenario, Task
-from .bases.learner import WRONG_TASK, Learner, Tensors, one_of, perceptron
+from ...methods.supermasks.task_inference import MODES, Search
+from ...nn.supermask import SupermaskConv2d, SupermaskLayer, SupermaskLinear
+from ..data.scenarios import Scenario, Task, View
+from .bases.learner import WRONG_TASK, Learner, Tensors, one_of, perceptron, stream_length
+from .bases.sequential import Passes
 
-_STREAM_SPREAD = 0.2  # how far a task's length in the NNs stream may be from `steps`
+_NOT_IN_PLAIN = "channels", "transfer", "density", "erdos_renyi", "optimizer", "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Settings:
     density: float = 0.0  # of each mask; by default it keeps the scores that are not negative
     crop: int = 0
     flip: bool = False
+    erdos_renyi: float = 0.0  # in place of `density`, so many times the sum of a layer's sides are kept
+    optimizer: str = one_of("rmsprop", "adam")  # under Adam, a falling rate follows a cosine
+    weight_decay: float = 0.0  # Adam's
+    channels_last: bool = False
+    bfloat16: bool = False
 
 
 class _Protocol(Learner):
@@ -49,7 +56,6 @@ class _Protocol(Learner):
 
     Settings = Settings
     default_scenario = "permuted-mnist"
-    comparable_settings: ClassVar = {"mode": "one-shot", "objective": "G"}
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
@@ -57,8 +63,12 @@ class _Protocol(Learner):
         least = scenario.num_classes + (self.objective == "G" and settings.protocol != "GG")
         if settings.outputs < least:
             raise ValueError(f"outputs must be at least {least} for these classes; got {settings.outputs}")
-        rate, steps = settings.lr or usual_rate(settings.mode), settings.steps
-        self.rates = warm_then_fall(steps, rate) if settings.schedule == "falling" else [rate] * steps
+        self.peak, steps = settings.lr or usual_rate(settings.mode), settings.steps
+        self.rates = (
+            warm_then_fall(steps, self.peak) if settings.schedule == "falling" else [self.peak] * steps
+        )
+        if settings.weight_decay and settings.optimizer != "adam":
+            raise ValueError("weight_decay needs optimizer=adam")
         self.images = settings.images or (1 if scenario.kind == "permuted" else None)
 
     @property
@@ -89,31 +99,48 @@ class OnKernels(_Protocol):
             network = edge_popup_(self.chosen_network(settings.outputs), density)
         else:
             network = _network(scenario, settings, density)
+        for layer in network.modules() if settings.erdos_renyi else ():
+            if isinstance(layer, SupermaskLayer):
+                sides, size = sum(layer.weight_shape[:2]), math.prod(layer.weight_shape)
+                layer.density = min(settings.erdos_renyi * sides / size, 0.5)
         self.supsup = SupSup(network, scenario.num_classes, **search).to(scenario.device)
         self.stream = TaskStream(self.supsup, self.rates) if settings.protocol == "NNs" else None
         if self.stream and settings.transfer:
             raise ValueError("transfer needs the task to be known in training, which it is not in NNs")
+        if self.stream and settings.optimizer != "rmsprop":
+            raise ValueError("NNs trains with optimizer=rmsprop")
         self.independent = not (self.stream or settings.transfer)
         self._tested, self._kept = self.supsup, 0
 
     def learn(self, task: Task) -> Tensors:
         """The state of each mask that the task gave, stacked."""
-        steps, supsup, train = self.settings.steps, self.supsup, self.augmented(task.train)
+        supsup, train = self.supsup, self.augmented(task.train)
         if self.stream is None:
             supsup.begin_task(transfer=self.settings.transfer)
-            ScoreTrainer(supsup).fit(train.shuffled(self.settings.batch, steps), self.rates)
+            with self.autocast():
+                self._fit(train)
             states = [supsup.task_state()]
             supsup.abandon_task()
         else:
-            # Tasks of one length would give their boundaries away to a learner that counts its steps.
-            steps += round(steps * _STREAM_SPREAD * (2 * float(torch.rand(())) - 1))
-            self.stream.feed(train.shuffled(self.settings.batch, steps))
+            with self.autocast():
+                self.stream.feed(train.shuffled(self.settings.batch, stream_length(self.settings.steps)))
             if task.number == self.scenario.tasks - 1:
                 self.stream.close()
             states = [supsup.task_state(number) for number in range(self._kept, supsup.num_tasks)]
         return {
             name: torch.stack([state[name] for state in states]) for state in states[:1] for name in state
         }
+
+    def _fit(self, train: View) -> None:
+        chosen, supsup = self.settings, self.supsup
+        if chosen.optimizer == "rmsprop":
+            ScoreTrainer(supsup).fit(train.shuffled(chosen.batch, chosen.steps), self.rates)
+        else:
+            optimizer = torch.optim.Adam(
+                supsup.task_parameters(), self.peak, weight_decay=chosen.weight_decay, fused=True
+            )
+            batches = supsup.batches(Passes(train, chosen.batch))
+            supsup.fit(batches, optimizer, chosen.steps, chosen.schedule == "falling")
 
     def keep(self, added: Tensors) -> None:
         for state in zip(*added.values(), strict=True):
@@ -174,26 +201,45 @@ def _network(scenario: Scenario, settings: Any, density: float | None) -> nn.Mod
     return nn.Sequential(*blocks, *perceptron(widths, partial(SupermaskLinear, density=density)))
 
 
+@dataclass(frozen=True)
+class _DenseBank:
+    """Each layer's weights under every task's mask, as floats: `(tasks, outputs, inputs)`."""
+
+    weights: list[Tensor]
+
+    def __len__(self) -> int:
+        return len(self.weights[0])
+
+    def subset(self, numbers: list[int]) -> "_DenseBank":
+        return _DenseBank([each[numbers] for each in self.weights])
+
+
+class _PlainSearch(Search):
+    """The same searches, on dense products."""
+
+    def doubts(self, bank: Any, x: Any) -> Tensor:
+        return self._doubt(plain.under_every_mask(x, bank.weights))
+
+    def slopes(self, bank: Any, x: Any) -> Tensor:
+        shares = x.new_full((len(bank),), 1 / len(bank), requires_grad=True)
+        with torch.enable_grad():
+            outputs = plain.perceptron(x, [torch.tensordot(shares, each, 1) for each in bank.weights])
+            return torch.autograd.grad(self._objective(outputs), shares)[0]
+
+
 class Plain(_Protocol):
     independent = True
 
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
-        search = settings.protocol == "GG" or (settings.mode == "one-shot" and self.objective != "H")
-        if (
-            not search
-            or settings.protocol == "NNs"
-            or settings.channels
-            or settings.transfer
-            or settings.density
-        ):
-            raise ValueError(
-                "plain SupSup has only mode=one-shot, objective=G, and no NNs, channels, transfer or density"
-            )
+        lacking = [name for name in _NOT_IN_PLAIN if getattr(settings, name) != getattr(Settings, name)]
+        if lacking or settings.protocol == "NNs":
+            raise ValueError(f"plain SupSup has no setting {lacking[0] if lacking else 'protocol=NNs'}")
+        self.search = _PlainSearch(None, scenario.num_classes, self.objective)  # type: ignore[arg-type]
         widths = scenario.features, *settings.hidden, settings.outputs
         self.layers = nn.ModuleList(plain_layers.SupermaskLinear.signed(*each) for each in pairwise(widths))
         for layer in self._layers():
-            layer.register_buffer("masks", torch.empty(scenario.tasks, layer.weight.numel()))
+            layer.register_buffer("masked", torch.empty(scenario.tasks, *layer.weight.shape))
         self.layers.to(scenario.device)
         self.weights, self.count = [layer.weight for layer in self._layers()], 0
 
@@ -210,17 +256,15 @@ class Plain(_Protocol):
 
     def keep(self, added: Tensors) -> None:
         for depth, layer in enumerate(self._layers()):
-            layer.masks[self.count] = added[str(depth)]
+            layer.masked[self.count] = layer.weight * added[str(depth)].to(layer.weight).view_as(layer.weight)
         self.count += 1
 
     def _infer(self, x: Tensor) -> int:
-        masks = [layer.masks[: self.count] for layer in self._layers()]
-        return plain.one_shot(x, self.weights, masks, self.scenario.num_classes)
+        bank: Any = _DenseBank([layer.masked[: self.count] for layer in self._layers()])
+        return self.search.best(bank, cast(Any, x), self.settings.mode, self.settings.gamma)
 
     def _outputs(self, x: Tensor, task: int) -> Tensor:
-        return plain.perceptron(
-            x, [each.weight * each.masks[task].view_as(each.weight) for each in self._layers()]
-        )
+        return plain.perceptron(x, [each.masked[task] for each in self._layers()])
 
     def finished_model(self) -> nn.Module:
         return self.layers

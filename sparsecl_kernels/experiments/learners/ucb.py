@@ -45,11 +45,14 @@ class BayesianLearner(SequentialLearner):
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> BayesByBackprop:
         names = "samples", "divergence_weight", *self.arguments
-        return self.kind(model, head, **{name: getattr(self.settings, name) for name in names})
+        examples = None if self.settings.boundaries else len(self.scenario.dataset.train)
+        return self.kind(
+            model, head, examples=examples, **{name: getattr(self.settings, name) for name in names}
+        )
 
-    def schedule(self, task: Task) -> tuple[float, float]:
+    def epochs(self, task: Task) -> float:
         chosen = self.settings
-        return max(chosen.epochs, chosen.fewest_steps * chosen.batch / len(task.train)), chosen.lr
+        return max(chosen.epochs, chosen.fewest_steps * chosen.batch / len(task.train))
 
 
 class PlainSampling(BayesByBackprop):
@@ -74,9 +77,8 @@ class OnKernels(BayesianLearner):
     kind: ClassVar[type[BayesByBackprop]] = UCB
     arguments = ("gain", "constant_rate")
 
-    def schedule(self, task: Task) -> tuple[float, float]:
-        epochs, lr = super().schedule(task)
-        return epochs, lr if task.number else self.settings.first_lr
+    def rate(self) -> float:
+        return self.settings.lr if self.method.num_tasks else self.settings.first_lr
 
 
 class Plain(OnKernels):

@@ -152,7 +152,9 @@ class Run:
         """`(2, tasks)`: accuracies, and the shares that were given the wrong task."""
         scores = torch.zeros(2, len(numbers), dtype=torch.float64)
         for column in range(self.ranks.own, len(numbers), self.ranks.count):
-            number = numbers[column]
+            if (number := numbers[column]) < self.learned and not self.learner.keeps_tasks:
+                scores[0, column] = self.history.rows[number][-1]
+                continue
             seed = derived_seed(self.request.seed, _TESTING, number)
             sample = self.scenario.task(number).test.sample(self.test_images, seed)
             batches = sample.in_order(TEST_BATCH)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from ...interop.optimizers import catch_up
 from ...interop.parameters import Move, followers
 from ...ops.penalties import Penalty, penalised_step
 from ...runtime.checks import check_choice, check_fraction, checked_positive
@@ -109,7 +108,6 @@ class Anchored(Continual):
         self._unguarded = start if self.num_tasks or self.measure == "si" else {}
 
     def update(self, optimizer: Optimizer) -> None:
-        catch_up(optimizer)  # the fused step passes no hook
         self._unguarded, kept = {}, self.memory.tensors.get
         penalties = {
             weight: Penalty(
@@ -160,7 +158,8 @@ class Anchored(Continual):
         if lost := [name for name, each in self.importance.items() if shapes.get(name) != each.shape]:
             raise ValueError(
                 f"earlier tasks rely on {lost[0]}, which the model no longer has in that shape; "
-                "swap layers with sparsify_ or densify_, which the importances follow"
+                "swap layers with sparsify_ or densify_, and grow a classifier with num_classes, which the "
+                "importances follow"
             )
 
     def _measured(self, weights: dict[str, nn.Parameter], data: Batches | None) -> dict[str, Tensor]:

@@ -86,7 +86,7 @@ class Selfless(Anchored):
             return (centred.T @ centred / len(activity)).triu(1).square().sum()
         if self.regulariser == "sni":
             return (activity.sum(1).square().sum() - activity.square().sum()) / len(activity)
-        return self._pairs(activity, self._coupling(activity, place)) / len(activity)
+        return (activity * (activity @ self._coupling(activity, place))).sum() / len(activity)
 
     @torch.no_grad()
     def active_shares(self, data: Data, task: int | None = None) -> list[float]:
@@ -126,9 +126,6 @@ class Selfless(Anchored):
             count += len(x)
         return [each / count for each in sums.values()]
 
-    def _pairs(self, activity: Tensor, coupling: Tensor) -> Tensor:
-        return _Quadratic.apply(activity, coupling)
-
     def _coupling(self, activity: Tensor, place: int) -> Tensor:
         """How much each pair of units inhibit each other. It changes only with the units' importances."""
         importance, width = self.memory.tensors.get(f"units.{place}"), activity.shape[1]
@@ -163,20 +160,6 @@ class Selfless(Anchored):
             yield activities
         if not activities:
             raise ValueError("the model calls no ReLU; pass the modules that give its activity as layers")
-
-
-class _Quadratic(torch.autograd.Function):
-    """`sum(x * (x @ symmetric))`, whose gradient needs no second product."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, symmetric: Tensor) -> Tensor:
-        ctx.save_for_backward(x, symmetric, product := torch.mm(x, symmetric, out=x.new_empty(x.shape)))
-        return (x * product).sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, symmetric, product = ctx.saved_tensors
-        return (x @ symmetric if torch.is_grad_enabled() else product) * (2 * grad), None
 
 
 class _AfterReLU(TorchFunctionMode):

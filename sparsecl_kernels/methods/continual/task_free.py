@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ...runtime.checks import check_integer, checked_positive
 from ..batches import Batch, unpacked
 from ..interface import ContinualMethod, MakeOptimizer, check_optimizer
+from ..optimizer_state import load_optimizer_state, optimizer_state
 from ..samples import columns_of, from_columns
 
 
@@ -134,9 +135,7 @@ class TaskFree:
         for place, (x, y) in enumerate([*self._recent, *self._held]):
             state |= {f"inputs.{place}.{name}": each for name, each in columns_of(x).items()}
             state[f"targets.{place}"] = y
-        for place, kept in self._optimizer.state_dict()["state"].items() if self._optimizer else ():
-            state |= {f"optimizer.{place}.{name}": each for name, each in kept.items()}
-        return state
+        return state | (optimizer_state(self._optimizer, "optimizer.") if self._optimizer else {})
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Load the method's first."""
@@ -152,6 +151,4 @@ class TaskFree:
         self._recent, self._held = deque(batches[:recent], self.window), batches[recent:]
         self._losses, self._optimizer = deque(state["losses"].tolist(), self.window), None
         if self._steps:
-            saved = (optimizer := self._task_optimizer()).state_dict()
-            places = {int(key.partition(".")[0]) for key in group("optimizer.")}
-            optimizer.load_state_dict(saved | {"state": {at: group(f"optimizer.{at}.") for at in places}})
+            load_optimizer_state(self._task_optimizer(), state, "optimizer.")

@@ -7,7 +7,7 @@ from torch.func import functional_call
 from ...runtime.checks import check_module
 from .base import MetaLearner
 from .episodes import Episode
-from .unrolling import Features, Head, SharedMatrix, couplings, dense, one_hot, weight_of
+from .unrolling import Features, Head, couplings, dense, one_hot, weight_of
 
 
 class ANML(MetaLearner):
@@ -40,7 +40,7 @@ class ANML(MetaLearner):
         fast: dict[str, Tensor] = {
             name: each for name, each in encoder.representation.named_parameters() if each.requires_grad
         }
-        weight = SharedMatrix(weight_of(head))
+        weight = weight_of(head)
         # The head's steps so far, as in `unrolling`.
         learned, errors = (head.weight.new_empty(0, size) for size in (head.in_features, head.out_features))
 
@@ -53,10 +53,10 @@ class ANML(MetaLearner):
         targets = one_hot(episode.y, errors).split(1)
         for x, target, gate in zip(episode.x.split(1), targets, gates, strict=True):
             features = dense(encoded(x, gate))
-            logits = adapted(weight.times(features) + (0 if head.bias is None else head.bias), features)
+            logits = adapted(features @ weight + (0 if head.bias is None else head.bias), features)
             error = logits.softmax(1) - target
             if fast:
-                pull = torch.addmm(weight.times(error, transposed=True), error @ errors.T, learned, alpha=-lr)
+                pull = torch.addmm(error @ weight.T, error @ errors.T, learned, alpha=-lr)
                 grads = torch.autograd.grad(
                     features, list(fast.values()), pull, create_graph=exact, materialize_grads=True
                 )

@@ -15,7 +15,7 @@ from ...runtime.checks import check_choice, check_integer, check_module, checked
 from ...runtime.torch_compat import foreach_add_
 from ...surgery.calling import evaluating, train_unfrozen
 from ..batches import Batches, Data
-from .episodes import Episode, Episodes
+from .episodes import Episode, Episodes, check_episodes
 from .online import OnlineClassifier, new_head
 from .unrolling import Features, Head, dense, weight_of
 
@@ -88,8 +88,7 @@ class MetaLearner(nn.Module, ABC):
 
     def meta_train(self, episodes: Episodes, optimizer: Optimizer, steps: int) -> None:
         """`meta_step` on so many episodes."""
-        if not isinstance(episodes, Episodes):
-            raise TypeError(f"episodes must be Episodes(dataset, ...); got {type(episodes).__name__}")
+        check_episodes(episodes)
         if episodes.num_classes > self.head.out_features:
             raise ValueError(
                 f"head must have an output for each of the {episodes.num_classes} classes; "

@@ -78,6 +78,11 @@ class Episodes:
         return default_collate([self.data[row] for row in rows.tolist()])
 
 
+def check_episodes(episodes: object) -> None:
+    if not isinstance(episodes, Episodes):
+        raise TypeError(f"episodes must be Episodes(dataset, ...); got {type(episodes).__name__}")
+
+
 def _labels_of(data: Dataset[Any]) -> Tensor:
     if not (isinstance(data, Dataset) and isinstance(data, Sized)) or isinstance(data, IterableDataset):
         raise TypeError(f"data must be a Dataset with a length, read by index; got {type(data).__name__}")

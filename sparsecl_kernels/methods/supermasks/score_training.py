@@ -104,6 +104,7 @@ class ScoreTrainer:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            torch.clear_autocast_cache()  # under the caller's autocast, it holds a dense head's old weights
         return torch.stack(losses) if losses else torch.empty(0)
 
 

@@ -21,6 +21,7 @@ from ...networks import build
 Tensors = dict[str, Tensor]
 
 WRONG_TASK = -1
+_STREAM_SPREAD = 0.2
 
 
 class Learner(ABC):
@@ -36,8 +37,6 @@ class Learner(ABC):
     default_scenario: ClassVar[str]
     # On that scenario, if not its own usual number.
     default_tasks: ClassVar[int | None] = None
-    # Settings under which the plain PyTorch baseline does the same thing.
-    comparable_settings: ClassVar[Mapping[str, str]] = {}
 
     # Whether `learn` leaves the learner as it was and ignores earlier tasks, so that ranks can share them.
     independent = False
@@ -47,6 +46,8 @@ class Learner(ABC):
     only_scenarios: ClassVar[tuple[str, ...]] = ()
     # Whether it can train the network that the setting `model` names.
     takes_model: ClassVar[bool] = False
+    # Whether it can still be tested on a task after the next. If not, each task keeps its first score.
+    keeps_tasks: ClassVar[bool] = True
     # How often `pretrain` is called before the first task.
     stages = 0
 
@@ -60,8 +61,13 @@ class Learner(ABC):
         return Augmentation(getattr(self.settings, "crop", 0), getattr(self.settings, "flip", False))
 
     def augmented(self, view: View) -> View:
-        """Under the settings `crop` and `flip`."""
-        return dataclasses.replace(view, augmentation=self.augmentation)
+        """Under the settings `crop`, `flip` and `channels_last`."""
+        channels_last = getattr(self.settings, "channels_last", False)
+        return dataclasses.replace(view, augmentation=self.augmentation, channels_last=channels_last)
+
+    def autocast(self) -> torch.autocast:
+        """Under the setting `bfloat16`."""
+        return torch.autocast(self.scenario.device.type, torch.bfloat16, self.settings.bfloat16)
 
     def chosen_network(self, outputs: int | None = None) -> nn.Module:
         """A fresh one of the setting `model`, on the CPU, by default with an output for each class."""
@@ -162,6 +168,11 @@ def _parsed(field: dataclasses.Field[Any], text: Any) -> Any:
         return TypeAdapter(_type_of(field), config={"allow_inf_nan": False}).validate_python(text)
     except ValidationError as error:
         raise ValueError(f"--set {field.name}={text}: {error.errors()[0]['msg']}") from None
+
+
+def stream_length(steps: float) -> int:
+    """About so many. Tasks of one length would give their boundaries away to a learner that counts steps."""
+    return max(round(steps) + round(steps * _STREAM_SPREAD * (2 * float(torch.rand(())) - 1)), 1)
 
 
 def perceptron(widths: Sequence[int], layer: Any = nn.Linear) -> nn.Sequential:

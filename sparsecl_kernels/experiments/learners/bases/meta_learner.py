@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 from torch.utils.data import TensorDataset
 
-from ....baselines import meta_learning as plain
 from ....baselines.selection import k_winners
 from ....methods.meta.base import RULES, Encoder, MetaLearner
 from ....methods.meta.episodes import Episodes
-from ....methods.meta.online import HEADS, OnlineClassifier, OnlineHead
-from ....methods.meta.unrolling import Features
+from ....methods.meta.online import HEADS, OnlineClassifier
+from ....methods.optimizer_state import load_optimizer_state, optimizer_state
 from ....nn.winners import WinnersLinear
 from ...data.scenarios import OMNIGLOT_SIDES, Scenario, Task
 from .learner import Learner, Tensors, one_of
@@ -127,20 +126,11 @@ class PretrainedLearner(Learner):
         else:
             steps = min(_STEPS_A_STAGE, chosen.steps - stage * _STEPS_A_STAGE)
             self.method.meta_train(self._episodes(data), self.optimizer, steps)
-        states = self.optimizer.state_dict()["state"].items()
-        moments = {f"adam.{number}.{name}": each for number, state in states for name, each in state.items()}
-        return self.method.state_dict() | moments
+        return self.method.state_dict() | optimizer_state(self.optimizer, "adam.")
 
     def load_pretrained(self, state: Tensors) -> None:
-        saved, parameters = self.optimizer.state_dict(), list(self.method.parameters())
-        for key in [key for key in state if key.startswith("adam.")]:
-            _, number, name = key.split(".")
-            moment = state.pop(key)
-            if moment.dim():  # fused Adam takes it to be laid out as its parameter is
-                moment = torch.empty_like(parameters[int(number)]).copy_(moment)
-            saved["state"].setdefault(int(number), {})[name] = moment
-        self.optimizer.load_state_dict(saved)
-        self.method.load_state_dict(state)
+        load_optimizer_state(self.optimizer, state, "adam.")
+        self.method.load_state_dict({key: each for key, each in state.items() if not key.startswith("adam.")})
 
     def learn(self, task: Task) -> Tensors:
         self.classifier.learn(list(task.train.in_order(_BATCH)))
@@ -188,10 +178,7 @@ class PretrainedLearner(Learner):
 
     def _classifier(self, kind: str) -> OnlineClassifier:
         lr = self.settings.adam_lr if kind == "adam" else self.settings.sgd_lr
-        classifier = self.method.online(self.scenario.num_classes, kind, lr)
-        if not self.on_kernels and kind == self.settings.head != "mean":
-            classifier.head = PlainHead(classifier.head, kind)
-        return classifier
+        return self.method.online(self.scenario.num_classes, kind, lr)
 
     def _episodes(self, data: TensorDataset) -> Episodes:
         chosen = self.settings
@@ -219,16 +206,3 @@ class PlainEncoder(Encoder):
     def selected(self, features: Any, gates: Tensor | None) -> Tensor:
         features = features if gates is None else features * gates
         return features if self.k is None else k_winners(features, self.k)
-
-
-class PlainHead(OnlineHead):
-    """Autograd and one of torch's optimisers, from the weights that `head` starts with."""
-
-    def __init__(self, head: Any, kind: str) -> None:
-        super().__init__(head.layer)
-        make = torch.optim.Adam if kind == "adam" else torch.optim.SGD
-        self.optimizer = make(self.layer.requires_grad_().parameters(), head.lr, fused=True)
-
-    def observe(self, features: Features, labels: Tensor) -> None:
-        assert isinstance(features, Tensor)
-        plain.learn_online(self.layer, self.optimizer, features, labels)

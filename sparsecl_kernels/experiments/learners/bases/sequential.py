@@ -1,5 +1,6 @@
 """What the learners share that run a `Continual` method."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,18 +10,20 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ....methods.batches import Batch
 from ....methods.continual.base import Continual
+from ....methods.continual.task_free import TaskFree
 from ....methods.interface import MakeOptimizer
-from ....runtime.backend import use_backend
 from ....runtime.timer import time_contenders
 from ...data.scenarios import Scenario, Task, View
 from ...networks import with_head_last
-from .learner import Learner, Tensors, one_of, perceptron
+from .learner import Learner, Tensors, one_of, perceptron, stream_length
 
 _TIMED_BATCH = 256
 _TIMED_TASKS = 10
+_STREAM = "stream."
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Recipe:
     model: str = ""
     crop: int = 0
     flip: bool = False
+    channels_last: bool = False
+    bfloat16: bool = False
+    statistics_by_task: bool = True
+    boundaries: bool = True  # without them, the tasks come as one stream, at a constant rate
 
 
 @dataclass(frozen=True)
@@ -60,11 +67,15 @@ class SequentialLearner(Learner):
     def __init__(self, scenario: Scenario, settings: Any) -> None:
         super().__init__(scenario, settings)
         model, head = self.network(), None
-        if settings.heads == "each" or (settings.heads == "usual" and scenario.kind == "split"):
+        if settings.heads == "each" or (
+            settings.heads == "usual" and scenario.kind == "split" and settings.boundaries
+        ):
             model = with_head_last(model, scenario.image_shape)
             head = model.pop(-1)
         self.method = self.wrap(model, head).to(scenario.device).eval()
+        self.method.statistics_by_task &= settings.statistics_by_task
         self._step_seconds: list[float] = []
+        self.stream = None if settings.boundaries else TaskFree(self.method, optimizer=self._stream_optimizer)
 
     @property
     def task_given(self) -> bool:
@@ -84,27 +95,45 @@ class SequentialLearner(Learner):
         """In place of the method's own."""
         return None
 
-    def schedule(self, task: Task) -> tuple[float, float]:
-        """The epochs and the rate of a task."""
-        return self.settings.epochs, self.settings.lr
+    def epochs(self, task: Task) -> float:
+        return self.settings.epochs
+
+    def rate(self) -> float:
+        """Of the method's next task."""
+        return self.settings.lr
+
+    def _stream_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        return make(parameters) if (make := self.optimizer()) else self.method.optimizer(self.rate())
 
     def learn(self, task: Task) -> Tensors:
+        with self.autocast():
+            seconds = self._feed(self.stream, task) if self.stream else self._learn_whole(task)
+        return {"step_seconds": torch.tensor(seconds)}
+
+    def _feed(self, stream: TaskFree, task: Task) -> float:
+        steps = stream_length(self.epochs(task) * len(task.train) / self.settings.batch)
+        clock = time.perf_counter()
+        stream.feed(self.augmented(task.train).shuffled(self.settings.batch, steps))
+        if task.number == self.scenario.tasks - 1:
+            stream.close()
+        return (time.perf_counter() - clock) / steps
+
+    def _learn_whole(self, task: Task) -> float:
         chosen, train, validation = self.settings, task.train, None
         if self.held_out:
             count = max(round(self.held_out * len(train)), 1)
             rows = train.sample(len(train), task.number).rows
             validation = Passes(replace(train, rows=rows[:count]), chosen.batch)
             train = replace(train, rows=rows[count:])
-        epochs, lr = self.schedule(task)
         self.method.learn(
             Passes(self.augmented(train), chosen.batch),
             validation,
-            epochs=epochs,
-            lr=lr,
+            epochs=self.epochs(task),
+            lr=self.rate(),
             anneal=chosen.anneal,
             optimizer=self.optimizer(),
         )
-        return {"step_seconds": torch.tensor(self.method.step_seconds)}
+        return self.method.step_seconds
 
     def keep(self, added: Tensors) -> None:
         self._step_seconds.append(float(added["step_seconds"]))
@@ -122,22 +151,24 @@ class SequentialLearner(Learner):
         masks = self.method.memory.group("masks").values()
         return found | ({"mask_bytes": sum(each.nbytes for each in masks)} if masks else {})
 
+    def report(self) -> dict[str, Any]:
+        return {"tasks_found": self.method.num_tasks} if self.stream else {}
+
     def state(self) -> Tensors:
-        return {name: each.contiguous() for name, each in self.method.state_dict().items()}
+        streamed = self.stream.state_dict() if self.stream else {}
+        state = self.method.state_dict() | {_STREAM + name: each for name, each in streamed.items()}
+        return {name: each.contiguous() for name, each in state.items()}
 
     def load_state(self, state: Tensors) -> None:
+        streamed = {
+            name.removeprefix(_STREAM): state.pop(name) for name in list(state) if name.startswith(_STREAM)
+        }
         self.method.load_state_dict(state)
+        if self.stream:
+            self.stream.load_state_dict(streamed)
 
     def predict(self, x: Tensor, task: int) -> Tensor:
         return self.method(x, task if self.task_given else None).argmax(1)
 
     def finished_model(self) -> nn.Module:
         return self.method
-
-
-class InPlainTorch(SequentialLearner):
-    """A baseline's first base, for a method whose reference route is just what a careful user would write."""
-
-    def learn(self, task: Task) -> Tensors:
-        with use_backend("reference"):
-            return super().learn(task)
