@@ -2,22 +2,26 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich import box
 from rich.table import Table
 
+from ..baselines.onednn import OnOneDNN
 from ..experiments.learners import METHODS, learner_class
-from ..experiments.learners.bases.meta_learner import PretrainedLearner
-from ..experiments.run.metrics import by_setting
+from ..experiments.learners.bases.learner import Learner
+from ..experiments.run.metrics import by_setting, over_best
 from ..experiments.run.runner import Request, Run
+from ..ops.dense.libraries import has_onednn
 from ..runtime.units import format_bytes, format_number, format_seconds
 
-SIDES = "kernels", "plain"
+SIDES = "kernels", "plain", "oneDNN"  # the last is plain PyTorch with its dense products on that library
 _COSTS = {
     "training": ("train_seconds", format_seconds),
     "with testing": ("seconds", format_seconds),
@@ -40,7 +44,7 @@ def usual_methods(scenario: str | None, tasks: int | None, settings: Mapping[str
     suited = [name for name, kind in kinds.items() if scenario in kind.only_scenarios] or [
         name
         for name, kind in kinds.items()
-        if not (kind.only_scenarios and scenario) and not issubclass(kind, PretrainedLearner)
+        if not (kind.only_scenarios and scenario) and kind.pretrain is Learner.pretrain
         if tasks in (None, 1) or not kind.single_task
         if "model" not in settings or learner_class(name, plain=True).takes_model
     ]
@@ -52,25 +56,28 @@ def usual_methods(scenario: str | None, tasks: int | None, settings: Mapping[str
     return chosen
 
 
-def sides_of(method: str) -> tuple[str, ...]:
+def sides_of(method: str, device: str) -> tuple[str, ...]:
     """A method that has no use for the kernels is its own baseline, and runs once."""
-    return SIDES[:1] if learner_class(method) is learner_class(method, plain=True) else SIDES
+    if learner_class(method) is learner_class(method, plain=True):
+        return SIDES[:1]
+    return SIDES if torch.device(device).type == "cpu" and has_onednn() else SIDES[:2]
 
 
 def run_side(request: Request, side: str, out: Path) -> Result:
     """In a process of its own, so that the peak memory is that side's alone."""
-    request = replace(request, plain=side == "plain")
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_finish, request, out / f"{request.method}-{side}").result()
+        return pool.submit(finish_side, request, side, out).result()
 
 
-def _finish(request: Request, out: Path) -> Result:
+def finish_side(request: Request, side: str, out: Path) -> Result:
     import_module("torch._dynamo")  # torch's optimisers load it at first use, which takes a second
-    return Run(request, out).finish()
+    run = Run(replace(request, plain=side != "kernels"), out / f"{request.method}-{side}")
+    with OnOneDNN() if side == "oneDNN" else nullcontext():
+        return run.finish()
 
 
 def comparison(results: Results) -> list[Table]:
-    """A table for each scenario. A ratio is plain PyTorch's cost over the kernels'."""
+    """A table for each scenario. A ratio is the best baseline's cost over the kernels'."""
     tables = []
     for scenario, group in by_setting(results).items():
         table = _table("accuracy", "forgetting", *_COSTS, title=scenario)
@@ -102,15 +109,18 @@ def _table(*headings: str, title: str | None = None) -> Table:
 def _add_costs(
     table: Table, method: str, sides: dict[str, Result], costs: dict[str, Any], before: dict[str, list[str]]
 ) -> None:
-    for side, result in sides.items():
-        cells = [show(result[key]) if key in result else "" for key, show in costs.values()]
-        table.add_row(method if side == SIDES[0] else "", side, *before[side], *cells)
-    if len(sides) == len(SIDES):
-        ours, plain = (sides[side] for side in SIDES)
+    rows = [
+        [side, *before[side], *(show(result[key]) if key in result else "" for key, show in costs.values())]
+        for side, result in sides.items()
+    ]
+    if len(sides) > 1:
+        ours = sides[SIDES[0]]
         ratios = [
-            f"{format_number(plain[key] / ours[key])}x" if key in ours else "" for key, _ in costs.values()
+            f"{format_number(over_best(sides, key))}x" if key in ours else "" for key, _ in costs.values()
         ]
-        table.add_row("", "ratio", *[""] * len(before[SIDES[0]]), *ratios)
+        rows.insert(0, ["over best", *[""] * len(before[SIDES[0]]), *ratios])
+    for place, row in enumerate(rows):
+        table.add_row("" if place else method, *row)
     table.add_section()
 
 

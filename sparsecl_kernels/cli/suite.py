@@ -14,7 +14,7 @@ def suite(
         list[str] | None,
         Argument(
             metavar="[METHOD]...",
-            help="By default, all that suit the options; oml and anml only with --scenario omniglot.",
+            help="By default, all that suit the options; those that meta-learn only with their --scenario.",
         ),
     ] = None,
     scenario: Scenario = None,
@@ -43,7 +43,7 @@ def suite(
     chosen = dict.fromkeys(methods or usual_methods(scenario, tasks, settings))
     for method in chosen if methods else ():
         parse_settings(learner_class(method).Settings, settings)
-    runs = [(method, side) for method in chosen for side in sides_of(method)]
+    runs = [(method, side) for method in chosen for side in sides_of(method, device)]
 
     results: dict[str, dict[str, Any]] = {}
     refusals: dict[str, str] = {}

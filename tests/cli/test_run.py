@@ -110,5 +110,6 @@ def test_the_suite_puts_both_sides_in_one_table(sparsecl, tmp_path):
     sides = json.loads((tmp_path / "suite" / "suite.json").read_text())["supsup"]
     assert [sides[side]["plain"] for side in ("kernels", "plain")] == [False, True]
     assert sides["kernels"]["settings"] == sides["plain"]["settings"]
+    assert sides["kernels"]["settings"]["mode"] == "auto"
     assert all(f"{side['accuracy']:.2%}" in outcome.out for side in sides.values())
     assert "already holds" in sparsecl("suite", "supsup", *options).err

@@ -33,6 +33,11 @@ def by_setting(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, dict[s
     return groups
 
 
+def over_best(sides: dict[str, dict[str, Any]], cost: str) -> float:
+    """The least that any baseline of a suite spent, over what the kernels did."""
+    return min(each[cost] for side, each in sides.items() if side != "kernels") / sides["kernels"][cost]
+
+
 @dataclass
 class History:
     """A row for each task learned, with the accuracy on each of the tasks `tested_after` it."""

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ...runtime.units import format_number
-from .metrics import by_setting
+from .metrics import by_setting, over_best
 
 
 def plot_run(result: dict[str, Any], path: Path) -> None:
@@ -55,16 +55,16 @@ def plot_suite(results: dict[str, dict[str, Any]], path: Path) -> None:
         for place, (method, sides) in enumerate(group.items(), row + 1):
             rows.append(place)
             labels.append(method)
-            ours, plain = sides["kernels"], sides.get("plain")
+            ours = sides["kernels"]
             for axes, key in (accuracy, "accuracy"), (forgetting, "forgetting"):
                 _bar(axes, place, ours[key], f"{ours[key]:.1%}")
-            if plain:
-                ratio = plain["train_seconds"] / ours["train_seconds"]
+            if len(sides) > 1:
+                ratio = over_best(sides, "train_seconds")
                 _bar(speed, place, ratio, f"{format_number(ratio)}x")
     accuracy.set(title="accuracy", xlim=(0, 1.17), xticks=(0, 0.5, 1), ylim=(rows[-1] + 0.7, -0.7))
     accuracy.set_yticks(rows, labels)
     forgetting.set(title="forgetting", xmargin=0.3)
-    speed.set(title="training speed-up", xmargin=0.3)
+    speed.set(title="training, over the best baseline", xmargin=0.3)
     speed.axvline(1, color="#8c8c8c", linewidth=0.8)
     forgetting.locator_params("x", nbins=4)
     for axes in accuracy, forgetting:

@@ -11,7 +11,6 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ...formats.bit_mask import BitMask
-from ...ops.penalties import Penalty, penalised_step
 from ...runtime.bits import pack_bits, unpack_bits
 from ...runtime.checks import check_fraction, check_integer, checked_positive
 from ...surgery.calling import copied
@@ -20,6 +19,7 @@ from ..batches import Batches, accuracy, as_inputs
 from ..pruning.channels import part_of
 from ..pruning.narrowing import by_source
 from .base import Continual, Criterion
+from .penalties import Penalty, penalised_step
 from .subnetworks import Draft, Units, Wiring, in_sequence
 
 

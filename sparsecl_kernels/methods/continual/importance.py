@@ -9,11 +9,11 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ...interop.parameters import Move, followers
-from ...ops.penalties import Penalty, penalised_step
 from ...runtime.checks import check_choice, check_fraction, checked_positive
 from ...runtime.precision import widened
 from ..batches import Batches
 from .base import Continual, Criterion
+from .penalties import Penalty, penalised_step
 from .per_example import mean_gradient_sizes
 
 STRENGTHS = {"mas": 0.03, "ewc": 3000.0, "si": 100.0}

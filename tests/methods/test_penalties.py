@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from sparsecl_kernels.ops.penalties import Penalty, penalised_step
+from sparsecl_kernels.methods.continual.penalties import Penalty, penalised_step
 
 ADAM = partial(torch.optim.Adam, lr=0.01, betas=(0.8, 0.9), eps=1e-3)
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.8)

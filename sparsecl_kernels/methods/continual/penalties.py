@@ -1,4 +1,4 @@
-"""An optimiser's step under penalties on the weights. It changes state, so it is no `Op`."""
+"""An optimiser's step under penalties on the weights."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
