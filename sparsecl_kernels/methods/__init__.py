@@ -16,6 +16,12 @@ from .meta.episodes import Episode, Episodes
 from .meta.few_shot import MAML, Reptile
 from .meta.oml import OML
 from .meta.online import OnlineClassifier
+from .per_example.statistics import (
+    gauss_newton_diagonal,
+    gradient_norms,
+    gradient_second_moment,
+    gradient_variance,
+)
 from .pruning.corruptions import pgd, with_pixel_noise
 from .pruning.dpf import DPF, cubic_density
 from .pruning.early_bird import EarlyBird, mask_distance
@@ -70,6 +76,10 @@ __all__ = [
     "erk_densities",
     "expected_flops",
     "export_l0",
+    "gauss_newton_diagonal",
+    "gradient_norms",
+    "gradient_second_moment",
+    "gradient_variance",
     "k_wta_",
     "l0_",
     "layerwise_l0_penalty",

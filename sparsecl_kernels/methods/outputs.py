@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..interop.layouts import Layout
 from ..interop.parameters import Move, announce, relay_
@@ -33,6 +33,17 @@ def through(model: nn.Module, x: Any, tensors: Mapping[str, Tensor] = {}) -> Any
     """`tensor_of` the model's output for one input or for `Samples`, with `tensors` in place of its own."""
     inputs, named = x.arguments() if isinstance(x, Samples) else ((x,), {})
     return tensor_of(call_with(model, tensors, *inputs, **named))
+
+
+class Logits(nn.Module):
+    """A model that may take named inputs or return named outputs, from one input to one tensor."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Any) -> Tensor:
+        return self.model(x) if isinstance(x, fx.Proxy) else through(self.model, x)
 
 
 def linear_layers(model: nn.Module) -> list[Any]:

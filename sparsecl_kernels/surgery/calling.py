@@ -13,6 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..ops.dense import quick_linear
+from ..runtime.torch_compat import may_autocast
+
 Model = TypeVar("Model", bound=nn.Module)
 
 _turns: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the model, which must pickle
@@ -52,12 +55,12 @@ def call_with(model: nn.Module, tensors: Mapping[str, Tensor], /, *inputs: Any, 
         return model(*inputs, **named)
     if torch.compiler.is_compiling():
         return functional_call(model, dict(tensors), inputs, named)
-    with _substituted(model, tensors):
+    with substituted(model, tensors):
         return model(*inputs, **named)
 
 
 @contextmanager
-def _substituted(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+def substituted(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """As `functional_call` does, tied tensors too, in a fraction of its time.
 
     That also leaves the given tensors behind in a module that is registered twice, or derives its weight.
@@ -88,6 +91,15 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(child)  # type: ignore[arg-type]
     return found
+
+
+def quick_forward(module: Any, x: Tensor) -> Tensor:
+    """The forward of the module's class. A plain linear layer's runs on the quickest of torch's libraries."""
+    if type(module) is nn.Linear and not may_autocast():
+        weight = module.weight
+        if x.dtype is weight.dtype and x.shape[-1:] == weight.shape[1:] and x.is_cpu == weight.is_cpu:
+            return quick_linear(x, weight, module.bias)
+    return type(module).forward(module, x)
 
 
 def copied(model: Model, instead: Mapping[Any, Any] = {}) -> Model:

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 import sparsecl_kernels as sk
 from sparsecl_kernels.methods import EWC, MAS, SI, Selfless
-from sparsecl_kernels.methods.continual import per_example
+from sparsecl_kernels.methods.per_example import gradients as per_example
 
 
 def measured(method, *batches):

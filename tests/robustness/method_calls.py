@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import sparsecl_kernels as sk
 from sparsecl_kernels import methods as M
@@ -14,6 +14,10 @@ from .calls import Call, built, call, flags, mlp, rows
 
 def labels():
     return torch.tensor([0, 1, 2])
+
+
+def loader():
+    return DataLoader(TensorDataset(rows(), labels()), 2)
 
 
 def bayesian():
@@ -94,6 +98,10 @@ METHOD_CALLS = {
     "orthogonal_init_": on_a_model("orthogonal_init_"),
     "repair_isometry_": on_a_model("repair_isometry_", lambda: built("SparseLinear"), steps=1),
     "snip_": snipping,
+    **{
+        name: lambda name=name: call(getattr(M, name), model=perceptron(), data=loader())
+        for name in ("gradient_norms", "gradient_second_moment", "gradient_variance", "gauss_newton_diagonal")
+    },
     **{name: continual(name) for name in ("Continual", "Joint", "Replay", "Selfless", "CLNP")},
     "TaskFree": lambda: call(M.TaskFree, method=M.MAS(perceptron()), every=5),
     **{name: continual(name, **_ANCHORED) for name in ("EWC", "SI", "MAS")},

@@ -20,7 +20,7 @@ from ..pruning.channels import part_of
 from ..pruning.narrowing import by_source
 from .base import Continual, Criterion
 from .penalties import Penalty, penalised_step
-from .subnetworks import Draft, Units, Wiring, in_sequence
+from .subnetworks import Draft, Units, Wiring, call_quickly, in_sequence
 
 
 class CapacityError(ValueError):
@@ -78,7 +78,7 @@ class CLNP(Continual):
         self.retraining = checked_positive("retraining", retraining, or_zero=True)
         self.retraining_lr = checked_positive("retraining_lr", retraining_lr)
         self.register_module("draft", None)
-        self._finished: dict[int, nn.Module] = {}
+        self._finished: dict[int, nn.Sequential] = {}
 
     @property
     def needs_task(self) -> bool:
@@ -105,7 +105,7 @@ class CLNP(Continual):
             found.append(WeightClasses(*map(BitMask.from_bool, masks)))
         return found
 
-    def subnetwork(self, task: int) -> nn.Module:
+    def subnetwork(self, task: int) -> nn.Sequential:
         """A frozen copy of all that a finished task needs, in plain narrow layers."""
         units = self.units(task)
         network = self._wiring.subnetwork(self._network(task), units)
@@ -137,7 +137,9 @@ class CLNP(Continual):
                 self._finished.clear()
             with torch.inference_mode(False):
                 self._finished[task] = self.subnetwork(task)
-        return self._finished[task](x)
+        for step in self._finished[task]:
+            x = call_quickly(step, x)
+        return x
 
     def update(self, optimizer: Optimizer) -> None:
         weights = self.draft.weights()

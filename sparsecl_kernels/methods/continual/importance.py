@@ -12,9 +12,9 @@ from ...interop.parameters import Move, followers
 from ...runtime.checks import check_choice, check_fraction, checked_positive
 from ...runtime.precision import widened
 from ..batches import Batches
+from ..per_example.gradients import example_losses, mean_sizes
 from .base import Continual, Criterion
 from .penalties import Penalty, penalised_step
-from .per_example import mean_gradient_sizes
 
 STRENGTHS = {"mas": 0.03, "ewc": 3000.0, "si": 100.0}
 ANCHORS = "latest", "each"
@@ -125,9 +125,7 @@ class Anchored(Continual):
         """`(batch,)`: for each example, the number whose gradient is measured."""
         if self.measure == "mas":
             return widened(outputs).square().reshape(len(outputs), -1).sum(1)
-        if self.criterion is cross_entropy and outputs.dim() == 2:
-            return cross_entropy(outputs, y, reduction="none")
-        return torch.vmap(self.criterion)(outputs[:, None], y[:, None])
+        return example_losses(self.criterion, outputs, y)
 
     def consolidate(self, data: Batches | None, validation: Batches | None) -> None:
         self._check_still_held()
@@ -174,7 +172,7 @@ class Anchored(Continual):
         if data is None:
             raise ValueError(f"{self.measure} measures importance on data; pass the task's to end_task")
         size = torch.abs if self.measure == "mas" else torch.square
-        sizes = mean_gradient_sizes(self, weights.values(), data, self.scores, size)
+        (sizes,) = mean_sizes(self, weights.values(), data, self.scores, [size])
         return {name: sizes[weight] for name, weight in weights.items()}
 
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -12,8 +12,8 @@ from ...runtime.checks import check_choice, checked_list, checked_positive
 from ...runtime.precision import widened
 from ...surgery.calling import evaluating
 from ..batches import Batches, Data, Inputs
+from ..per_example.gradients import differentiable_in_evaluation
 from .importance import Anchored
-from .per_example import differentiable_in_evaluation
 
 # With the usual strength of each.
 REGULARISERS = {

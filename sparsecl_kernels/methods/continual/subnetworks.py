@@ -5,27 +5,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ...ops.dense import quick_linear
-from ...surgery.calling import copied
-from ..outputs import through
+from ...surgery.calling import copied, quick_forward
+from ..outputs import Logits
 from ..pruning.channels import OUTPUT, Channels, Layout, find_channels
 from ..pruning.narrowing import Kept, by_channel, by_source, indices, narrowed
 from ..pruning.tracing import NORMS
 
 Units = Sequence[Tensor]  # for each group of hidden units, a bool a unit
-
-
-class Logits(nn.Module):
-    """A model that may take named inputs or return named outputs, as a step of an `nn.Sequential`."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Any) -> Tensor:
-        return self.model(x) if isinstance(x, fx.Proxy) else through(self.model, x)
 
 
 def in_sequence(model: nn.Module, *heads: nn.Module) -> nn.Sequential:
@@ -190,12 +178,12 @@ class _Split(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.frozen is None:
-            return _call(self.free, x)
-        old = _call(self.frozen, self._side(x.detach() if self.detaches else x, 0))
+            return call_quickly(self.free, x)
+        old = call_quickly(self.frozen, self._side(x.detach() if self.detaches else x, 0))
         if self.free is None:
             return old
         if self.is_layer:
-            return torch.cat([old, _call(self.free, x)], self.axis)
+            return torch.cat([old, call_quickly(self.free, x)], self.axis)
         sides = (
             old.split(self.sizes[::2], self.axis),
             self.free(self._side(x, 1)).split(self.sizes[1::2], self.axis),
@@ -207,12 +195,5 @@ class _Split(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)
 
 
-def _call(module: Any, x: Tensor) -> Tensor:
-    is_plain = type(module) is nn.Linear and not (module._forward_hooks or module._forward_pre_hooks)
-    if is_plain and x.shape[-1:] == module.weight.shape[1:] and x.dtype is module.weight.dtype:
-        return (
-            module(x)
-            if torch.is_autocast_enabled(x.device.type)
-            else quick_linear(x, module.weight, module.bias)
-        )
-    return module(x)
+def call_quickly(module: Any, x: Any) -> Tensor:
+    return module(x) if module._forward_hooks or module._forward_pre_hooks else quick_forward(module, x)
