@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear
 
 from ..ops.convolution import Size
+from ..ops.dense import quick_linear
 from ..ops.gates import TEMPERATURE, expected_l0, hard_concrete
 from ..runtime.checks import (
     check_device,
@@ -157,15 +158,16 @@ class L0Linear(GatedLayer):
         self._check_input(x)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x must have shape (..., {self.in_features}); got {tuple(x.shape)}")
+        product: Any = quick_linear if x.is_cpu and not torch.is_autocast_enabled("cpu") else linear
         if self.gates == "weight":
-            return linear(x, self._sample(self.weight), self.bias)
+            return product(x, self._sample(self.weight), self.bias)
         if self.gates == "input":
             gate = self._sample()
             if gate.requires_grad and not x.requires_grad and x.numel() >= _MANY_ROWS * self.in_features:
                 # Gated inputs would need their gradient, a whole product that nothing else wants.
-                return linear(x, self.weight * gate, self.bias)
-            return linear(x * gate.to(x.dtype), self.weight, self.bias)
-        out = linear(x, self.weight, self.bias)
+                return product(x, self.weight * gate, self.bias)
+            return product(x * gate.to(x.dtype), self.weight, self.bias)
+        out = product(x, self.weight, self.bias)
         return out * self._sample().to(out.dtype)
 
     def to_dense(self) -> nn.Linear:

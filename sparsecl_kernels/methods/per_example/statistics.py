@@ -152,9 +152,7 @@ def _batches(data: Iterable[Any], model: nn.Module) -> Iterator[Batch]:
     for batch in data:
         x, y, _ = unpacked(batch, model)
         if (isinstance(x, Tensor) and not x.dim()) or len(x) != len(y):
-            raise ValueError(
-                f"a batch of data must have a target for each input, and so {len(y)} inputs"
-            )
+            raise ValueError(f"a batch of data must have a target for each input, and so {len(y)} inputs")
         if len(y):
             count += len(y)
             yield x.to(device), y.to(device)
