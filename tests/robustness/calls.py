@@ -61,6 +61,12 @@ def scattered(values, mask):
     return values.new_zeros(mask.shape).masked_scatter(mask, values)
 
 
+def sparse_linear(x, values, pattern, bias, activation, residual):
+    out = linear(x, scattered(values, pattern), bias)
+    out = out if residual is None else out + residual
+    return out if activation is None else getattr(nn.functional, activation)(out)
+
+
 def masked(weight, mask):
     assert weight.shape == mask.shape
     return weight * mask
@@ -137,7 +143,7 @@ def largest_gradients(x, grad_output, pattern, k):
 FUNCTIONS = {
     "sparse_linear": lambda: call(
         F.sparse_linear,
-        lambda x, values, pattern, bias: linear(x, scattered(values, pattern), bias),
+        sparse_linear,
         x=numbers(3, 6),
         values=numbers(12),
         pattern=half_full(4, 6),
@@ -411,6 +417,8 @@ def in_context(method, **arguments):
 def converting(name, key):
     dense = nn.Conv2d(2, 4, (2, 3)) if "Conv" in name else nn.Linear(6, 4)
     dense = nn.Conv1d(2, 4, 3) if "1d" in name else dense
+    if name.startswith(("L0", "Bayesian")):
+        return call(getattr(sk.nn, name).from_dense, layer=dense)
     if "Supermask" in name:
         return call(getattr(sk.nn, name).from_dense, layer=dense, density=0.5)
     return Call(
@@ -470,6 +478,11 @@ CALLS = {
         ".from_dense",
         lambda name: converting(name, "layer"),
     ),
+    **_for_each(
+        ["L0Linear", "L0Conv2d", "BayesianLinear", "BayesianConv2d"],
+        ".from_dense",
+        lambda name: converting(name, "layer"),
+    ),
     **_for_each(["MaskedLinear", "MaskedConv1d", "MaskedConv2d", "WideLinear"], ".set_mask", masking),
     **_for_each(["SparseLinear", "SparseConv1d", "SparseConv2d"], ".rewire_", rewiring),
     **_for_each(
@@ -505,5 +518,6 @@ CALLS = {
     "with_divergence": lambda: call(
         lambda model: sk.with_divergence(model, rows()), model=built("BayesianLinear").train()
     ),
+    "trace_routes": lambda: call(lambda: sk.trace_routes()(lambda: None)()),
     "use_backend": lambda: call(lambda name: sk.use_backend(name)(lambda: None)(), name="cpp"),
 }

@@ -82,7 +82,7 @@ METHOD_CALLS = {
     "KWTA": lambda: call(M.KWTA, density=0.5),
     "KWTA.forward": lambda: call(M.KWTA(0.5).forward, x=rows()),
     "k_wta_": on_a_model("k_wta_"),
-    "sparse_cnn": lambda: call(M.sparse_cnn, image_shape=(1, 8, 8), channels=(2,), hidden=(4,)),
+    "sparse_cnn": lambda: call(M.sparse_cnn, image_shape=(1, 8, 8), channels=(2,), hidden=(10,)),
     "pgd": lambda: call(partial(M.pgd, nn.Linear(6, 3), rows(), labels()), radius=0.1, steps=1),
     "with_pixel_noise": lambda: call(M.with_pixel_noise, x=rows(), share=0.5, value=1.0),
     "clamp_gates_": on_a_model("clamp_gates_", lambda: built("L0Linear")),

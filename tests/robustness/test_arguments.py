@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from typing import get_args
 
 import pytest
 import torch
@@ -39,6 +40,11 @@ def defaults(function):
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
+def takes_none(function, name):
+    parameter = inspect.signature(function).parameters.get(name)
+    return parameter is not None and type(None) in get_args(parameter.annotation)
+
+
 def states(call):
     held = getattr(call.function, "__self__", None), *call.arguments.values()
     modules = [each for each in held if isinstance(each, nn.Module)]
@@ -64,7 +70,7 @@ def changes(call):
             yield from (
                 (name, *each, True) for each in junk(value).items() if (name, each[0]) != ("path", "text")
             )
-            if optional.get(name, 0) is not None:
+            if optional.get(name, 0) is not None and not takes_none(call.function, name):
                 yield name, "None", None, True
 
 

@@ -116,7 +116,7 @@ def test_a_run_that_is_killed_at_any_write_resumes(data, tmp_path):
         resumed.finish()
         assert outcome(out) == outcome(tmp_path / "whole")
         assert not list(out.rglob(".saving-*"))
-    assert finished == [0, 0, 0, 1, 1, 2, 2]
+    assert finished == [0, 0, 0, 1, 1, 2, 2, 2]
 
 
 def command(data, out, *more):

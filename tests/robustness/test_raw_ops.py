@@ -103,6 +103,7 @@ def good_calls():
         )
         add_and_norm([rows, rows[:1]], rows[0], rows[1], 1e-5, True)
         int8_products()
+        torch.ops.sparsecl.pack_bits(torch.rand(70) < 0.5)  # which only compiled code calls
     found = {name: list(calls.values()) for name, calls in recorder.calls.items()}
     return {name: calls[:1] + calls[1:][-1:] for name, calls in found.items()}
 

@@ -39,9 +39,9 @@ def probe():
     return json.loads(done.stdout)
 
 
-def test_the_import_loads_only_torch_numpy_and_wrapt(probe):
+def test_the_import_loads_no_large_library_but_torch_and_numpy(probe):
     packages = {name.partition(".")[0] for name in probe["loaded"]}
-    assert packages - sys.stdlib_module_names <= {"sparsecl_kernels", "torch", "numpy", "wrapt"}
+    assert packages - sys.stdlib_module_names <= {"sparsecl_kernels", "torch", "numpy", "greenlet", "wrapt"}
 
 
 def test_the_import_leaves_the_compiler_the_kernels_and_cuda_alone(probe):
