@@ -1,5 +1,6 @@
-"""Checks an installed copy, from outside the checkout: prune, train, save, load and run the command."""
+"""Checks an installed copy, from outside the checkout: prune, train, save, load, compress and run the command."""
 
+import copy
 import os
 import sys
 import tempfile
@@ -43,6 +44,14 @@ def check_a_pruned_model():
     assert_close(sk.densify_(loaded)(x), out)
 
 
+def check_a_compressed_model():
+    dense, mixing = network().eval(), torch.randn(8, 256)
+    batches = [torch.randn(256, 8) @ mixing for _ in range(5)]
+    model = sk.sparsify_(copy.deepcopy(dense), 0.2, data=batches[:4])
+    sk.distill_(model, dense, batches[:4], steps=2)
+    assert sk.compare(sk.fuse(sk.quantize_(model, batches[:1])), dense, batches[4:]).relative_error < 0.2
+
+
 def check_the_threads():
     """The kernels start as many threads as torch is set to, and torch then starts no more."""
 
@@ -61,7 +70,8 @@ torch.manual_seed(0)
 torch.set_num_threads(1)
 check_the_files()
 check_a_pruned_model()
+check_a_compressed_model()
 if sys.platform == "linux":
     check_the_threads()
-print(f"torch {torch.__version__}, {instruction_set()}: the main job ran")
+print(f"Python {sys.version.split()[0]}, torch {torch.__version__}, {instruction_set()}: the main job ran")
 main(["bench", "--seconds", "0", "sparse 768->3072 batch 16"])
