@@ -16,7 +16,8 @@ This page is generated from the docstrings by `docs/make_api.py`. It assumes `im
 `from torch import nn` and `import sparsecl_kernels as sk`. Everywhere, `density` is the share of the weights
 that is kept, and `True` in a mask means kept.
 """
-INHERITED = {"forward", "extra_repr"}  # a module's own docstring says what calling it does
+# torch documents these, and a module's own docstring says what calling it does.
+INHERITED = {"forward", "extra_repr", "register_parameter"}
 
 
 def signature(name, function):

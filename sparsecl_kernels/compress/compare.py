@@ -35,10 +35,18 @@ class Comparison:
 def compare(model: nn.Module, reference: nn.Module, data: Data) -> Comparison:
     """Measures how far the first floating-point output of `model` is from that of `reference`.
 
-    `data` is an iterable of batches, as for `sparsify_`, and padding is left out. Both models run in
-    evaluation mode, each on its own device, and are left as they were.
+    `data` is an iterable of batches, as for `sparsify_`. Both models run in evaluation mode, each on its own
+    device, and are left unchanged.
 
-        print(sk.compare(pruned, dense, [tokenizer(texts, padding=True, return_tensors="pt")]))
+    Each example, token or pixel of the output counts as a row, and padding is left out. The result can be
+    printed. It has the number of `rows`, the `relative_error` in norm, the rows' mean `cosine` similarity,
+    and `agreement`, the share of rows that have the same argmax in both models.
+
+    >>> import copy
+    >>> dense = nn.Sequential(nn.Linear(64, 10))
+    >>> pruned = sk.sparsify_(copy.deepcopy(dense), 0.5)
+    >>> sk.compare(pruned, dense, [torch.randn(32, 64)]).cosine > 0.8
+    True
     """
     check_module("model", model)
     check_module("reference", reference)

@@ -37,19 +37,25 @@ def distill_(
     lr: float = 0.002,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Trains `model` in place towards the outputs and hidden states of `teacher`, and returns it.
+    """Trains `model` in place to match the outputs and hidden states of `teacher`, and returns it.
 
-    `data` is an iterable of unlabelled batches, as for `sparsify_`. A few are held out, and the model is left
-    in the state that did best on them, also after an error or an interrupt. It stops after `steps` or
-    `seconds`, whichever comes first, and by default after 1,000 steps.
+    Every parameter that requires a gradient is trained, apart from embedding tables, and no mask changes. In
+    a process group, all ranks train one model together.
 
-    Every parameter that requires a gradient is trained, apart from embedding tables, and no mask changes.
-    `lr` is Adam's peak step as a share of a typical weight. Progress is saved in the file
-    `checkpoint`, if given, and the same call resumes from it. In a process group all ranks train one model.
+    - `teacher` is usually a copy of the model from before pruning. It must share no trained parameter with
+      `model`.
+    - `data` is an iterable of unlabelled batches, as for `sparsify_`. A few are held out, and the model is
+      left in the state that did best on them, even after an error or an interrupt.
+    - `steps` and `seconds` limit the training, which stops at whichever comes first. With neither, it takes
+      1,000 steps.
+    - `lr` is Adam's peak learning rate, as a fraction of the size of a typical weight.
+    - `checkpoint` is a file in which to save progress. Repeating the call resumes from it.
 
-        dense = copy.deepcopy(model)
-        sk.sparsify_(model, 0.1, data=batches[:32], scope="global")
-        sk.distill_(model, dense, batches, seconds=600)
+    >>> import copy
+    >>> dense = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+    >>> model = sk.sparsify_(copy.deepcopy(dense), 0.25)
+    >>> sk.distill_(model, dense, list(torch.randn(20, 32, 16)), steps=10) is model
+    True
     """
     check_module("model", model)
     check_module("teacher", teacher)

@@ -26,16 +26,16 @@ _FEWEST_WEIGHTS, _FEWEST_INPUTS = 4096, 32
 
 
 def quantize_(model: Model, data: Data | None = None) -> Model:
-    """Swaps sparse layers, and the large dense layers and embeddings beside them, for int8 ones, in place.
+    """Converts sparse layers, and large dense layers and embeddings, to int8 in place, and returns the model.
 
-    Returns the model, which then serves inference only. Weights get a scale for each output, and activations
-    get theirs at run time. Tied weights stay tied.
+    The model can then be used only for inference. Each weight gets one scale per output, and activations are
+    quantised dynamically, at run time. Tied weights stay tied.
 
-    `data`, any iterable of unlabelled batches, shows which input channels are far larger than the rest, so
-    that they can be scaled down. Without it, they are found from random inputs and from the weights.
+    `data` is an iterable of unlabelled batches. It is used to find outlier input channels, which are scaled
+    down before they are quantised. Without it, they are found from random inputs and from the weights.
 
     >>> model = sk.sparsify_(nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)), 0.1)
-    >>> quantize_(model, [torch.randn(32, 64)])[0].values.dtype
+    >>> sk.quantize_(model, [torch.randn(32, 64)])[0].values.dtype
     torch.int8
     """
     choice = choose(model, None, keeping_ties=True)

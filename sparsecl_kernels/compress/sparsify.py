@@ -48,25 +48,29 @@ def sparsify_(
     to: str = "sparse",
     filter_fn: Filter | None = None,
 ) -> Model:
-    """Swaps linear and convolutional layers for sparse ones, and returns the model.
+    """Replaces a model's linear and convolutional layers with sparse ones in place, and returns the model.
 
-    Those are `nn.Linear`, `nn.Conv1d`, `nn.Conv2d`, the projections of `nn.MultiheadAttention`, and Hugging
-    Face's `Conv1D` and fused experts.
+    It converts `nn.Linear`, `nn.Conv1d`, `nn.Conv2d`, the projections of `nn.MultiheadAttention`, and Hugging
+    Face's `Conv1D` and fused experts. Each Parameter stays the same object, so an existing optimiser stays
+    valid. Layers that are already sparse or masked can only lose weights.
 
-    Without `density` it takes those at most 60% dense, and keeps their zeros. With it, it takes all, and
-    keeps `round(density * numel)` weights in each "layer" or, with `scope="global"`, in the model.
-    A mapping from names to densities takes just those layers. Without `data` the largest weights are kept.
+    - `density` is the share of the weights to keep. With None, nothing is pruned, and only layers that are at
+      most 60% dense are converted. A mapping from layer names to densities prunes just those layers.
+    - `data` is an iterable of unlabelled batches: tensors, mappings of named inputs or tuples of positional
+      ones. With it, weights are chosen and refitted so that each layer's outputs change least, biases and
+      batch norms are corrected, and a small output head stays dense. Without it, the weights of largest
+      magnitude are kept.
+    - `structure` is None for unstructured sparsity, a block shape such as `(1, 4)`, or "2:4", which keeps at
+      most two of each four neighbouring inputs.
+    - `scope="layer"` keeps `round(density * numel)` weights in each layer, and `scope="global"` in all of
+      them together. With `data`, each layer's share then depends on the measured error from pruning it.
+    - `to="sparse"` stores only the kept weights. `to="masked"` keeps the dense weights under a mask, for
+      retraining.
+    - `filter_fn(module, name)` returns whether a layer may be converted.
 
-    `data` is an iterable of unlabelled batches: tensors, mappings of named inputs or tuples of positional
-    ones. With it, weights are chosen and refitted so that each layer's outputs move least, biases and batch
-    norms are corrected, "global" goes by measured damage, and a small output head stays dense.
-
-    `structure` is None, the shape of a block such as `(1, 4)`, or "2:4": at most two of each four inputs.
-    `to="masked"` keeps the weights dense under a mask, for retraining. `filter_fn(module, name)` narrows the
-    choice. Layers that are already sparse or masked are only ever pruned further. Each Parameter stays the
-    same object, so an optimiser carries on.
-
-        sk.sparsify_(model, 0.1, data=batches, scope="global")
+    >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+    >>> sk.sparsify_(model, 0.25)[0].density
+    0.25
     """
     _check_holds_layers(model, "`SparseLinear.from_dense` or its like converts one")
     pattern = _checked_options(density, data, structure, scope, to)
@@ -131,7 +135,14 @@ def sparsify_(
 
 
 def densify_(model: Model) -> Model:
-    """Swaps every sparse, masked or int8 layer for a dense one of its first type, and returns the model."""
+    """Converts every sparse, masked or int8 layer back to its dense type in place, and returns the model.
+
+    Pruned weights become zeros.
+
+    >>> model = sk.sparsify_(nn.Sequential(nn.Linear(8, 4)), 0.25)
+    >>> sk.densify_(model)[0]
+    Linear(in_features=8, out_features=4, bias=True)
+    """
     _check_holds_layers(model, "its `to_dense` converts one")
     ours = {layer: names[0] for layer, names in named_layers(model, ("masked", "sparse", "int8")).items()}
     with mode_of(model):

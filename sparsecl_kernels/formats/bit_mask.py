@@ -11,9 +11,14 @@ from ..runtime.checks import check_tensor, moved
 
 
 class BitMask:
-    """A mask of any shape at one bit an element; True means kept. It never changes.
+    """An immutable boolean mask of any shape, stored at one bit per element. True means kept.
 
-    `words` is int32 and holds the elements in row-major order, lowest bit first, with spare bits zero.
+    Build one with `from_bool`. `words` is an int32 tensor that holds the elements in row-major order, lowest
+    bit first, and its unused bits are zero.
+
+    >>> mask = sk.BitMask.from_bool(torch.tensor([[True, False], [True, True]]))
+    >>> mask.count(), mask.shape
+    (3, torch.Size([2, 2]))
     """
 
     def __init__(self, words: Tensor, shape: Sequence[int]) -> None:
@@ -46,12 +51,12 @@ class BitMask:
 
     @property
     def device(self) -> torch.device:
-        """That of `words`."""
+        """The device that holds the mask."""
         return self.words.device
 
     @property
     def nbytes(self) -> int:
-        """Those of `words`."""
+        """The mask's size in bytes."""
         return self.words.nbytes
 
     def to(self, device: torch.device | str) -> "BitMask":

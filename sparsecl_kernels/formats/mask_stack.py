@@ -13,9 +13,16 @@ from .bit_mask import BitMask
 
 
 class MaskStack:
-    """T masks of one `shape`. It only ever grows: a mask in it never changes.
+    """A stack of T bit masks of one `shape`, such as one for each task.
 
-    `words` is int32 `(T, words)`, and each row is laid out as a `BitMask`'s.
+    Build one with `from_bool` or `empty`. Masks can be appended, but never changed. Indexing by an integer
+    gives a `BitMask`, and by a list or a slice a smaller stack. `words` is int32 `(T, words)`, and each row
+    is laid out like the words of a `BitMask`.
+
+    >>> masks = sk.MaskStack.empty((2, 3))
+    >>> masks.append(sk.BitMask.from_bool(torch.ones(2, 3, dtype=torch.bool)))
+    >>> len(masks), masks[0].count()
+    (1, 6)
     """
 
     def __init__(self, words: Tensor, shape: Sequence[int]) -> None:
@@ -32,7 +39,7 @@ class MaskStack:
 
     @classmethod
     def empty(cls, shape: Sequence[int], device: torch.device | str | None = None) -> "MaskStack":
-        """A stack of no masks yet."""
+        """An empty stack, for masks of the given shape."""
         if not isinstance(shape, Sequence):
             raise TypeError(f"shape must be a sequence of integers; got {shape!r}")
         shape = [check_integer("each side of shape", side, 0) for side in shape]
@@ -96,12 +103,12 @@ class MaskStack:
 
     @property
     def device(self) -> torch.device:
-        """That of `words`."""
+        """The device that holds the masks."""
         return self.words.device
 
     @property
     def nbytes(self) -> int:
-        """Those of the masks. After `append`, up to a quarter more are reserved."""
+        """The masks' size in bytes. After `append`, up to a quarter more is reserved."""
         return self.words.nbytes
 
     def to(self, device: torch.device | str) -> "MaskStack":

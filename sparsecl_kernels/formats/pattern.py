@@ -13,11 +13,16 @@ _LARGEST_SIDE = 2**31 - 1
 
 
 class Pattern:
-    """The entries of a `(rows, columns)` matrix that exist, in compressed sparse rows. It never changes.
+    """The immutable sparsity pattern of a `(rows, columns)` matrix, in compressed sparse row (CSR) form.
 
-    Row `i` owns entries `crow[i]` to `crow[i + 1]`, and `col` holds their columns, ascending. `crow` is int32
-    unless `nnz` needs int64; `col` is int16 up to 32,768 columns, else int32. With `block`, every aligned
-    block of that size is full or empty, those at the edges being cut off.
+    Build one with `from_mask` or `from_csr`, which check their arguments. The column indices of row `i` are
+    `col[crow[i]:crow[i + 1]]`, in ascending order. `crow` is int32 unless `nnz` needs int64. `col` is int16
+    for up to 32,768 columns, and int32 beyond. With `block`, every aligned block of that size is either full
+    or empty; blocks at the edges may be smaller.
+
+    >>> pattern = sk.Pattern.from_mask(torch.tensor([[True, False, True], [False, True, False]]))
+    >>> pattern.crow.tolist(), pattern.col.tolist()
+    ([0, 2, 3], [0, 2, 1])
     """
 
     def __init__(self, crow: Tensor, col: Tensor, shape: Sequence[int], block: Block | None = None) -> None:
@@ -55,12 +60,12 @@ class Pattern:
 
     @property
     def device(self) -> torch.device:
-        """That of `crow` and `col`."""
+        """The device that holds the indices."""
         return self.col.device
 
     @property
     def nbytes(self) -> int:
-        """Those of `crow` and `col`."""
+        """The size of `crow` and `col` in bytes."""
         return self.crow.nbytes + self.col.nbytes
 
     def indices(self) -> Tensor:

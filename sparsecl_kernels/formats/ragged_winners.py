@@ -21,10 +21,12 @@ from .winners import (
 
 @dataclass(init=False, repr=False, eq=False)  # FSDP looks for tensors in dataclasses, and not in pytrees
 class RaggedWinners:
-    """Rows of `width` units, held one after another as `values` `(n,)` at the int64 `indices` `(n,)`.
+    """Sparse activations whose rows have different numbers of entries.
 
-    The int64 `lengths` `(...)` give each row's number of entries, and add up to n. Values at an index that a
-    row repeats add up. The tensors are not copied, so gradients flow through `values`.
+    `values` and the int64 `indices` are both `(n,)`, and list the rows one after another. The int64 `lengths`
+    `(...)` give each row's number of entries, and add up to n. Together they stand for a dense tensor
+    `(..., width)`. Values at an index that a row repeats add up. The tensors are not copied, so gradients
+    flow through `values`. `winners[key]` selects whole rows, as indexing a tensor does.
 
     >>> values, indices, lengths = map(torch.tensor, ([5.0, 6, 7], [1, 0, 2], [1, 2]))
     >>> sk.RaggedWinners(values, indices, lengths, 3).to_dense()
@@ -51,7 +53,7 @@ class RaggedWinners:
 
     @classmethod
     def from_dense(cls, dense: Tensor) -> "RaggedWinners":
-        """All that is not zero in `dense`, `(..., width)`."""
+        """The non-zeros of `dense`, `(..., width)`."""
         check_rows("dense", dense)
         flat = dense.flatten()
         positions = flat.new_empty(0, dtype=torch.int64) if flat.is_meta else flat.nonzero()[:, 0]
@@ -59,11 +61,11 @@ class RaggedWinners:
 
     @property
     def shape(self) -> torch.Size:
-        """That of the dense rows: `(..., width)`."""
+        """The shape of the dense tensor, `(..., width)`."""
         return torch.Size((*self.lengths.shape, self.width))
 
     def to_dense(self) -> Tensor:
-        """`(..., width)`, zero but for the winners."""
+        """The dense tensor `(..., width)`, which is zero wherever there is no winner."""
         indices, stray = bounded_indices(self.indices, self.width)
         positions = entry_rows(self.lengths, indices.shape[0]) * self.width + indices
         dense = self.values.new_zeros(self.lengths.numel() * self.width)
@@ -92,7 +94,7 @@ class RaggedWinners:
         )
 
     def detach(self) -> "RaggedWinners":
-        """The same winners, in the same shape, without their history."""
+        """Winners of the same shape and values, detached from the autograd graph."""
         return RaggedWinners(self.values.detach(), self.indices, self.lengths, self.width)
 
     def __getitem__(self, key: Any) -> "RaggedWinners":

@@ -13,9 +13,14 @@ from ..runtime.torch_compat import GetAttrKey, are_transforms_active, register_p
 
 @dataclass(init=False, repr=False, eq=False)  # FSDP looks for tensors in dataclasses, and not in pytrees
 class Winners:
-    """Rows of `width` units, each held as k `values` `(..., k)` at the int64 `indices` `(..., k)`.
+    """Sparse activations with k entries in each row, such as the result of a top-k selection.
 
-    Values at a repeated index add up. The tensors are not copied, so gradients flow through `values`.
+    `values` and the int64 `indices` are both `(..., k)`, and stand for a dense tensor `(..., width)`. Values
+    at a repeated index add up. The tensors are not copied, so gradients flow through `values`. `winners[key]`
+    selects whole rows, as indexing a tensor does.
+
+    >>> sk.Winners(torch.tensor([[5.0, 7.0]]), torch.tensor([[0, 2]]), width=4).to_dense()
+    tensor([[5., 0., 7., 0.]])
     """
 
     values: Tensor
@@ -36,7 +41,7 @@ class Winners:
 
     @classmethod
     def from_dense(cls, dense: Tensor) -> "Winners":
-        """All that is not zero in `dense`, `(..., width)`. The fullest row sets k, and zeros pad the rest."""
+        """The non-zeros of `dense`, `(..., width)`. The fullest row sets k, and zeros pad the others."""
         check_rows("dense", dense)
         zero = dense == 0
         k = dense.shape[-1] - int(zero.sum(-1).min()) if dense.numel() and not dense.is_meta else 0
@@ -45,11 +50,11 @@ class Winners:
 
     @property
     def shape(self) -> torch.Size:
-        """That of the dense rows: `(..., width)`."""
+        """The shape of the dense tensor, `(..., width)`."""
         return torch.Size((*self.values.shape[:-1], self.width))
 
     def to_dense(self) -> Tensor:
-        """`(..., width)`, zero but for the winners."""
+        """The dense tensor `(..., width)`, which is zero wherever there is no winner."""
         indices, stray = bounded_indices(self.indices, self.width)
         return self.values.new_zeros(self.shape).scatter_add_(-1, indices, spoiled(self.values, stray))
 
@@ -65,7 +70,7 @@ class Winners:
         return Winners(values, self.indices.to(values.device), self.width)
 
     def detach(self) -> "Winners":
-        """The same winners, in the same shape, without their history."""
+        """Winners of the same shape and values, detached from the autograd graph."""
         return Winners(self.values.detach(), self.indices, self.width)
 
     def __getitem__(self, key: Any) -> "Winners":

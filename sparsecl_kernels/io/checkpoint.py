@@ -51,10 +51,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Fills `model` from a file that `save` wrote, swapping in the layers that were sparse, and returns it.
+    """Loads the file that `save` wrote at `path` into a freshly built `model`, and returns the model.
 
-    A model on the meta device ends up on the CPU. A file that is damaged, or does not fit the model, raises
-    ValueError and leaves the model as it was.
+    Layers that were sparse when they were saved are converted first. A model on the meta device ends up on
+    the CPU. A file that is damaged, or does not fit the model, raises ValueError and leaves the model
+    unchanged.
 
     >>> sk.save(sk.sparsify_(nn.Sequential(nn.Linear(8, 4)), 0.25), "model.safetensors")
     >>> sk.load(nn.Sequential(nn.Linear(8, 4)), "model.safetensors")[0].density

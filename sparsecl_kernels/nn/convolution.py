@@ -186,10 +186,11 @@ class SparseConv2d(Convolution, SparseLayer, nn.Conv2d):
 
 
 class MaskedConv2d(Convolution, MaskedLayer, nn.Conv2d):
-    """`torch.nn.Conv2d` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
+    """A `torch.nn.Conv2d` under a mask that can change. It runs on sparse kernels when those are faster.
 
-    Shapes are those of `torch.nn.Conv2d`. All weights are kept at first. With `straight_through`, those that
-    are masked out get their gradient too.
+    Shapes are those of `torch.nn.Conv2d`. The parameter `weight_orig` holds all the weights, and the mask
+    keeps all of them at first. With `straight_through`, the weights that are masked out get their gradient
+    too.
 
     >>> layer = sk.nn.MaskedConv2d(16, 32, 3)
     >>> layer.set_mask(layer.weight_orig > 0)

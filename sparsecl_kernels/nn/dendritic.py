@@ -49,12 +49,19 @@ class Synapses(SparseLayer):
 
 
 class DendriticLinear(nn.Module):
-    """A sparse linear layer whose every output is multiplied by a gate that a context sets.
+    """A sparse linear layer whose outputs are gated by a context vector (Iyer et al., 2022).
 
-    A unit has `segments` vectors of `context_features`. Its gate is the sigmoid of the segment's response to
-    the context that is largest in magnitude. The input is a tensor or `Winners`, and the output is a tensor
-    or, with `k`, its `Winners`. `input_density` is the share of inputs that are not zero, and scales the
-    first weights.
+    `layer(x, context)` maps `x`, a tensor `(..., in_features)` or `Winners` of that width, to
+    `(..., out_features)`. With `k`, it returns the `k` largest outputs as `Winners`. `context` is one vector
+    `(context_features,)`, or one for each row of `x`.
+
+    Each unit has `segments` weight vectors, which are multiplied by the context. The unit's gate is the
+    sigmoid of the response that is largest in magnitude. `density` is the share of the feed-forward weights
+    that exist. `input_density` is the expected share of non-zero inputs, and scales the initial weights.
+
+    >>> layer = sk.nn.DendriticLinear(100, 20, segments=4, context_features=10)
+    >>> layer(torch.randn(8, 100), torch.randn(10)).shape
+    torch.Size([8, 20])
     """
 
     bias: nn.Parameter | None
@@ -91,7 +98,7 @@ class DendriticLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Of the segments and the bias. `synapses` has its own."""
+        """Draws new segments and a new bias. The submodule `synapses` resets its own weights."""
         bound = (self.context_features * _CONTEXT_DENSITY) ** -0.5
         nn.init.uniform_(self.segments, -bound, bound)
         if self.bias is not None:

@@ -190,9 +190,14 @@ class KWinners(_BoostedWinners):
 
 
 class KWinners2d(_BoostedWinners):
-    """`KWinners` for `(..., channels, height, width)`, with one `duty_cycle` `(1, channels, 1, 1)` a channel.
+    """`KWinners` for images, `(..., channels, height, width)`.
 
-    All values of a sample compete or, with `local`, the channels at each pixel.
+    All the values of a sample compete with each other or, with `local`, the channels at each pixel.
+    `duty_cycle` has one value per channel, `(1, channels, 1, 1)`. The other arguments are as for `KWinners`.
+
+    >>> layer = sk.nn.KWinners2d(8, percent_on=0.25, local=True)
+    >>> layer(torch.randn(1, 8, 2, 2)).count_nonzero(1).tolist()
+    [[[2, 2], [2, 2]]]
     """
 
     def __init__(
@@ -248,6 +253,12 @@ class KWinners2d(_BoostedWinners):
 
 
 def update_boost_strength(module: nn.Module) -> None:
-    """For `model.apply`, once an epoch: weakens the boosting of every k-winners layer."""
+    """Multiplies a k-winners layer's boost strength by its `boost_strength_factor`.
+
+    It ignores other modules, so pass it to `model.apply` once an epoch.
+
+    >>> model = nn.Sequential(nn.Linear(8, 20), sk.nn.KWinners(20, percent_on=0.1))
+    >>> model = model.apply(sk.nn.update_boost_strength)
+    """
     if isinstance(module, _BoostedWinners):
         module.update_boost_strength()

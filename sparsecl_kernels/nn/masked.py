@@ -130,10 +130,11 @@ def checked_words(words: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class MaskedLinear(MaskedLayer, nn.Linear):
-    """`torch.nn.Linear` under a mask, on the sparse kernels whenever the mask is sparse enough to pay.
+    """A `torch.nn.Linear` under a mask that can change. It runs on sparse kernels when those are faster.
 
-    Maps `(..., in_features)` to `(..., out_features)`. All weights are kept at first. With
-    `straight_through`, those that are masked out get their gradient too.
+    It maps `(..., in_features)` to `(..., out_features)`. The parameter `weight_orig` holds all the weights,
+    and the mask keeps all of them at first. With `straight_through`, the weights that are masked out get
+    their gradient too.
 
     >>> layer = sk.nn.MaskedLinear(100, 20)
     >>> layer.set_mask(layer.weight_orig.abs() > 0.09)

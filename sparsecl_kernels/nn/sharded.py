@@ -16,11 +16,13 @@ from .wide import WideLinear
 
 
 class ShardedWideLinear(WideLinear):
-    """A `WideLinear` of which each rank of `group` holds, and computes, an equal share of the `stripes`.
+    """A `WideLinear` whose outputs and weights are split evenly among the ranks of a process `group`.
 
-    All ranks build it together, pass it the same `Winners`, get the whole layer's output, and compute the
-    same loss from that. The seed is the first rank's. `values`, `mask`, `targets`, `to_dense` and the state
-    dict are those of the rank's own stripes. Other keywords are `WideLinear`'s.
+    All ranks must build it together, pass it the same `Winners`, and compute the same loss from its output,
+    which is that of the whole layer. The seed is the first rank's. `values`, `mask`, `targets`, `to_dense`
+    and the state dict cover only the rank's own `stripes`. The other keywords are those of `WideLinear`.
+
+    It needs `torch.distributed.init_process_group` to have been called. By default `group` is all ranks.
     """
 
     def __init__(self, in_features: int, out_features: int, *, group: Any = None, **options: Any) -> None:

@@ -63,7 +63,7 @@ class SparseLayer(WeightedLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws values, scaled to the inputs that a row really has, and a pattern if there is none."""
+        """Draws new values, scaled to the sparse fan-in, and a pattern if the layer has none."""
         if not self._has_structure:
             pattern = random_pattern(self.matrix_shape, self._drawn_density, self.block, self.values.device)
             self._start_with(pattern)
@@ -113,11 +113,12 @@ class SparseLayer(WeightedLayer):
         grow: Tensor | None = None,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> Layer:
-        """Drops entries where `keep`, bool `(nnz,)`, is False, and adds zeros at `grow`, integer `(2, n)`.
+        """Drops the entries where `keep`, bool `(nnz,)`, is False, and adds zero-valued ones at `grow`.
 
-        `values` stays the same parameter. Its gradient, optimisers' state and importances follow their
-        entries, and start at zero for new ones; `optimizer` need not be given for that. If the number of
-        entries changes, wrap the model in DDP again.
+        `grow` is an integer tensor `(2, n)` of rows and columns. `values` stays the same Parameter. Its
+        gradient, its state in every optimiser and any importances move with their entries, and start at zero
+        for new ones. That happens even if `optimizer` is not given. If the number of entries changes, wrap
+        the model in DDP again.
         """
         if optimizer is not None and not hasattr(optimizer, "state"):
             raise TypeError(f"optimizer must be a torch optimiser or None; got {type(optimizer).__name__}")
@@ -243,10 +244,12 @@ class SparseLayer(WeightedLayer):
 
 
 class SparseLinear(SparseLayer, nn.Linear):
-    """`torch.nn.Linear` with only a fraction of its weights, in memory and time that grow with that fraction.
+    """A `torch.nn.Linear` that stores only a share of its weights, so that memory and time follow `density`.
 
-    Each output gets `max(1, round(density * in_features))` random inputs, or with `block=(rows, columns)`
-    whole blocks, cut off at the edges. Maps `(..., in_features)` to `(..., out_features)`.
+    It maps `(..., in_features)` to `(..., out_features)`. Each output starts with
+    `max(1, round(density * in_features))` random inputs. With `block=(rows, columns)`, whole blocks are drawn
+    instead, and those at the edges may be smaller. The parameter `values`, `(nnz,)`, holds the weights at the
+    entries of `pattern`, in row-major order.
 
     >>> layer = sk.nn.SparseLinear(100, 20, density=0.1)
     >>> layer(torch.randn(8, 100)).shape, layer.values.shape

@@ -116,7 +116,7 @@ class SupermaskLayer(WeightedLayer):
 
     @property
     def density(self) -> float | None:
-        """The share of the scores that the mask keeps, or None if it keeps those from `threshold` up."""
+        """The share of the weights that the mask keeps, or None if the mask is set by `threshold`."""
         return self._rule[0]
 
     @density.setter
@@ -126,7 +126,7 @@ class SupermaskLayer(WeightedLayer):
 
     @property
     def threshold(self) -> float | None:
-        """The least score that is kept, where there is no `density`. None means 0."""
+        """The lowest score that is kept, if there is no `density`. None means 0."""
         return self._rule[1]
 
     @threshold.setter
@@ -136,10 +136,10 @@ class SupermaskLayer(WeightedLayer):
 
     @torch.no_grad()
     def reset_scores(self, shares: Tensor | None = None) -> None:
-        """Starts the mask afresh: at random over seeded weights, and as near the dense layer over given ones.
+        """Restarts the mask: at random over seeded weights, and close to the dense layer over given ones.
 
-        With `shares`, of the weight's shape and between 0 and 1, it starts with the largest or, under a
-        threshold, those from a half up.
+        `shares` has the weight's shape and values from 0 to 1, such as the mean of earlier masks. With it,
+        the mask starts with the weights whose shares are largest or, under a threshold, at least 0.5.
         """
         if shares is not None:
             check_floating("shares", shares)
@@ -200,7 +200,7 @@ class SupermaskLayer(WeightedLayer):
             self.scores.grad, self.scores.data = None, self.scores.new_zeros(shape)
 
     def freeze(self: Layer) -> Layer:
-        """Fixes the mask and drops the scores, in place. Seeded weights shrink to their signs."""
+        """Fixes the mask and frees the scores, in place. Seeded weights are then stored as sign bits."""
         words = self.mask.words
         sizes = torch.tensor(self.matrix_shape, device=words.device)
         self._rebind(mask_words=words, sizes=sizes, last_words=None)
@@ -393,10 +393,18 @@ def _rule_from(bits: Tensor) -> tuple[float | None, float | None]:
 
 
 class SupermaskLinear(SupermaskLayer, nn.Linear):
-    """A linear layer, `(..., in_features)` to `(..., out_features)`, that learns only a mask.
+    """A linear layer whose weights are frozen, and which learns a mask over them.
 
-    Its weights are `±sqrt(2 / in_features)`, with signs from `seed`. The mask keeps the `scores` that are not
-    below `threshold` (default 0) or, given `density`, that share of them with the largest absolute values.
+    It maps `(..., in_features)` to `(..., out_features)`, and has no bias. The weights are
+    `±sqrt(2 / in_features)`, with signs from `seed`, which by default follows `torch.manual_seed`.
+
+    The only parameter is `scores`, `(out_features, in_features)`. The mask keeps each weight whose score is
+    not below `threshold` (default 0). Given `density` instead, it keeps the `round(density * numel)` weights
+    whose scores are largest in magnitude.
+
+    >>> layer = sk.nn.SupermaskLinear(100, 20, density=0.25)
+    >>> layer(torch.randn(8, 100)).shape, layer.mask.count()
+    (torch.Size([8, 20]), 500)
     """
 
     def __init__(
@@ -418,7 +426,10 @@ class SupermaskLinear(SupermaskLayer, nn.Linear):
     def from_dense(
         cls, layer: nn.Linear, *, density: float | None = None, threshold: float | None = None
     ) -> "SupermaskLinear":
-        """A mask over frozen copies of `layer`'s weight and bias. All, or the largest, start kept."""
+        """A supermask layer over frozen copies of `layer`'s weight and bias.
+
+        At first the mask keeps all the weights or, given `density`, the largest ones.
+        """
         out_features, in_features = linear_weight(layer).shape
         return cls(in_features, out_features, density=density, threshold=threshold, device="meta")._adopt(
             layer
@@ -473,7 +484,14 @@ class SupermaskLinear(SupermaskLayer, nn.Linear):
 
 
 class SupermaskConv2d(Convolution, SupermaskLayer, nn.Conv2d):
-    """`torch.nn.Conv2d` with no bias argument, learning only a mask, as `SupermaskLinear` does."""
+    """A convolution whose weights are frozen, and which learns a mask over them.
+
+    `density`, `threshold` and `seed` are as for `SupermaskLinear`. The other arguments and the shapes are
+    those of `torch.nn.Conv2d`, but there is no bias.
+
+    >>> sk.nn.SupermaskConv2d(3, 8, 3, density=0.5)(torch.randn(2, 3, 10, 10)).shape
+    torch.Size([2, 8, 8, 8])
+    """
 
     def __init__(
         self,
@@ -501,7 +519,10 @@ class SupermaskConv2d(Convolution, SupermaskLayer, nn.Conv2d):
     def from_dense(
         cls, layer: nn.Conv2d, *, density: float | None = None, threshold: float | None = None
     ) -> "SupermaskConv2d":
-        """A mask over frozen copies of `layer`'s weight and bias. All, or the largest, start kept."""
+        """A supermask layer over frozen copies of `layer`'s weight and bias.
+
+        At first the mask keeps all the weights or, given `density`, the largest ones.
+        """
         return cls(**convolution_settings(layer), density=density, threshold=threshold, device="meta")._adopt(
             layer
         )

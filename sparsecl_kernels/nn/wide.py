@@ -19,12 +19,23 @@ _SYNAPSES_AT_A_TIME = 1 << 18  # while weights are drawn, so that the hash's tem
 
 
 class WideLinear(PatternedLayer):
-    """Maps `Winners` of width `in_features` to `(..., out_features)` or, with `k`, to the `Winners` of that.
+    """A very wide sparse layer whose connections are computed from a seed, so that it stores no indices.
 
-    Synapse j of each input unit lands in outputs `[j * out // fan_out, (j + 1) * out // fan_out)`, at a
-    seeded offset and with a seeded weight of `±1 / sqrt(fan_out)`. A frozen layer stores only its `mask`, a
-    bit a synapse. A `trainable` one has weights too: `values`, `(in_features, fan_out)`, for which
-    `sparse_grad` is `torch.nn.Embedding`'s `sparse`.
+    It maps `Winners` of width `in_features` to `(..., out_features)`, and has no bias.
+
+    - `fan_out` is the number of connections (synapses) from each input unit, from 1 to `out_features`.
+      Synapse j reaches one of the outputs `[j * out // fan_out, (j + 1) * out // fan_out)`.
+    - With `k`, the layer returns its `k` largest outputs as `Winners`, and its scratch memory does not grow
+      with the batch.
+    - The weights are `±1 / sqrt(fan_out)`, with signs from the seed, and the layer stores only its `mask`, at
+      one bit per synapse. With `trainable`, they start at those values in the parameter `values`,
+      `(in_features, fan_out)`.
+    - With `sparse_grad`, the gradient of `values` is a sparse tensor of the active inputs' rows.
+    - `seed` is drawn from torch's generator by default.
+
+    >>> layer = sk.nn.WideLinear(100, 50_000, fan_out=64, k=20)
+    >>> layer(sk.functional.select_winners(torch.randn(8, 100), 5)).values.shape
+    torch.Size([8, 20])
     """
 
     _STRUCTURE = ("seed", "mask_words", "sizes")
@@ -113,7 +124,7 @@ class WideLinear(PatternedLayer):
 
     @torch.no_grad()
     def to_dense(self) -> nn.Linear:
-        """A copy with every weight written out, and no selection: for small sizes."""
+        """A `torch.nn.Linear` with the same weights, and without the top-k selection. For small sizes."""
         units = torch.arange(self.in_features, device=self._device)
         weights = self._seeded_weights(units) if self.values is None else self.values
         dense = weights.new_zeros(self.wiring.width, self.in_features)

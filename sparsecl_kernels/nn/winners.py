@@ -33,7 +33,7 @@ class _DenseWeights(nn.Module):
         self.register_parameter("bias", nn.Parameter(torch.empty(sizes[1], **like)) if bias else None)
 
     def reset_parameters(self) -> None:
-        """Draws them uniformly within `1 / sqrt(in_features)` of zero, as `torch.nn.Linear` does."""
+        """Draws the weight and bias uniformly within `1 / sqrt(in_features)` of zero, as torch does."""
         bound = self.in_features**-0.5 if self.in_features else 0
         for parameter in self.weight, self.bias:
             if parameter is not None:
@@ -46,10 +46,18 @@ class _DenseWeights(nn.Module):
 
 
 class TopKLinear(_DenseWeights):
-    """Maps `(..., in_features)` to the `k` `Winners` options `out_features` linear units.
+    """The encoder of a TopK autoencoder: a linear layer that returns each row's `k` largest outputs.
 
-    `weight` is `(out_features, in_features)`. With `relu`, negative winners become 0. With `magnitude`, units
-    rank by their absolute values and keep their signs.
+    It maps `(..., in_features)` to `Winners` of width `out_features`. `weight` is
+    `(out_features, in_features)`. With `relu`, negative winners become 0. With `magnitude`, units are ranked
+    by absolute value and keep their signs.
+
+    Given a bool mask `dead`, `(out_features,)`, a call also returns the `dead_k` (by default `k`) largest of
+    those units, as a second `Winners`.
+
+    >>> encoder = sk.nn.TopKLinear(16, 100, k=3)
+    >>> encoder(torch.randn(8, 16)).values.shape
+    torch.Size([8, 3])
     """
 
     magnitude = False
@@ -81,12 +89,15 @@ class TopKLinear(_DenseWeights):
 
 
 class BatchTopKLinear(_DenseWeights):
-    """Maps `(..., in_features)` to `RaggedWinners` among `out_features` linear units, `k` a row on average.
+    """The encoder of a BatchTopK autoencoder (Bussmann et al., 2024), which keeps `k` units a row on average.
 
-    Training keeps the `k * rows` largest positive pre-activations of the whole batch (Bussmann et al., 2024).
-    Evaluation keeps those above the scalar buffer `threshold`, so that a row does not depend on its batch.
-    That is a running mean of each training batch's smallest winner, to which a batch adds with the weight
-    `momentum`. `weight` is `(out_features, in_features)`.
+    It maps `(..., in_features)` to `RaggedWinners` of width `out_features`. `weight` is
+    `(out_features, in_features)`. A call takes `dead` and `dead_k`, as that of `TopKLinear` does.
+
+    In training it keeps the `k * rows` largest positive pre-activations of the whole batch. In evaluation it
+    keeps those above the scalar buffer `threshold`, so that a row does not depend on its batch. The threshold
+    is a moving average of each training batch's smallest winner, in which the latest batch has the weight
+    `momentum`.
 
     >>> encoder = sk.nn.BatchTopKLinear(16, 100, k=3)
     >>> encoder(torch.randn(8, 16)).values.shape
@@ -223,10 +234,15 @@ class JumpReLULinear(_DenseWeights):
 
 
 class WinnersLinear(_DenseWeights):
-    """Maps `Winners` or `RaggedWinners` of width `in_features` to `(..., out_features)`.
+    """A linear layer for sparse activations, such as the decoder of a sparse autoencoder.
 
-    `weight` is `(in_features, out_features)`, and only the winners' rows are read. `sparse_grad` is
-    `torch.nn.Embedding`'s `sparse`.
+    It maps `Winners` or `RaggedWinners` of width `in_features` to `(..., out_features)`. `weight` is
+    `(in_features, out_features)`, like an embedding table, and only the winners' rows are read. With
+    `sparse_grad`, its gradient is a sparse tensor of those rows, as in `torch.nn.Embedding(sparse=True)`.
+
+    >>> winners = sk.functional.select_winners(torch.randn(8, 100), 3)
+    >>> sk.nn.WinnersLinear(100, 16)(winners).shape
+    torch.Size([8, 16])
     """
 
     def __init__(

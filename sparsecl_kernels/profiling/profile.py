@@ -92,10 +92,19 @@ class Profile:
 
 
 def profile(model: nn.Module, *inputs: Any, **named_inputs: Any) -> Profile:
-    """Times each layer beside its dense equal, on what `model(*inputs)` feeds it. Print the result.
+    """Times each layer of `model` against a dense layer of the same size, and returns a printable report.
 
-    Those are the linear and convolutional layers, and all layers of this package. The model runs in
-    evaluation mode without gradients, and is left as it was.
+    It calls `model(*inputs, **named_inputs)` to record each layer's inputs, and times the layer on those. It
+    covers linear and convolutional layers, and all layers of this package. The model runs in evaluation mode
+    without gradients, and is left unchanged.
+
+    The report's `seconds` is the time of the whole model. Each entry of its `layers` has a `name`, `form`,
+    `density`, `calls`, `seconds`, `dense_seconds`, `nbytes` and `dense_nbytes`.
+
+    >>> model = sk.sparsify_(nn.Sequential(nn.Linear(64, 256)), 0.25)
+    >>> layer = sk.profile(model, torch.randn(8, 64)).layers[0]
+    >>> layer.name, layer.form, layer.density
+    ('0', 'sparse', 0.25)
     """
     check_module("model", model)
     with evaluating(model), torch.no_grad():

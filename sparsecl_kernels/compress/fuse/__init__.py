@@ -27,17 +27,19 @@ _MOST_CHANGES = 3  # each costs a new capture, so a model that keeps changing is
 
 
 def fuse(model: Model) -> Model:
-    """A module with the call, outputs and methods of `model`, which runs it faster for inference.
+    """Returns a module that has the outputs and methods of `model`, and runs inference faster.
 
-    On the CPU, a product takes in the bias, batch norm, activation, residual and layer norm around it, and
-    attention runs on one kernel. Whatever cannot be fused runs as before. The first call of each kind takes
-    seconds; later ones may have any batch and length.
+    On the CPU, each matrix product is fused with the bias, batch norm, activation, residual and layer norm
+    around it, and attention runs as one kernel. Whatever cannot be fused runs as before. The first call
+    captures the model's graph, which takes seconds, and so does a call that takes another path through the
+    model's code. Later calls may have any batch size and length.
 
-    The result shares its weights, submodules, hooks and mode with `model`, whose own call is unchanged. Its
-    outputs have no gradient, unless an input requires one: such a call runs unfused.
+    The result shares its weights, submodules, hooks and mode with `model`, and calling `model` itself still
+    runs unfused. The outputs have no gradient, unless an input requires one, in which case the call runs
+    unfused.
 
     >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).eval()
-    >>> fuse(sk.quantize_(model))(torch.randn(5, 64)).shape
+    >>> sk.fuse(sk.quantize_(model))(torch.randn(5, 64)).shape
     torch.Size([5, 64])
     """
     check_module("model", model)

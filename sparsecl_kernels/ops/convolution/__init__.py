@@ -37,6 +37,10 @@ def sparse_conv2d(
 
     `x` is `(batch, in, height, width)` or one image, and `pattern` is the weight seen as
     `(out, in / groups * kernel height * kernel width)`. The result has the memory format of `x`.
+
+    >>> pattern = sk.Pattern.from_mask(torch.rand(8, 3 * 3 * 3) < 0.2)
+    >>> sk.functional.sparse_conv2d(torch.randn(2, 3, 10, 10), torch.randn(pattern.nnz), pattern, 3).shape
+    torch.Size([2, 8, 8, 8])
     """
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a Pattern; got {type(pattern).__name__}")
@@ -68,10 +72,16 @@ def masked_conv2d(
     *,
     straight_through: bool = False,
 ) -> Tensor:
-    """`conv2d(x, where(mask, weight, 0), bias, ...)`, on the sparse kernels where the mask is sparse enough.
+    """`conv2d(x, where(mask, weight, 0), bias, ...)`, on sparse kernels when those are faster.
 
-    `weight` and `mask` are `(out, in / groups, kernel height, kernel width)`. With `straight_through`, the
-    weight's gradient is left unmasked.
+    `x` is `(batch, in, height, width)` or one image. `weight` and the `BitMask` `mask` are
+    `(out, in / groups, kernel height, kernel width)`. With `straight_through`, the weight's gradient is left
+    unmasked.
+
+    >>> weight = torch.randn(8, 3, 3, 3)
+    >>> mask = sk.BitMask.from_bool(weight.abs() > 1)
+    >>> sk.functional.masked_conv2d(torch.randn(2, 3, 10, 10), weight, mask).shape
+    torch.Size([2, 8, 8, 8])
     """
     x, weight, bias = operands(x, weight, bias)
     if weight.dim() != 4:

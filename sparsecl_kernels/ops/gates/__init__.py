@@ -57,6 +57,9 @@ def expected_l0(
     """The expected number of open gates, a scalar: the sum of P(gate > 0) over `log_alpha`.
 
     As with `torch.sum`, it is summed in float32 at least and returned in `dtype`, by default the input's.
+
+    >>> round(sk.functional.expected_l0(torch.tensor([-20.0, 20.0, 20.0])).item(), 3)
+    2.0
     """
     check_floating("log_alpha", log_alpha)
     temperature, limits = checked_positive("temperature", temperature), _checked_limits(limits)

@@ -24,9 +24,13 @@ def gaussian_sample(
 ) -> tuple[Tensor, Tensor]:
     """A sample `w = mu + softplus(rho) * noise`, and the scalar `log q(w) - log p(w)`, in float32 at least.
 
-    q is the Gaussian that w came from. With `(share, first, second) = prior`, p is
-    `share * N(0, first^2) + (1 - share) * N(0, second^2)` in each element. The noise follows
-    `torch.manual_seed`; an explicit `seed` gives the same noise on every device.
+    `mu`, `rho` and w have one shape. q is the Gaussian that w was drawn from. With
+    `(share, first, second) = prior`, p is `share * N(0, first^2) + (1 - share) * N(0, second^2)` in each
+    element. The noise follows `torch.manual_seed`; an explicit `seed` gives the same noise on every device.
+
+    >>> w, divergence = sk.functional.gaussian_sample(torch.zeros(4, 3), torch.full((4, 3), -5.0))
+    >>> w.shape, divergence.shape
+    (torch.Size([4, 3]), torch.Size([]))
     """
     check_floating("mu", mu)
     check_floating("rho", rho)

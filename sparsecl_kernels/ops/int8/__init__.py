@@ -71,11 +71,11 @@ def int8_feed_forward(
     norm_before: Norm | None = None,
     norm_after: Norm | None = None,
 ) -> Tensor:
-    """Two `int8_linear` calls, with `activation` between them, whose hidden values stay in the cache.
+    """Two `int8_linear` calls with `activation` between them, fused so that the hidden values stay in cache.
 
-    `norm_before` belongs to the first call, and `residual` and `norm_after` to the second. If it is `gated`,
-    `up` has twice as many outputs as `down` has inputs, and `down` takes
-    `activation(first half) * second half`.
+    `x` is `(..., in)`, `up` is `(hidden, in)`, `down` is `(out, hidden)`, and the result is `(..., out)`.
+    `norm_before` belongs to the first call, and `residual` and `norm_after` to the second. With `gated`, `up`
+    has twice as many outputs, and `down` takes `activation(first half) * second half`.
     """
     options = activation, gated, residual, norm_before, norm_after
     return _feed_forward(*_feed_forward_arguments(x, up, up_bias, down, down_bias, *options))

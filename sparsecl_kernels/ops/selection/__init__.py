@@ -42,7 +42,14 @@ def k_winners(
 def select_winners(
     x: Tensor, k: int, *, boost: Tensor | None = None, relu: bool = False, magnitude: bool = False
 ) -> Winners:
-    """The selection of `k_winners` along the last dimension: values and ascending indices `(..., k)`."""
+    """The `k` largest entries along the last dimension of `x`, `(..., width)`, as `Winners`.
+
+    The values and the ascending indices are `(..., k)`. The options and the ranking are those of `k_winners`.
+
+    >>> winners = sk.functional.select_winners(torch.tensor([1.0, 3.0, 2.0, 4.0]), 2)
+    >>> winners.values, winners.indices
+    (tensor([3., 4.]), tensor([1, 3]))
+    """
     check_floating("x", x)
     dim = _checked_dim(x, -1)
     k = check_integer("k", k, 0, x.shape[dim])

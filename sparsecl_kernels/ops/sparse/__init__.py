@@ -31,6 +31,10 @@ def sparse_linear(
     `x` is `(..., in)`, `pattern` is `(out, in)`, `values` is `(nnz,)`, and the result is `(..., out)`.
     `residual`, of that shape, is added, and then `activation`, such as "relu", "gelu" or "silu", is applied.
     Without gradients, the CPU kernels do both before they store the result.
+
+    >>> pattern = sk.Pattern.from_mask(torch.tensor([[True, False, True], [False, True, False]]))
+    >>> sk.functional.sparse_linear(torch.ones(3), torch.tensor([1.0, 2.0, 5.0]), pattern)
+    tensor([3., 5.])
     """
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a Pattern; got {type(pattern).__name__}")

@@ -21,8 +21,12 @@ def supermask(
 ) -> Tensor:
     """`weight` where `scores`, of the same shape, is not below `threshold` (default 0), and 0 elsewhere.
 
-    Given `density` instead, the largest `round(density * numel)` scores are kept. The scores' gradient is
-    `grad * weight`, unmasked, so a dropped weight can come back.
+    Given `density` instead, the weights with the `round(density * numel)` largest scores are kept. A NaN
+    score keeps its weight. The scores get the straight-through gradient `grad * weight`, so a dropped weight
+    can come back.
+
+    >>> sk.functional.supermask(torch.tensor([3.0, 4.0]), torch.tensor([-1.0, 1.0]))
+    tensor([0., 4.])
     """
     check_floating("weight", weight)
     _check_alike("scores", scores, weight)
@@ -47,7 +51,14 @@ def _rule(
 
 
 def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
-    """`weight * sum(alpha[t] * masks[t])`, for T masks of `weight`'s shape and `alpha` `(T,)`."""
+    """`weight * sum(alpha[t] * masks[t])`: the weight under a weighted sum of masks.
+
+    `masks` is a `MaskStack` of T masks in the shape of `weight`, and `alpha` is `(T,)`.
+
+    >>> masks = sk.MaskStack.from_bool(torch.tensor([[[True, False]], [[True, True]]]))
+    >>> sk.functional.superpose(torch.tensor([[3.0, 4.0]]), masks, torch.tensor([0.5, 0.5]))
+    tensor([[3., 2.]])
+    """
     check_stack(masks, weight)
     check_floating("alpha", alpha)
     check_device("alpha", alpha, "weight", weight)
@@ -57,7 +68,14 @@ def superpose(weight: Tensor, masks: MaskStack, alpha: Tensor) -> Tensor:
 
 
 def masked_sums(weight: Tensor, grad: Tensor, masks: MaskStack) -> Tensor:
-    """`(weight * grad * masks[t]).sum()` in float32 at least: alpha's gradient in `superpose`."""
+    """`(weight * grad * masks[t]).sum()` for each mask t, which is the gradient of `superpose` for `alpha`.
+
+    `weight`, `grad` and the T masks have one shape. The result is `(T,)`, in float32 at least.
+
+    >>> masks = sk.MaskStack.from_bool(torch.tensor([[[True, False]], [[True, True]]]))
+    >>> sk.functional.masked_sums(torch.tensor([[3.0, 4.0]]), torch.ones(1, 2), masks)
+    tensor([3., 7.])
+    """
     check_stack(masks, weight)
     _check_alike("grad", grad, weight)
     if grad.dtype is not weight.dtype:
@@ -66,9 +84,15 @@ def masked_sums(weight: Tensor, grad: Tensor, masks: MaskStack) -> Tensor:
 
 
 def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) -> Tensor:
-    """`linear(x, W)` at 2 bits a weight, for `x` `(..., in)` and two masks `(out, in)`.
+    """`linear(x, W)` for a weight that is stored as two bit masks.
 
-    W is 0 outside `mask`; inside it is `-scale` where `negative` is set and `scale` elsewhere.
+    W is 0 outside `mask`. Inside it, W is `-scale` where `negative` is set and `scale` elsewhere. `x` is
+    `(..., in)`, both masks are `(out, in)`, and the result is `(..., out)`.
+
+    >>> mask = sk.BitMask.from_bool(torch.tensor([[True, True, False]]))
+    >>> negative = sk.BitMask.from_bool(torch.tensor([[False, True, False]]))
+    >>> sk.functional.supermask_linear(torch.tensor([5.0, 1.0, 9.0]), mask, negative, 0.5)
+    tensor([2.])
     """
     check_floating("x", x)
     for name, bits in ("mask", mask), ("negative", negative):
@@ -87,9 +111,14 @@ def supermask_linear(x: Tensor, mask: BitMask, negative: BitMask, scale: float) 
 
 
 def stacked_linear(x: Tensor, weight: Tensor, masks: MaskStack) -> Tensor:
-    """`linear(x, weight * masks[t])` for every t at once: `(batch, out, T)`. For inference on a few samples.
+    """`linear(x, weight * masks[t])` for all T masks at once, for inference on a few samples.
 
-    `x` is `(batch, in)`, or `(batch, in, T)` to give each mask its own input. The result has no gradient.
+    `x` is `(batch, in)`, or `(batch, in, T)` to give each mask its own input. `weight` and each mask are
+    `(out, in)`. The result is `(batch, out, T)`, and has no gradient.
+
+    >>> masks = sk.MaskStack.from_bool(torch.tensor([[[True, False]], [[True, True]]]))
+    >>> sk.functional.stacked_linear(torch.ones(1, 2), torch.tensor([[3.0, 4.0]]), masks)
+    tensor([[[3., 7.]]])
     """
     x, weight, _ = operands(x, weight, None)
     check_stack(masks, weight)

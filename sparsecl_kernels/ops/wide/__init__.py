@@ -32,12 +32,19 @@ def wide_linear(
     k: int | None = None,
     sparse_grad: bool = False,
 ) -> Any:
-    """Sends each winner's value along `fan_out` synapses: `(..., out_features)`, or its `k` `Winners`.
+    """The product of `WideLinear`, as a function: it sends each winner's value to `fan_out` outputs.
 
-    Synapse j of a unit lands in outputs `[j * out_features // fan_out, (j + 1) * out_features // fan_out)`,
-    at an offset drawn from `seed`, an int or an int64 scalar. `weight` and `mask` are
-    `(winners.width, fan_out)`; without `weight` a synapse weighs `±1 / sqrt(fan_out)`, also from the seed.
-    With `sparse_grad`, the weight's gradient is a sparse tensor of the winners' rows.
+    The result is `(..., out_features)` or, with `k`, its `k` largest entries as `Winners`. Synapse j of a
+    unit reaches one of the outputs `[j * out_features // fan_out, (j + 1) * out_features // fan_out)`, chosen
+    by `seed`, which is an int or an int64 scalar.
+
+    `weight` and `mask` are `(winners.width, fan_out)`. Without `weight`, each synapse weighs
+    `±1 / sqrt(fan_out)`, with its sign from the seed. With `sparse_grad`, the weight's gradient is a sparse
+    tensor of the winners' rows.
+
+    >>> winners = sk.functional.select_winners(torch.randn(8, 100), 5)
+    >>> sk.functional.wide_linear(winners, 1000, fan_out=16, seed=0).shape
+    torch.Size([8, 1000])
     """
     check_winners(winners, getattr(winners, "width", 0))
     wiring = checked_wiring(winners.width, out_features, fan_out)

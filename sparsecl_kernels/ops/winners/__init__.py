@@ -52,11 +52,16 @@ def topk_linear(
     dead: Tensor | None = None,
     dead_k: int | None = None,
 ) -> Winners | tuple[Winners, Winners]:
-    """`select_winners(linear(x, weight, bias), k)`, without ever holding a large batch's pre-activations.
+    """`select_winners(linear(x, weight, bias), k)`, without storing all of a large batch's pre-activations.
 
-    `x` is `(..., in)` and `weight` is `(out, in)`. Given `dead`, a bool for each output, it returns a second
-    selection too: the `dead_k` (by default `k`) largest of those units, with zeros if they are fewer. With
-    `magnitude`, units rank by their absolute values and keep their signs.
+    `x` is `(..., in)`, `weight` is `(out, in)`, and the winners' values are `(..., k)`. With `relu`, negative
+    winners become 0. With `magnitude`, units are ranked by absolute value and keep their signs.
+
+    Given a bool mask `dead`, `(out,)`, it returns a second selection too: the `dead_k` (by default `k`)
+    largest of those units. If fewer units are dead, the remaining values are 0.
+
+    >>> sk.functional.topk_linear(torch.randn(8, 16), torch.randn(100, 16), 3).values.shape
+    torch.Size([8, 3])
     """
     x, weight, bias, width = _encoder_operands(x, weight, bias)
     k, encode = check_integer("k", k, 0, width), magnitude_product if magnitude else topk_product
@@ -90,9 +95,13 @@ def batch_topk_linear(x: Tensor, weight: Tensor, k: int, bias: Tensor | None = N
 def threshold_linear(
     x: Tensor, weight: Tensor, threshold: Tensor | float, bias: Tensor | None = None
 ) -> RaggedWinners:
-    """`threshold_winners(linear(x, weight, bias), threshold)`, without a large batch's pre-activations.
+    """`threshold_winners(linear(x, weight, bias), threshold)`, without storing all the pre-activations.
 
-    `x` is `(..., in)`, `weight` is `(out, in)`, and the winners have shape `(..., out)`.
+    `x` is `(..., in)`, `weight` is `(out, in)`, and `threshold` is one number or `(out,)`. The result is
+    `RaggedWinners` of shape `(..., out)`.
+
+    >>> sk.functional.threshold_linear(torch.ones(1, 1), torch.tensor([[1.0], [3.0]]), 2.0).to_dense()
+    tensor([[0., 3.]])
     """
     x, weight, bias, width = _encoder_operands(x, weight, bias)
     values, indices, lengths = threshold_product(x, weight, bias, _thresholds(threshold, x, width))
@@ -102,9 +111,10 @@ def threshold_linear(
 def threshold_winners(
     x: Tensor, threshold: Tensor | float = 0.0, *, magnitude: bool = False
 ) -> RaggedWinners:
-    """The entries of `x`, `(..., width)`, that are above `threshold` or, with `magnitude`, whose size is.
+    """The entries of `x`, `(..., width)`, that are above `threshold`, as `RaggedWinners`.
 
-    `threshold` is one number or `(width,)`, and gets no gradient. NaN always passes.
+    `threshold` is one number or `(width,)`, and gets no gradient. With `magnitude`, absolute values are
+    compared with it. NaN always passes.
 
     >>> sk.functional.threshold_winners(torch.tensor([[1.0, -2, 3], [0, 0, -4]])).lengths
     tensor([2, 0])
@@ -122,6 +132,10 @@ def winners_linear(
 
     `weight` is `(in, out)`, like an embedding table, and the result is `(..., out)`. With `sparse_grad`, the
     weight's gradient is a sparse tensor of the rows that were read. A transposed weight is read in place.
+
+    >>> winners = sk.Winners(torch.tensor([[2.0]]), torch.tensor([[1]]), width=3)
+    >>> sk.functional.winners_linear(winners, torch.tensor([[1.0], [5.0], [9.0]]))
+    tensor([[10.]])
     """
     check_tensor("weight", weight)
     units, features = _matrix_shape(weight)
