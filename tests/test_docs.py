@@ -6,11 +6,24 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text("utf-8"))
-]
+FENCED = re.compile(r"^ *```.*?^ *```", re.M | re.S)
+RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)")
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if BLOCK.search(page.read_text("utf-8"))]
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(target, anchor):
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
 @pytest.fixture
@@ -36,3 +49,11 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch)
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback points into the page
         exec(compile(lines_before + block[1], page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_the_links_of_a_page_resolve(page):
+    links = RELATIVE_LINK.findall(prose(page))
+    assert not [
+        (path, anchor) for path, anchor in links if not resolves(page.parent / (path or page.name), anchor)
+    ]
