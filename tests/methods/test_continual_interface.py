@@ -218,12 +218,25 @@ def test_a_shared_classifier_grows_and_keeps_its_rows(name, tmp_path):
     assert loaded(x).shape == (5, 4)
 
 
-def test_new_classes_are_free_to_move_and_old_ones_are_held():
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_new_classes_are_free_to_move_and_old_ones_are_held(by_hand):
     method = learned(built("MAS", 2, heads=False), [pairs(0, [0, 1])])
     old = method.importance["2.weight"].clone()
-    method.begin_task(num_classes=5)
+    if by_hand:
+        small, method.model[2] = method.model[2], nn.Linear(32, 5)
+        method.model[2].weight.data[:2], method.model[2].bias.data[:2] = small.weight, small.bias
+    method.begin_task(num_classes=None if by_hand else 5)
     assert method.importance["2.weight"].equal(torch.cat([old, torch.zeros(3, 32)]))
     assert method.penalty() == 0
+
+
+def test_importance_may_be_measured_on_the_first_batches_alone():
+    limited, whole = built("Selfless"), built("Selfless")
+    limited.measured_batches = 2
+    for method, data in (limited, pairs(0)), (whole, pairs(0)[:2]):
+        method.begin_task()
+        method.end_task(data)
+    assert_same(limited, whole)
 
 
 def test_what_cannot_grow_says_so():

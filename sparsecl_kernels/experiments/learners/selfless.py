@@ -30,6 +30,7 @@ class Settings(Recipe):
     regulariser: str = one_of(*REGULARISERS)
     inhibition: float = 0.0  # by default, one that suits the regulariser
     discount: str = one_of(*DISCOUNTS)
+    measured_batches: int = 0  # by default, all
 
 
 class _Uncentred(nn.Module):
@@ -70,6 +71,7 @@ class Inhibited(SequentialLearner):
             regulariser=chosen.regulariser,
             inhibition=chosen.inhibition or None,
             discount=chosen.discount,
+            measured_batches=chosen.measured_batches or None,
         )
 
     def report(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """EWC (Kirkpatrick et al., 2017), SI (Zenke et al., 2017) and MAS (Aljundi et al., 2018)."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from ...interop.parameters import Move, followers
-from ...runtime.checks import check_choice, check_fraction, checked_positive
+from ...runtime.checks import check_choice, check_fraction, check_integer, checked_positive
 from ...runtime.precision import widened
 from ..batches import Batches
+from ..outputs import with_length
 from ..per_example.gradients import example_losses, mean_sizes
 from .base import Continual, Criterion
 from .penalties import Penalty, penalised_step
@@ -28,6 +30,7 @@ class Anchored(Continual):
     `step` adds that penalty's gradient, so `loss` leaves it out. `measure` is "mas", "ewc" or "si". Earlier
     importances are multiplied by `decay` as each task ends. With `anchors="each"`, every task pulls towards
     its own weights, which takes no more memory: a sum of such penalties is one about their weighted mean.
+    `measured_batches` limits how many of a task's batches "mas" and "ewc" measure importance on.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Anchored(Continual):
         decay: float = 1.0,
         anchors: str = "latest",
         damping: float = 0.1,
+        measured_batches: int | None = None,
         criterion: Criterion = cross_entropy,
     ) -> None:
         super().__init__(model, head, criterion=criterion)
@@ -51,6 +55,8 @@ class Anchored(Continual):
         self.strength = checked_positive(
             "strength", STRENGTHS[measure] if strength is None else strength, or_zero=True
         )
+        most = measured_batches
+        self.measured_batches = None if most is None else check_integer("measured_batches", most, 1, 2**62)
         self._l1 = 0.0
         self._unguarded: dict[str, Tensor] = {}  # the weights as the task began, until the penalty is used
         followers.add(self)
@@ -100,6 +106,7 @@ class Anchored(Continual):
         return self.strength * sum(terms, torch.zeros((), device=self.device))
 
     def prepare(self, data: Batches | None) -> None:
+        self._follow_new_classes()
         self._check_still_held()
         start = {name: widened(each.detach()).clone() for name, each in self._trained().items()}
         if self.measure == "si":
@@ -150,6 +157,15 @@ class Anchored(Continual):
             self.memory.set_group(group, {})
         self._unguarded = {}
 
+    def _follow_new_classes(self) -> None:
+        """The user may have put a larger last layer in place of the old one, with the new rows last."""
+        last = {each for layer in self._output_layers() for each in layer.parameters()}
+        for name, weight in self.model.named_parameters():
+            for key in (f"importance.{name}", f"anchor.{name}") if weight in last else ():
+                kept = self.memory.tensors.get(key, weight)
+                if kept.shape[1:] == weight.shape[1:] and kept.numel() < weight.numel():
+                    self.memory[key] = with_length(kept, len(weight))
+
     def _check_still_held(self) -> None:
         """Importances go by name, so a layer that was replaced by hand would have none, and be forgotten."""
         shapes = {name: each.shape for name, each in self.model.named_parameters()}
@@ -172,7 +188,9 @@ class Anchored(Continual):
         if data is None:
             raise ValueError(f"{self.measure} measures importance on data; pass the task's to end_task")
         size = torch.abs if self.measure == "mas" else torch.square
-        (sizes,) = mean_sizes(self, weights.values(), data, self.scores, [size])
+        (sizes,) = mean_sizes(
+            self, weights.values(), islice(data, self.measured_batches), self.scores, [size]
+        )
         return {name: sizes[weight] for name, weight in weights.items()}
 
     def _trained(self) -> dict[str, nn.Parameter]:
@@ -189,7 +207,7 @@ def _after_loading(method: Anchored, incompatible_keys: Any) -> None:
 class EWC(Anchored):
     """Importance is the mean square of each example's own gradient of the loss: the empirical Fisher.
 
-    The options are `strength`, `decay`, `anchors` and `criterion`, as for `SI` and `MAS`.
+    The options are `strength`, `decay`, `anchors`, `measured_batches` and `criterion`, as for `SI` and `MAS`.
 
     >>> method = sk.methods.EWC(nn.Linear(20, 4), strength=100)
     >>> method.learn([(torch.randn(32, 20), torch.randint(4, (32,)))])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -114,7 +115,7 @@ class Selfless(Anchored):
         if data is None:
             raise ValueError(f"{self.regulariser} measures importance on data; pass the task's to end_task")
         sums, count = dict[int, Any](), 0
-        for x, y in data:
+        for x, y in islice(data, self.measured_batches):
             with differentiable_in_evaluation(self), self._watching() as activities:
                 outputs = self(x)
             live = [each for each in activities if each.requires_grad]

@@ -18,6 +18,7 @@ class Penalty(Recipe):
     strength: float = 1.0
     decay: float = 1.0
     anchors: str = one_of(*ANCHORS)
+    measured_batches: int = 0  # by default, all
 
 
 class ImportanceLearner(SequentialLearner):
@@ -27,4 +28,6 @@ class ImportanceLearner(SequentialLearner):
     def wrap(self, model: nn.Module, head: nn.Module | None) -> Continual:
         recipe = {field.name for field in fields(Recipe)}
         options = {name: value for name, value in asdict(self.settings).items() if name not in recipe}
-        return self.method_class(model, head, **options)
+        return self.method_class(
+            model, head, **options | {"measured_batches": options["measured_batches"] or None}
+        )
