@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...baselines import bayesian as plain
 from ...methods.continual.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
+from ...nn.bayesian import BayesianLinear
 from ...ops.gaussian import PRIOR
 from ..data.scenarios import Task
 from .bases.learner import one_of, perceptron
@@ -29,7 +30,8 @@ class BayesianRecipe(Recipe):
 
 def bayesian_perceptron(kind: type[BayesByBackprop], widths: Sequence[int], sigma: float) -> nn.Sequential:
     rho = sigma + math.log(-math.expm1(-sigma))
-    return perceptron(widths, partial(kind.layer_kind, prior=PRIOR, rho_init=rho))
+    layer = plain.BayesianLinear if issubclass(kind, PlainSampling) else BayesianLinear
+    return perceptron(widths, partial(layer, prior=PRIOR, rho_init=rho))
 
 
 class BayesianLearner(SequentialLearner):
