@@ -1,4 +1,4 @@
-"""Checks an installed copy, from outside the checkout: prune, train, save, load, compress and run the command."""
+"""Checks an installed copy, outside the checkout: prune, train, save, load, compress and run the command."""
 
 import copy
 import os

@@ -71,6 +71,11 @@ class Result:
     speedups: Mapping[str, Speedup]
     nbytes: Mapping[str, int]
 
+    @property
+    def best(self) -> str:
+        """The fastest baseline."""
+        return next(iter(self.speedups))
+
 
 def assert_matches(ours: object, theirs: object) -> None:
     for got, want in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):

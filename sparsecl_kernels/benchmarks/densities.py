@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from ..baselines.models import PackedLinear
+from ..baselines.models import PackedLinear, QuickLinear
 from ..nn.sparse import SparseLinear
 from ..profiling.profile import held_bytes
 from ..runtime.memory import machine_bytes
@@ -30,7 +30,6 @@ class Workload:
     batch: int
     train: bool
     dtype: torch.dtype = torch.float32
-    packed: bool = False
 
     def densities(self) -> list[float]:
         """Those nearest to `DENSITIES` that rows of this width can have."""
@@ -80,13 +79,14 @@ class Workload:
         step(sparse)  # builds the plans, which count as memory
         nbytes = {"ours": held_bytes(sparse), "dense": held_bytes(dense)}
         baselines = {"dense": partial(step, dense)}
-        if self.packed and not self.train and PackedLinear.suits(x):
-            baselines["oneDNN"] = partial(step, PackedLinear(dense, self.batch))
+        if PackedLinear.suits(x):
+            baselines["oneDNN"] = partial(
+                step, QuickLinear(dense) if self.train else PackedLinear(dense, len(x))
+            )
         return Race(partial(step, sparse), baselines, check, nbytes)
 
     def at_every_batch(self) -> list["Workload"]:
-        """Each races oneDNN on a packed weight too, where that can run."""
-        return [replace(self, batch=batch, packed=True) for batch in BATCHES]
+        return [replace(self, batch=batch) for batch in BATCHES]
 
     def describe(self, *details: str) -> str:
         passes = "forward and backward" if self.train else "forward"
@@ -98,7 +98,7 @@ class Workload:
 
 
 def speedups(results: dict[float, Result]) -> dict[float, float]:
-    return {density: result.speedups["dense"].median for density, result in results.items()}
+    return {density: result.speedups[result.best].median for density, result in results.items()}
 
 
 def savings(results: dict[float, Result]) -> dict[float, float]:

@@ -61,7 +61,7 @@ def plot_densities(
     """The gains in speed and in memory against density, each with its break-even point."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     speed, memory = figure.subplots(1, 2)
-    spreads = [result.speedups["dense"] for result in results.values()]
+    spreads = [result.speedups[result.best] for result in results.values()]
     speed.fill_between(
         list(results),
         [each.low for each in spreads],
@@ -71,7 +71,7 @@ def plot_densities(
         linewidth=0,
     )
     panels = (
-        (speed, speedups(results), "throughput over dense (band: quartiles)"),
+        (speed, speedups(results), "throughput over the fastest dense (band: quartiles)"),
         (memory, savings(results), "dense bytes over sparse"),
     )
     for axes, gains, label in panels:

@@ -105,7 +105,17 @@ def _table(results: "dict[float, Result]", batch: int) -> "Table":
     from rich import box
     from rich.table import Column, Table
 
-    headers = "density", "sparse", "dense", "speed-up", "quartiles", "rows/s", "bytes", "of dense"
+    headers = (
+        "density",
+        "sparse",
+        "best dense",
+        "speed-up",
+        "quartiles",
+        "over Linear",
+        "rows/s",
+        "bytes",
+        "of dense",
+    )
     table = Table(
         *(Column(header, justify="right") for header in headers),
         box=box.SIMPLE_HEAD,
@@ -113,12 +123,13 @@ def _table(results: "dict[float, Result]", batch: int) -> "Table":
         collapse_padding=True,
     )
     for density, result in results.items():
-        speedup, nbytes = result.speedups["dense"], result.nbytes
+        speedup, nbytes = result.speedups[result.best], result.nbytes
         table.add_row(
             f"{density:.3f}",
-            *(format_seconds(result.seconds[name]) for name in ("ours", "dense")),
+            *(format_seconds(result.seconds[name]) for name in ("ours", result.best)),
             f"{format_number(speedup.median)}x",
             f"{format_number(speedup.low)}-{format_number(speedup.high)}",
+            f"{format_number(result.speedups['dense'].median)}x",
             f"{batch / result.seconds['ours']:,.0f}",
             format_bytes(nbytes["ours"]),
             f"{nbytes['ours'] / nbytes['dense']:.1%}",

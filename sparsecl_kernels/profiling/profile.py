@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import nn as our
+from ..baselines.models import PackedLinear
 from ..nn.l0 import GatedLayer
 from ..nn.parts import dense_linear
 from ..nn.patterned import PatternedLayer
 from ..nn.wide import WideLinear
+from ..ops.products import as_matrix
 from ..runtime.checks import check_module
 from ..runtime.plans import plans_of
 from ..runtime.timer import time_contenders
@@ -182,9 +184,14 @@ def _measure(name: str, layer: nn.Module, fixed: bool, fed: list[_Call], budget:
     calls = {each: [partial(each.forward, x) for x in inputs] for each in (ours, dense)}
     if ours is layer:
         calls[ours] = [call.again for call in fed]
+    if ours is not dense and (packed := _packed(dense, inputs)) is not None:
+        calls[packed] = [partial(packed.forward, x) for x in inputs]
     contenders = {each: partial(_call_each, own) for each, own in calls.items()}
     seconds = _median_seconds(contenders, inputs[0].device, budget) if fed else {ours: 0, dense: 0}
-    times = seconds[ours], seconds[dense] * scale
+    times = (
+        seconds[ours],
+        min((seconds[each] for each in seconds if each is not ours), default=seconds[dense]) * scale,
+    )
     sizes = held_bytes(ours), round(held_bytes(dense) * scale)
     return LayerProfile(name, form, _density(layer), len(fed), *times, *sizes, extrapolated=scale > 1)
 
@@ -206,6 +213,19 @@ def _dense_equal(layer: Any, inputs: list[Tensor]) -> tuple[nn.Module, float]:
     if form_of(layer):
         return converted(layer, "dense"), 1
     return layer.to_dense() if hasattr(layer, "to_dense") else layer, 1
+
+
+def _packed(dense: nn.Module, inputs: list[Tensor]) -> nn.Module | None:
+    """The same layer on oneDNN, if that may be faster than torch's choice."""
+    if (
+        type(dense) is not nn.Linear
+        or not inputs
+        or not dense.weight.numel()
+        or torch.is_autocast_enabled("cpu")
+    ):
+        return None
+    matrices = [as_matrix(x) for x in inputs]
+    return PackedLinear(dense, len(matrices[0])) if all(map(PackedLinear.suits, matrices)) else None
 
 
 def _density(layer: Any) -> float:

@@ -9,14 +9,14 @@ from sparsecl_kernels.benchmarks.densities import break_even
 def test_the_break_even_density_is_found_and_drawn(sparsecl, monkeypatch, tmp_path, options):
     def time_follows_density(contenders, device, budget):
         density = contenders["ours"].args[0].density
-        return {"ours": [density / 0.35 * 1e-3] * 2, "dense": [1e-3] * 2}
+        return {name: [1e-3] * 2 for name in contenders} | {"ours": [density / 0.35 * 1e-3] * 2}
 
     monkeypatch.setattr(case, "time_contenders", time_follows_density)
     status, out, _ = sparsecl(
         "profile", "--in", 40, "--out", 9, "--batch", 7, "--plot", tmp_path / "a.svg", *options
     )
     assert status == 0
-    assert "0.100 286 us 1.00 ms 3.50x 3.50-3.50 24,500" in " ".join(out.split())
+    assert "0.100 286 us 1.00 ms 3.50x 3.50-3.50 3.50x 24,500" in " ".join(out.split())
     assert "The break-even density is 0.35: below it, sparse is faster." in out
     assert "break-even at 0.35" in (tmp_path / "a.svg").read_text()
 
@@ -26,10 +26,11 @@ def test_the_map_shows_the_gain_over_the_fastest_dense_layer(sparsecl, monkeypat
     monkeypatch.setattr(
         case, "time_contenders", lambda contenders, *_: {name: seconds[name] for name in contenders}
     )
-    status, _, _ = sparsecl("profile", "--in", 2, "--out", 9, "--map", tmp_path / "a.svg")
+    status, out, _ = sparsecl("profile", "--in", 2, "--out", 9, "--map", tmp_path / "a.svg")
     drawn = (tmp_path / "a.svg").read_text()
     packed = 10 * torch.backends.mkldnn.is_available()
     assert (status, drawn.count("0.75x"), drawn.count("7.00x")) == (0, packed, 12 - packed)
+    assert not packed or "750 ms 0.75x 0.75-0.75 7.00x" in " ".join(out.split())
 
 
 def test_the_smallest_layer_is_really_timed(sparsecl):
