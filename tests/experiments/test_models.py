@@ -80,6 +80,7 @@ def test_the_resnets_have_their_known_sizes(name, count):
         ("piggyback", "split", STEPS | OWN | {"lr": "0.02"}),
         ("edge-popup", "whole", STEPS | {"hidden": "48"}),
         ("mas", "split", EPOCHS | OWN),
+        ("ucb", "split", EPOCHS | OWN | {"fewest_steps": "1", "first_lr": "0.02"}),
         ("selfless", "split", EPOCHS | RESNET | QUICK | {"epochs": "5"}),
         ("joint", "incremental", EPOCHS | OWN | {"epochs": "6"}),
         ("rigl", "whole", STEPS | RESNET | {"density": "0.25", "every": "8", "crop": "1"}),

@@ -9,6 +9,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from ...baselines import bayesian as plain
+from ...methods import bayesian_
 from ...methods.continual.ucb import DIVERGENCE_WEIGHT, UCB, BayesByBackprop
 from ...nn.bayesian import BayesianLinear
 from ...ops.gaussian import PRIOR
@@ -28,20 +29,26 @@ class BayesianRecipe(Recipe):
     divergence_weight: float = DIVERGENCE_WEIGHT
 
 
+def _rho(sigma: float) -> float:
+    return sigma + math.log(-math.expm1(-sigma))
+
+
 def bayesian_perceptron(kind: type[BayesByBackprop], widths: Sequence[int], sigma: float) -> nn.Sequential:
-    rho = sigma + math.log(-math.expm1(-sigma))
     layer = plain.BayesianLinear if issubclass(kind, PlainSampling) else BayesianLinear
-    return perceptron(widths, partial(layer, prior=PRIOR, rho_init=rho))
+    return perceptron(widths, partial(layer, prior=PRIOR, rho_init=_rho(sigma)))
 
 
 class BayesianLearner(SequentialLearner):
     """A subclass names its method, and the settings that are that method's arguments."""
 
     default_scenario = "permuted-mnist"
+    takes_model = True
     kind: ClassVar[type[BayesByBackprop]]
     arguments: ClassVar[tuple[str, ...]]
 
-    def network(self) -> nn.Sequential:
+    def network(self) -> nn.Module:
+        if self.settings.model:
+            return bayesian_(self.chosen_network(), rho_init=_rho(self.settings.sigma))
         widths = self.scenario.features, *self.settings.hidden, self.scenario.num_classes
         return bayesian_perceptron(self.kind, widths, self.settings.sigma)
 
@@ -85,6 +92,7 @@ class OnKernels(BayesianLearner):
 
 class Plain(OnKernels):
     kind = PlainUCB
+    takes_model = False
 
 
 ON_KERNELS, PLAIN = OnKernels, Plain

@@ -46,6 +46,7 @@ class OnKernels(BayesianLearner):
 
 class Plain(OnKernels):
     kind = PlainUCBPrune
+    takes_model = False
 
 
 ON_KERNELS, PLAIN = OnKernels, Plain
