@@ -48,11 +48,13 @@ class BayesianLearner(SequentialLearner):
 
     def network(self) -> nn.Module:
         if self.settings.model:
-            return bayesian_(self.chosen_network(), rho_init=_rho(self.settings.sigma))
+            return self.chosen_network()
         widths = self.scenario.features, *self.settings.hidden, self.scenario.num_classes
         return bayesian_perceptron(self.kind, widths, self.settings.sigma)
 
-    def wrap(self, model: nn.Sequential, head: nn.Module | None) -> BayesByBackprop:
+    def wrap(self, model: nn.Module, head: nn.Module | None) -> BayesByBackprop:
+        if self.settings.model:
+            bayesian_(model, rho_init=_rho(self.settings.sigma))
         names = "samples", "divergence_weight", *self.arguments
         examples = None if self.settings.boundaries else len(self.scenario.dataset.train)
         return self.kind(
