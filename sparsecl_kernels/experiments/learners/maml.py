@@ -13,7 +13,7 @@ from .bases.few_shot import EpisodeLearner, FewShotRecipe
 
 @dataclass(frozen=True)
 class Settings(FewShotRecipe):
-    steps: int = 5000
+    steps: int = 12000
     lr: float = 3e-3
     queries: int = 3
     inner_lr: float = 0.4

@@ -12,14 +12,15 @@ from .bases.few_shot import EpisodeLearner, FewShotRecipe
 
 @dataclass(frozen=True)
 class Settings(FewShotRecipe):
-    steps: int = 5000
+    channels: tuple[int, ...] = (32, 32, 32, 32)
+    steps: int = 12000
     batch: int = 1
     lr: float = 1.0
-    shots: int = 10  # in meta-training; the scenario sets those of the test
-    inner_lr: float = 1e-3
-    inner_steps: int = 5
-    inner_batch: int = 10
-    test_steps: int = 10
+    shots: int = 15  # in meta-training; the scenario sets those of the test
+    inner_lr: float = 4e-3
+    inner_steps: int = 3
+    inner_batch: int = 25
+    test_steps: int = 5
 
 
 class Interpolated(EpisodeLearner):
