@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from ...methods import CLNP
-from ...runtime.backend import use_backend
 from ...runtime.checks import check_fraction
 from .bases.sequential import Recipe, SequentialLearner
 
@@ -32,7 +30,6 @@ class OnKernels(SequentialLearner):
     default_scenario = "permuted-mnist"
     held_out = 0.05
     takes_model = True
-    kind: ClassVar[type[CLNP]] = CLNP
     method: CLNP
 
     def wrap(self, model: nn.Sequential, head: nn.Module | None) -> CLNP:
@@ -43,7 +40,7 @@ class OnKernels(SequentialLearner):
             check_fraction("share", share)
             widths = CLNP(model, head, example=example).widths
             options["recruits"] = [max(int(share * width), 1) for width in widths]
-        return self.kind(model, head, retraining_lr=chosen.lr / 2, example=example, **options)
+        return CLNP(model, head, retraining_lr=chosen.lr / 2, example=example, **options)
 
     def report(self) -> dict[str, Any]:
         return {"capacity_left": self.method.capacity_left()}
@@ -52,16 +49,5 @@ class OnKernels(SequentialLearner):
         return [f"Free units, by layer: {', '.join(f'{each:.1%}' for each in result['capacity_left'])}"]
 
 
-class PlainCLNP(CLNP):
-    """The same narrow networks on the same dense products, with torch's own optimiser step."""
-
-    def update(self, optimizer: Optimizer) -> None:
-        with use_backend("reference"):
-            super().update(optimizer)
-
-
-class Plain(OnKernels):
-    kind = PlainCLNP
-
-
-ON_KERNELS, PLAIN = OnKernels, Plain
+# Its narrow networks are dense, so it runs on no kernel of ours.
+ON_KERNELS = PLAIN = OnKernels

@@ -11,7 +11,6 @@ from torch import nn
 from ...baselines import pruning as plain
 from ...methods import clamp_gates_, export_l0, l0_, layerwise_l0_penalty
 from ...methods.pruning.narrowing import remove_dead_units_
-from ...methods.pruning.ranking import largest_overall
 from ...nn.l0 import GatedLayer, L0Linear
 from ..data.scenarios import Scenario, Task
 from .bases.learner import one_of
@@ -28,7 +27,7 @@ class Settings(Recipe):
     gate_lr: float = 0.05
     penalty: tuple[float, ...] = (0.2,)
     optimizer: str = one_of("adam", "sgd")  # of the weights
-    density: float = 1.0  # the share of the gates that stay open after half of the steps
+    density: float = 1.0  # the share of each layer's gates that stay open after half of the steps
 
 
 class OnKernels(Pruner):
@@ -95,10 +94,11 @@ def _gated_layers(model: nn.Module) -> list[nn.Module]:
 
 @torch.no_grad()
 def _close_the_least_open(model: nn.Module, density: float) -> None:
-    gates = {name: each for name, each in model.named_parameters() if name.endswith("log_alpha")}
-    masks = largest_overall({name: each.sigmoid() for name, each in gates.items()}, density)
-    for gate, mask in zip(gates.values(), masks, strict=True):
-        gate.masked_fill_(~mask.to_bool(), _CLOSED)
+    """In each layer: the penalty counts weights, so one threshold would empty the largest layers."""
+    for name, gates in model.named_parameters():
+        if name.endswith("log_alpha"):
+            count = len(gates) - max(round(density * len(gates)), 1)
+            gates[gates.argsort(stable=True)[:count]] = _CLOSED
 
 
 class Plain(OnKernels):
