@@ -189,7 +189,9 @@ def differentiable_in_evaluation(model: nn.Module) -> AbstractContextManager[Any
 
 
 @contextmanager
-def _recording(layers: Collection[nn.Module], batched_backward: bool = False) -> Iterator[dict[Any, list[Call]]]:
+def _recording(
+    layers: Collection[nn.Module], batched_backward: bool = False
+) -> Iterator[dict[Any, list[Call]]]:
     calls: dict[Any, list[Call]] = {layer: [] for layer in layers}
 
     def forward(layer: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
