@@ -11,6 +11,7 @@ from ..interop.layouts import Layout
 from ..interop.parameters import Move, announce, relay_
 from ..nn.bayesian import BayesianLinear
 from ..nn.winners import WinnersLinear
+from ..runtime.checks import check_finite, check_integer, check_tensor
 from ..surgery.calling import call_with
 from ..surgery.kinds import is_dense
 from .samples import Samples
@@ -84,6 +85,21 @@ def resize_outputs_(layer: Any, count: int, *, loaded: bool = False) -> None:
     for parameter, dim in dims.items():
         parameter.narrow(dim, 0, kept).copy_(resized[parameter].narrow(dim, 0, kept))
     announce(moves)
+
+
+def saved_sizes(state: Mapping[str, Tensor], key: str, count: int) -> list[int] | None:
+    """So many numbers of classes or outputs from a state dict, or None from one of format 1."""
+    if key not in state:
+        return None
+    check_tensor(key, saved := state[key])
+    if saved.shape != (count,) or saved.is_complex():
+        raise ValueError(f"{key} must be {count} integers; got {saved.dtype} of shape {tuple(saved.shape)}")
+    # An average of state dicts has made them floats.
+    return (
+        None
+        if saved.is_meta
+        else [check_integer(key, round(check_finite(key, each)), 1) for each in saved.tolist()]
+    )
 
 
 def with_length(tensor: Tensor, length: int, dim: int = 0, fill: float = 0) -> Tensor:

@@ -45,10 +45,13 @@ def fault(model, state, key, x):
                 return f"it was refused, but spoiled {name}"
         return None
     if key not in state:
-        # nupic.torch saves no count, format 1 no rule, and a supermask layer takes the saved kind.
+        # nupic.torch saves no count, format 1 no rule and no sizes of a SupSup, and a supermask layer takes
+        # the saved kind.
         return (
             None
-            if key.endswith(("rows_seen", "rule")) or key not in model.state_dict()
+            if key.endswith(("rows_seen", "rule"))
+            or key.replace("sizes", "task_is_open") in state
+            or key not in model.state_dict()
             else "it was accepted"
         )
     kept = model.state_dict()[key]

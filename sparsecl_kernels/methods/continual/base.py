@@ -12,7 +12,7 @@ from ...runtime.checks import check_integer
 from ...surgery.calling import evaluating
 from ..batches import Batches, Data, Inputs, as_inputs
 from ..interface import ContinualMethod, Criterion
-from ..outputs import linear_layers, output_layer, resize_outputs_, through, with_length
+from ..outputs import linear_layers, output_layer, resize_outputs_, saved_sizes, through, with_length
 from ..samples import Samples, by_task, checked_tasks
 from .memory import Memory
 
@@ -175,7 +175,7 @@ class Continual(ContinualMethod):
 
     def _restore_sizes(self, sizes: list[int]) -> None:
         for layer, size in zip(self._output_layers(), sizes, strict=False):
-            resize_outputs_(layer, check_integer("each of num_outputs", size, 0), loaded=True)
+            resize_outputs_(layer, size, loaded=True)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -189,8 +189,7 @@ class Continual(ContinualMethod):
             self.task_is_open = bool(state[prefix + "task_is_open"])
             with torch.random.fork_rng(devices=[]):  # the new weights are about to be overwritten
                 self._resize_heads(self.num_tasks + self.task_is_open)
-                if (sizes := state.get(prefix + "num_outputs")) is not None:  # format 1 has none
-                    self._restore_sizes(sizes.tolist())
+                self._restore_sizes(saved_sizes(state, prefix + "num_outputs", len(self._sizes())) or [])
 
     def _load_from_state_dict(
         self,

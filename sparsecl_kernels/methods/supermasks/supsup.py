@@ -19,7 +19,7 @@ from ...runtime.precision import sparing
 from ...surgery.calling import evaluating, turn_at
 from ..batches import Data, Inputs
 from ..interface import ContinualMethod, Criterion
-from ..outputs import linear_layers, output_layer, resize_outputs_, with_length
+from ..outputs import linear_layers, output_layer, resize_outputs_, saved_sizes, with_length
 from ..samples import Samples, by_task, checked_tasks, logits_of
 from .signature import Signature
 from .task_bank import TaskBank, Tensors
@@ -376,10 +376,11 @@ class SupSup(ContinualMethod):
 
     def make_room(self, state: Mapping[str, Tensor], prefix: str) -> None:
         """Takes on the numbers of classes and of outputs in a state that is about to be loaded."""
-        if (sizes := state.get(prefix + "sizes")) is not None and not sizes.is_meta:  # format 1 has none
-            classes, *outputs = (check_integer("each of sizes", round(each), 1) for each in sizes.tolist())
+        layers = linear_layers(self.model)[-1:]
+        if sizes := saved_sizes(state, prefix + "sizes", 1 + len(layers)):
+            classes, *outputs = sizes
             with torch.random.fork_rng(devices=[]):  # the new weights are about to be overwritten
-                for layer, count in zip(linear_layers(self.model)[-1:], outputs, strict=False):
+                for layer, count in zip(layers, outputs, strict=True):
                     resize_outputs_(layer, count, loaded=True)
             self.num_classes = classes
 
