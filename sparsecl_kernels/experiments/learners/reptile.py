@@ -13,8 +13,8 @@ from .bases.few_shot import EpisodeLearner, FewShotRecipe
 @dataclass(frozen=True)
 class Settings(FewShotRecipe):
     channels: tuple[int, ...] = (32, 32, 32, 32)
-    steps: int = 12000
-    batch: int = 1
+    steps: int = 2400
+    batch: int = 5  # with one episode a step, noise swamps the meta-gradient
     lr: float = 1.0
     shots: int = 15  # in meta-training; the scenario sets those of the test
     inner_lr: float = 4e-3
