@@ -5,6 +5,7 @@ one machine with AVX-512, and on an H100.
 """
 
 import json
+import math
 import re
 import statistics
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 FIXED = json.loads(Path(__file__).with_name("targets.json").read_text("utf-8"))
 OVER_PATTERNS = {"CSR": 2, "CSR in chunks": 2}
-AT_BATCH_256 = {0.5: 1.1, 0.3: 1.9, 0.1: 4.5, 0.02: 13}
+AT_BATCH_256 = {0.5: 1.3, 0.3: 2, 0.1: 4, 0.02: 12}
 OVER_INT8 = {"DistilBERT": 2, "BERT-base": 1.7, "MiniLM": 1.7, "ViT-B": 1.7, "ResNet-50": 1.3}
 SMALL_CALL = 100e-6
 AVX2_SHARE = 0.75  # of each ratio, which is all that a CPU without AVX-512 owes
@@ -33,7 +34,7 @@ def fixed_margins(record):
 
 
 def sweep_margins(record):
-    tenths = []
+    tenths, large_cases, gains = [], [], []
     for result in record["results"]:
         on_cpu, words = record["device"] == "cpu", set(re.split(r"[\s,]+", result["label"]))
         reduced = on_cpu and ("avx2" in words or record["environment"]["instruction_set"] != "avx512")
@@ -43,7 +44,8 @@ def sweep_margins(record):
         }
         large = seconds[result["best"]] > SMALL_CALL
         if large:
-            yield "where the best baseline takes over 100 us: 0.8x", over[result["best"]] / 0.8
+            yield "where the best baseline takes over 100 us: 0.9x", result["speedup"] / 0.9
+            large_cases.append(result["speedup"])
         for side, times in (
             ("smaller calls", not large and seconds),
             ("their host time", result.get("host_seconds")),
@@ -52,10 +54,14 @@ def sweep_margins(record):
                 allowed = times[result["best"]] + (50e-6 if backward else 15e-6)
                 yield f"{side}: at most 15 us more, or 50 with backward", allowed / times["ours"]
         if result.get("two_threads"):
-            yield "two threads: 1.7x one", result["two_threads"] / 1.7
+            gains.append(result["two_threads"])
         if on_cpu and "compiled" not in words:
             yield from _op_margins(result, over, backward, large)
             tenths += [over["dense"]] if "sparse_tenth" in words else []
+    if large_cases:
+        yield "those cases: a geometric mean of 3x", statistics.geometric_mean(large_cases) / 3
+    if gains:
+        yield "two threads: 1.7x one in 9 of 10 cases", statistics.mean(gain >= 1.7 for gain in gains) / 0.9
     if tenths:
         yield (
             "sparse forward at density 0.1: a geometric mean of 3.5x dense",
@@ -67,15 +73,16 @@ def sweep_margins(record):
 
 def _op_margins(result, over, backward, large):
     op, label = result["label"].split()[0], result["label"]
+    dense = min(over.get(name, math.inf) for name in ("dense", "oneDNN"))
     if op == "sparse_tenth":
-        yield "sparse forward at density 0.1: 2x dense", over["dense"] / 2
+        yield "sparse forward at density 0.1: 2x dense", dense / 2
     elif op == "sparse_256" and backward:
-        yield "sparse with backward: 3.8x dense", over["dense"] / 3.8
+        yield "sparse with backward: 5x dense", dense / 5
         if "SparseProp" in over:
             yield "sparse with backward: 3x SparseProp", over["SparseProp"] / 3
     elif op == "sparse_256":
         density = float(re.search(r"density ([\d.]+)", label)[1])
-        yield f"sparse forward at batch 256, density {density}", over["dense"] / AT_BATCH_256[density]
+        yield f"sparse forward at batch 256, density {density}", dense / AT_BATCH_256[density]
         if result.get("first_call"):
             yield "the first call: 20 dense ones", 20 * result["seconds"]["dense"] / result["first_call"]
     elif op == "k_winners" and large and not backward and int(re.search(r"\d+x(\d+)", label)[1]) >= 64:
