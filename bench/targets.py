@@ -44,8 +44,8 @@ def sweep_margins(record):
         }
         large = seconds[result["best"]] > SMALL_CALL
         if large:
-            yield "where the best baseline takes over 100 us: 0.9x", result["speedup"] / 0.9
-            large_cases.append(result["speedup"])
+            yield "where the best baseline takes over 100 us: 0.9x", over[result["best"]] / 0.9
+            large_cases.append(over[result["best"]])
         for side, times in (
             ("smaller calls", not large and seconds),
             ("their host time", result.get("host_seconds")),

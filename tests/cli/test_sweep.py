@@ -89,8 +89,8 @@ def test_baselines_do_our_job(op):
     [
         (25e-6, 5e-6, "masked forward", [0.8]),
         (25e-6, 25e-6, "masked backward", [3]),
-        (400e-6, 160e-6, "masked", [0.5]),
-        (100e-6, 400e-6, "sparse_tenth", [5, 2, 4 / 3.5]),
+        (400e-6, 160e-6, "masked", [0.4 / 0.9, 0.4 / 3]),
+        (100e-6, 400e-6, "sparse_tenth", [4 / 0.9, 2, 4 / 3, 4 / 3.5]),
     ],
 )
 def test_a_record_is_judged_by_the_targets(monkeypatch, ours, others, query, margins):

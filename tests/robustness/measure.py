@@ -25,6 +25,7 @@ def peak_bytes(name, scale):
 
 def outcomes_under_caps(name):
     """From almost no spare memory up to enough. A crash ends the process."""
+    step(*workload(name, 10))  # oneDNN crashes if it runs out while it generates code for new sizes
     model, x = workload(name, 10)
     outcomes, spare, got = Counter(), 1 << 18, None
     while got is None:
