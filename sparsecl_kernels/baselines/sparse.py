@@ -13,10 +13,10 @@ CSR_CHUNK = 64
 def to_csr(weight: Tensor) -> Tensor:
     """With int32 indices, which MKL takes as they are."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
         csr = weight.detach().to_sparse_csr()
-    indices = csr.crow_indices().int(), csr.col_indices().int()
-    return torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=False)
+        indices = csr.crow_indices().int(), csr.col_indices().int()
+        return torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=False)
 
 
 def csr_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
