@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..formats.bit_mask import BitMask
 from ..nn.parts import mode_of
+from ..nn.quantized import QuantizedLayer
 from ..nn.sparse import SparseLayer
 from ..ops.selection import topk_mask
 from ..runtime.checks import check_fraction, check_module
@@ -147,6 +148,10 @@ def densify_(model: Model) -> Model:
     ours = {layer: names[0] for layer, names in named_layers(model, ("masked", "sparse", "int8")).items()}
     with mode_of(model):
         successors = {layer: converted(layer, "dense") for layer in ours if not obstacle(layer)}
+    tied: dict[Tensor, Any] = {}
+    for layer, dense in successors.items():
+        if isinstance(layer, QuantizedLayer):  # the one form that a tied weight can take
+            dense.weight = tied.setdefault(layer.values, dense.weight)
     with splitting(model):  # which fuses attention and experts again
         swap_(model, successors)
     if skipped := [f"{name} ({obstacle(layer)})" for layer, name in ours.items() if layer not in successors]:

@@ -172,7 +172,8 @@ def _assembled(origin: Origin, weight: Tensor, bias: Tensor | None) -> nn.Module
     nn.Module.__init__(layer)
     vars(layer).update(origin.attributes)
     layer.register_parameter("weight", nn.Parameter(weight))
-    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias))
+    if not isinstance(layer, nn.Embedding):
+        layer.register_parameter("bias", None if bias is None else nn.Parameter(bias))
     return layer
 
 
@@ -190,7 +191,9 @@ def succeeding(old: Any, new: Any) -> nn.Module:
     """Hands on all that a program can see of `old`, apart from its weight."""
     if (origin := _origin(old)) is not None:
         if not is_swapped(new):
-            new = _assembled(origin, _oriented(new.weight.detach(), origin.kind).contiguous(), new.bias)
+            new = _assembled(
+                origin, _oriented(new.weight.detach(), origin.kind).contiguous(), getattr(new, "bias", None)
+            )
         else:
             new._origin, new._was_transposed = origin, transposed_linear_base(origin.kind) is not None
             vars(new).update(

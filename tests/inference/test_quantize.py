@@ -155,3 +155,23 @@ def test_a_state_loads_whole_or_not_at_all():
     assert layer(x).equal(source(x))
     with pytest.raises(RuntimeError, match="size mismatch"):
         nn.Linear(128, 128).load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_with_an_int8_embedding_is_profiled_and_densified(tied):
+    model = nn.Sequential(nn.Embedding(300, 64, padding_idx=2), nn.Linear(64, 300, bias=False))
+    if tied:
+        model[1].weight = model[0].weight
+    tokens = torch.randint(300, (4, 8))
+    sk.quantize_(model, [tokens])
+    rows, weight = model[0](tokens), model[1].weight.clone()
+    for each in model, sk.fuse(model):
+        assert [(row.form, row.calls) for row in sk.profile(each, tokens).layers] == [("int8", 1)] * 2
+    sk.densify_(model)
+    assert (type(model[0]), model[0].padding_idx, list(model.state_dict())) == (
+        nn.Embedding,
+        2,
+        ["0.weight", "1.weight"],
+    )
+    assert (model[1].weight is model[0].weight) is tied
+    torch.testing.assert_close((model[0](tokens), model[1].weight), (rows, weight))

@@ -79,7 +79,9 @@ def check_fsdp2(entry):
     assert_close(grads, gradients_in_one_process(entry, whole, x))
     for each in model, whole:
         torch.optim.SGD(each.parameters(), lr=0.1).step()
-    if entry.is_product and entry is not LAYERS["BatchTopKLinear"]:  # the others keep statistics of their own rank's rows
+    if (
+        entry.is_product and entry is not LAYERS["BatchTopKLinear"]
+    ):  # the others keep statistics of their own rank's rows
         assert_close(model.eval()(x), whole.eval()(x))
 
 
