@@ -122,3 +122,15 @@ def test_bad_arguments(change, error, message):
     arguments = dict(zip(("mask", "x", "weight", "bias"), small_operands(torch.float32), strict=True))
     with pytest.raises(error, match=message):
         masked_linear(**arguments | change)
+
+
+def test_a_large_straight_through_gradient_is_dense_and_can_be_written_to():
+    x, weight, grad = (
+        torch.randn(4, 32, 200),
+        torch.randn(300, 200, requires_grad=True),
+        torch.randn(4, 32, 300),
+    )
+    mask = BitMask.from_bool(torch.rand(300, 200) < 0.1)
+    for _ in range(2):
+        masked_linear(x, weight, mask, straight_through=True).backward(grad)
+    assert_rounded(weight.grad, 2 * exact(grad).flatten(0, 1).T @ exact(x).flatten(0, 1), scale=30)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...formats.bit_mask import BitMask
 from ...runtime.checks import check_device
 from ...runtime.op import Op, new_like
+from ..dense import quick_linear
 from ..products import as_matrix, bias_gradient, check_linear_shapes, new_output, operands
 
 
@@ -55,7 +56,10 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = masked_product(grad, weight, None, words, not ctx.transposed, ctx.straight_through)
     if for_weight:
         a, b = (x, grad) if ctx.transposed else (grad, x)
-        grad_weight = as_matrix(a).T @ as_matrix(b) if ctx.straight_through else masked_outer(a, b, words)
+        if ctx.straight_through:
+            grad_weight = quick_linear(as_matrix(a).T, as_matrix(b).T, None)
+        else:
+            grad_weight = masked_outer(a, b, words)
     return grad_x, grad_weight, bias_gradient(grad) if for_bias else None, None, None, None
 
 
