@@ -67,6 +67,34 @@ class Kernels:
         out: Buffer,
         /,
     ) -> None: ...
+    def blocked_outer(
+        self,
+        a: Buffer,
+        b: Buffer,
+        stack: Buffer,
+        tasks: Buffer,
+        masks: int,
+        batch: int,
+        rows: int,
+        columns: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def blocked_product(
+        self,
+        x: Buffer,
+        weight: Buffer,
+        bias: Buffer,
+        stack: Buffer,
+        tasks: Buffer,
+        masks: int,
+        batch: int,
+        rows: int,
+        columns: int,
+        transposed: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def compress_strip(
         self, bitmap: Opaque, strip: Buffer, first_row: int, rows: int, values: Buffer, /
     ) -> None: ...
@@ -111,6 +139,7 @@ class Kernels:
         groups: int,
         /,
     ) -> Opaque: ...
+    def count_tasks(self, tasks: Buffer, masks: int, /) -> int: ...
     def depthwise_convolution(
         self,
         planner: Opaque,
@@ -352,6 +381,7 @@ class Kernels:
         steps: Buffer,
         /,
     ) -> None: ...
+    def is_finite(self, elements: Buffer, count: int, /) -> bool: ...
     def k_winners(
         self,
         x: Buffer,
@@ -491,6 +521,18 @@ class Kernels:
     def sum_channels(self, images: Buffer, inner: int, out: Buffer, /) -> None: ...
     def supermask(self, weight: Buffer, scores: Buffer, threshold: float, out: Buffer, /) -> None: ...
     def superpose(self, weight: Buffer, stack: Buffer, alpha: Buffer, out: Buffer, /) -> None: ...
+    def take_marked(
+        self,
+        scores: Buffer,
+        marks: Buffer,
+        starts: Buffer,
+        rows: int,
+        columns: int,
+        values: Buffer,
+        indices: Buffer,
+        lengths: Buffer,
+        /,
+    ) -> None: ...
     def tiled_linear(
         self,
         tiles: Opaque,

@@ -31,6 +31,17 @@ struct Range {
   i64 size() const { return end - begin; }
 };
 
+inline Range overlap(Range a, Range b) {
+  const i64 begin = std::max(a.begin, b.begin);
+  return {begin, std::max(begin, std::min(a.end, b.end))};
+}
+
+// Calls `body(run)` on `all` in runs of `size`.
+template <class Body>
+__attribute__((always_inline)) inline void for_each_run(Range all, i64 size, Body&& body) {
+  for (i64 first = all.begin; first < all.end; first += size) body(Range{first, std::min(first + size, all.end)});
+}
+
 inline Range share(i64 count, i64 part, i64 parts) {
   return {count * part / parts, count * (part + 1) / parts};
 }

@@ -38,13 +38,12 @@ void pack_panel(const T* from, i64 stride, i64 samples, i64 features, Floats* pa
     }
 }
 
-// The way back, through the epilogue, for the features from `top` on. It leaves the panel zeroed, ready for
-// the next sums.
+// The way back, through the epilogue, for the features from `top` on.
 //
 // Samples go out one after another, through the stack. Under the usual strides they all fall in one set of
 // the cache, and writing them side by side takes twice as long.
 template <class T>
-void store_panel(Floats* panel, Epilogue<T> epilogue, i64 samples, i64 top, i64 features) {
+void store_panel(const Floats* panel, Epilogue<T> epilogue, i64 samples, i64 top, i64 features) {
   const T* bias = epilogue.bias ? std::exchange(epilogue.bias, nullptr) + top : nullptr;  // added by squares
   const bool plain = !epilogue.residual && epilogue.activation == Activation::kNone;
   const i64 stride = epilogue.width;
@@ -57,9 +56,9 @@ void store_panel(Floats* panel, Epilogue<T> epilogue, i64 samples, i64 top, i64 
       Floats staged[kLanes][kSquares];
       for (i64 feature = first, s = 0; feature < first + count; feature += kLanes, s++) {
         Floats square[kLanes];
-        Floats* in = panel + feature * vectors + v;
+        const Floats* in = panel + feature * vectors + v;
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; i++, in += vectors) square[i] = std::exchange(*in, Floats{});
+        for (int i = 0; i < kLanes; i++, in += vectors) square[i] = *in;
         transpose(square);
         const Floats shift = bias ? load(bias + feature, features - feature) : Floats{};
 #pragma GCC unroll 16

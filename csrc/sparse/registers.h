@@ -76,6 +76,15 @@ SPARSECL_INLINE Floats splat_from_four(Floats four, int which) {
                       : splat_from_four<3>(four, kEachLane);
 }
 
+// Each of four vectors summed down to a quarter of its lanes, side by side.
+SPARSECL_INLINE Floats fold(Floats a, Floats b, Floats c, Floats d) {
+  swap_blocks<kLanes / 2>(a, c, kEachLane);
+  swap_blocks<kLanes / 2>(b, d, kEachLane);
+  a += c, b += d;
+  swap_blocks<kLanes / 4>(a, b, kEachLane);
+  return a + b;
+}
+
 // A vector of a pattern's columns. A negative one lands past any that its type can hold.
 SPARSECL_INLINE Words load_columns(const int16_t* from) { return widen(load_as<Shorts>(from)); }
 SPARSECL_INLINE Words load_columns(const int32_t* from) { return load_as<Words>(from); }

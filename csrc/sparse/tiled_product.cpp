@@ -166,10 +166,9 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
   const i64 rows = tiles.rows, vectors = ceil_div(samples.size(), kLanes);
   const i64 panels = ceil_div(vectors, widest_panel(tiles, kWork));
   const i64 widest = ceil_div(vectors, panels), band_size = round_up(tiles.tallest_band, kLanes) * widest;
-  const i64 dot_room = dots ? band_size + kDotsAtOnce + kLanes + kPanelVectors * tiles.longest_segment : 0;
+  const i64 dot_room = dots ? band_size + ceil_div((kDotsAtOnce + kLanes + kPanelVectors * tiles.longest_segment) * kPartials, kLanes) : 0;
   const Scratch<Floats> scratch(band_size + dot_room);
   Floats *sums = scratch.data(), *own = sums + band_size;
-  if (with.sums) std::memset(sums, 0, band_size * sizeof(Floats));
   Slices<kWork, T> slices(tiles, with.inputs, widest, bands.size() > 1);
   const Epilogue<T> epilogue{with.sums, rows, with.bias, with.residual, with.activation};
   Ahead ahead;
@@ -190,15 +189,17 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
     const Range panel = panel_at(step);
     const i64 entry = band.entries.begin, corner = panel.begin * rows + band.rows.begin;
     Cursor cursor{band.segments.data(),
-                  tiles.column.get() + entry,
+                  tiles.column.get() + entry * tiles.index_bytes(),
                   dots ? dots + entry : nullptr,
                   with.sums ? weights + entry : nullptr,
                   sums,
                   own,
                   step < bands.size(),
-                  dots ? own + band_size : own};
+true, reinterpret_cast<float*>(dots ? own + band_size : own)};
+    const i64 across = ceil_div(panel.size(), kLanes);
+ if (with.sums) for (const i64 row : band.late_rows) std::fill_n(sums + row * across, across, Floats{});
     if (dots) pack_panel(with.own + corner, rows, panel.size(), band.rows.size(), own);
-    const Microkernel microkernel = microkernel_for<kWork, Weight>(ceil_div(panel.size(), kLanes));
+    const Microkernel microkernel = microkernel_for<kWork, Weight>(tiles, across);
     for (i64 index = 0, count = band.tiles.size(); index < count; index++) {
       const Floats* slice = slices.get(band.tiles[index], panel);
       if (streams && index + 1 < count)

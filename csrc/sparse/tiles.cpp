@@ -73,10 +73,13 @@ double density_of(const Matrix& matrix) {
 // is cheaper to read the panel from the second-level cache.
 i64 tile_width(i64 columns, double density) {
   const i64 cached = level1_cache_bytes() * 2 / 3 / (kPanelVectors * sizeof(Floats));
-  const i64 ideal = density * cached >= 8   ? cached
-                    : density * cached >= 4 ? 2 * cached
-                                            : i64(std::clamp(16 / density, 16.0 * cached, 32768.0));
-  const i64 tiles = std::max<i64>(1, (columns + ideal * 7 / 8) / ideal);
+  const double entries = density * cached;
+  const i64 ideal = entries >= 24  ? cached
+                    : entries >= 8 ? 3 * cached / 2
+                    : entries >= 4 ? 2 * cached
+                                   : i64(std::clamp(16 / density, 16.0 * cached, 32768.0));
+  i64 tiles = std::max<i64>(1, (columns + ideal * 7 / 8) / ideal);
+  if (ideal <= kNarrowTile || density * kNarrowTile >= 16) tiles = std::max(tiles, ceil_div(columns, kNarrowTile));
   return round_up(std::max<i64>(1, ceil_div(columns, tiles)), kLanes);
 }
 
@@ -94,7 +97,7 @@ std::vector<Band> cut_bands(const Matrix& matrix) {
     const Range mine = balanced_share(groups, index, count, cost_before);
     for (i64 group = mine.begin; group < mine.end; group += kMostRows / kLanes) {
       const Range rows{row_of(group), row_of(std::min(mine.end, group + kMostRows / kLanes))};
-      bands.push_back({rows, {matrix.offset[rows.begin], matrix.offset[rows.end]}, {}, {}});
+      bands.push_back({rows, {matrix.offset[rows.begin], matrix.offset[rows.end]}, {}, {}, {}});
       require(bands.back().entries.size() <= UINT32_MAX, "1,024 rows may hold at most 2**32 - 1 entries");
     }
   }
@@ -156,7 +159,18 @@ std::vector<Piece> sorted_pieces(const Matrix& matrix, const Band& band, i64 wid
                          [](const Piece& piece) { return 2 * i64(piece.tile) + piece.single; });
 }
 
+void find_late_rows(Band& band) {
+  std::vector<bool> early(band.rows.size());
+  const Tile first = band.tiles.empty() ? Tile{} : band.tiles[0];
+  for (i64 index = 0; index < first.row_groups * kGroupRows + first.singles; index++)
+    early[band.segments[index].row] = true;
+  for (i64 row = 0; row < band.rows.size(); row++)
+    if (!early[row]) band.late_rows.push_back(row);
+}
+
+template <class Index>
 void fill_band(const Matrix& matrix, Band& band, Tiles& tiles) {
+  Index* const column = reinterpret_cast<Index*>(tiles.column.get());
   const i64 width = tiles.width;
   const std::vector<Piece> pieces = sorted_pieces(matrix, band, width, tiles.has_row_groups);
   i64 count = kLookAhead;
@@ -172,13 +186,14 @@ void fill_band(const Matrix& matrix, Band& band, Tiles& tiles) {
     const i64 length = segment.length, row_length = matrix.length(band.rows.begin + segment.row);
     for (i64 member = 0; member < (piece.single ? 1 : kGroupRows); member++, segment.row++, next += length) {
       const i64 start = piece.segment.start + member * row_length, from = band.entries.begin + start;
-      for (i64 i = 0; i < length; i++) tiles.column[next + i] = matrix.column[from + i] - first_column;
+      std::transform(&matrix.column[from], &matrix.column[from] + length, column + next, [=](int32_t each) { return each - first_column; });
       if (matrix.source) std::copy_n(&matrix.source[from], length, &tiles.source[next]);
       segment.start = matrix.source ? next - band.entries.begin : start;
       band.segments.push_back(segment);
     }
   }
   band.segments.resize(count);
+  find_late_rows(band);
 }
 
 }  // namespace
@@ -187,7 +202,6 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
   Matrix matrix = validated(Csr(crow, col, pattern_columns));
   if (transposed) matrix = transpose_of(matrix);
   rows = matrix.rows, columns = matrix.columns, nnz = matrix.nnz();
-  column = new_array<uint16_t>(nnz);
   if (transposed) source = new_array<uint32_t>(nnz);
   bands = cut_bands(matrix);
   // Row groups have no registers for the widest panels, so a few chance ones are not worth having.
@@ -196,8 +210,10 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
     if (starts_row_group(matrix, row)) grouped += kGroupRows * matrix.length(row);
   has_row_groups = 4 * grouped > nnz;
   width = tile_width(columns, density_of(matrix));
+  column = new_array<uint8_t>(nnz * index_bytes() + sizeof(uint64_t));
+  const auto fill = index_bytes() == 1 ? fill_band<uint8_t> : fill_band<uint16_t>;
   parallel_for(bands.size(), nnz < kEntriesPerThread ? bands.size() : 1, [&](i64 begin, i64 end) {
-    for (i64 index = begin; index < end; index++) fill_band(matrix, bands[index], *this);
+    for (i64 index = begin; index < end; index++) fill(matrix, bands[index], *this);
   });
   for (const Band& band : bands) tallest_band = std::max(tallest_band, band.rows.size());
   for (i64 row = 0; row < rows; row++)
@@ -205,9 +221,9 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
 }
 
 i64 Tiles::nbytes() const {
-  i64 total = nnz * (sizeof(uint16_t) + (source ? sizeof(uint32_t) : 0));
+  i64 total = nnz * (index_bytes() + (source ? sizeof(uint32_t) : 0));
   for (const Band& band : bands)
-    total += sizeof band + band.tiles.capacity() * sizeof(Tile) + band.segments.capacity() * sizeof(Segment);
+    total += sizeof band + band.tiles.capacity() * sizeof(Tile) + band.segments.capacity() * sizeof(Segment) + band.late_rows.capacity() * sizeof(uint16_t);
   return total;
 }
 

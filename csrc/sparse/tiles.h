@@ -17,6 +17,8 @@ constexpr int kPanelVectors = 4, kPairedPanelVectors = 8;
 constexpr int kGroupRows = kRegisters / 2 / kPanelVectors;
 // How many segments ahead a kernel fetches values, which lie apart in row-major order.
 constexpr int kLookAhead = 16;
+// The widest tile whose columns are bytes.
+constexpr i64 kNarrowTile = 256;
 
 // One row's entries inside one tile.
 struct Segment {
@@ -35,6 +37,7 @@ struct Band {
   Range rows, entries;
   std::vector<Tile> tiles;
   std::vector<Segment> segments;
+  std::vector<uint16_t> late_rows;  // that have nothing in the first tile
 };
 
 // Holds indices only, all validated, and nothing of the caller's.
@@ -42,13 +45,15 @@ struct Tiles {
   // Of the pattern, or of its transpose.
   Tiles(Buffer crow, Buffer col, i64 columns, bool transposed);
   i64 nbytes() const;
+  i64 index_bytes() const { return width <= kNarrowTile ? 1 : 2; }
 
   i64 rows, columns, nnz;
   i64 width;  // of a tile: whole vectors of columns
   i64 tallest_band = 0, longest_segment = 0;
   bool has_row_groups;
   std::vector<Band> bands;
-  Array<uint16_t> column;  // of each entry within its tile, in the order of the segments
+  // Of each entry within its tile, in the order of the segments, and then a word that is read but not used.
+  Array<uint8_t> column;
   // A transpose cannot read the values in place. Its segments index a copy in their own order, taken from
   // here.
   Array<uint32_t> source;

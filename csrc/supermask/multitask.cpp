@@ -1,11 +1,10 @@
 // One weight under each sample's own mask. A few rows of it are read once, and meet every sample while they
 // are in cache. Inputs are the SIMD axis, so a mask's bits are the multiply-add's predicate.
-#include <numeric>
-
 #include "exported.h"
 #include "parallel.h"
 #include "sparse/registers.h"
 #include "tables.h"
+#include "tasks.h"
 
 namespace sparsecl {
 namespace {
@@ -45,10 +44,7 @@ SPARSECL_INLINE void add_kept(Floats& sum, LaneBits bits, Floats w, Floats x) {
 
 // The sum of each vector's lanes, in the first kRows lanes.
 SPARSECL_INLINE Floats row_sums(Floats a, Floats b, Floats c, Floats d) {
-  swap_blocks<kLanes / 2>(a, c, kEachLane), swap_blocks<kLanes / 2>(b, d, kEachLane);
-  a += c, b += d;
-  swap_blocks<kLanes / 4>(a, b, kEachLane);
-  a += b;
+  a = fold(a, b, c, d);
   if constexpr (kLanes >= 16) a += swap_lanes<2>(a, kEachLane);
   if constexpr (kLanes >= 8) a += swap_lanes<1>(a, kEachLane);
   return permute(a, kLane * (kLanes / 4));
@@ -61,28 +57,26 @@ struct Group {
   i64 samples[kMostShared], tasks[kMostShared];
 };
 
-// `tasks` has one for each run of `run` samples. Those of one task go together, and lone ones are mixed.
-std::vector<Group> grouped(const i64* tasks, i64 batch, i64 run) {
-  const auto task_of = [=](i64 sample) { return tasks ? tasks[sample / run] : 0; };
-  std::vector<i64> order(batch), lone;
-  std::iota(order.begin(), order.end(), 0);
-  if (tasks)
-    std::stable_sort(order.begin(), order.end(), [&](i64 a, i64 b) { return task_of(a) < task_of(b); });
+// The samples of one task go together, and lone ones are mixed.
+std::vector<Group> grouped(const SamplesByTask& by_task) {
   std::vector<Group> groups;
-  const auto add = [&](const i64* samples, int size, bool shared) {
-    Group& group = groups.emplace_back(Group{size, shared, {}, {}});
-    for (int n = 0; n < size; n++) group.samples[n] = samples[n], group.tasks[n] = task_of(samples[n]);
+  Group lone{0, false, {}, {}};
+  const auto add = [&](Group& group, i64 place, i64 task) {
+    group.samples[group.size] = by_task.sample(place), group.tasks[group.size++] = task;
   };
-  for (i64 begin = 0, end = 0; begin < batch; begin = end) {
-    while (end < batch && task_of(order[end]) == task_of(order[begin])) end++;
-    const i64 count = end - begin, parts = ceil_div(count, kMostShared);
-    if (count == 1) lone.push_back(order[begin]);
-    for (i64 part = 0; count > 1 && part < parts; part++)
-      add(&order[begin + count * part / parts], count * (part + 1) / parts - count * part / parts, true);
+  for (const auto& [task, samples] : by_task.runs) {
+    if (samples.size() == 1) {
+      add(lone, samples.begin, task);
+      if (lone.size == kMixed) groups.push_back(lone), lone.size = 0;
+      continue;
+    }
+    for (i64 part = 0, parts = ceil_div(samples.size(), kMostShared); part < parts; part++) {
+      Group& group = groups.emplace_back(Group{0, true, {}, {}});
+      const Range mine = share(samples.size(), part, parts);
+      for (i64 i = mine.begin; i < mine.end; i++) add(group, samples.begin + i, task);
+    }
   }
-  size_t done = 0;
-  for (; done + kMixed <= lone.size(); done += kMixed) add(&lone[done], kMixed, false);
-  for (; done < lone.size(); done++) add(&lone[done], 1, true);
+  for (int n = 0; n < lone.size; n++) groups.push_back({1, true, {lone.samples[n]}, {lone.tasks[n]}});
   return groups;
 }
 
@@ -192,14 +186,8 @@ struct Product {
 // Without `tasks`, every sample takes the first mask.
 void multitask_product(Buffer x, Buffer weight, Buffer bias, Buffer stack, Buffer tasks, i64 batch,
                        i64 inputs, i64 outputs, i64 masks, Buffer out) {
-  const i64 size = ceil_div(inputs * outputs, kWordBits), runs = tasks.present ? tasks.size : 1;
-  require(batch > 0 && runs > 0 && batch % runs == 0, "each task must have the same number of rows");
-  const std::vector<Group> groups = grouped(tasks.as_optional<const i64>(runs), batch, batch / runs);
-  for (const Group& group : groups)
-    for (int n = 0; n < group.size; n++)
-      if (group.tasks[n] < 0 || group.tasks[n] >= masks)
-        throw std::out_of_range("tasks must be at least 0 and below " + std::to_string(masks) +
-                                ", the number of masks; got " + std::to_string(group.tasks[n]));
+  const i64 size = ceil_div(inputs * outputs, kWordBits);
+  const std::vector<Group> groups = grouped(SamplesByTask(tasks, masks, batch));
   with_float_type(x, [&](auto element) {
     using T = decltype(element);
     Product<T>{{stack.as<const uint32_t>(masks * size), masks * size, size * kWordBits},
@@ -213,7 +201,9 @@ void multitask_product(Buffer x, Buffer weight, Buffer bias, Buffer stack, Buffe
   });
 }
 
-const Exported exported{"multitask_product", multitask_product};
+i64 count_tasks(Buffer tasks, i64 masks) { return SamplesByTask(tasks, masks, tasks.size).runs.size(); }
+
+const Exported exported[] = {{"multitask_product", multitask_product}, {"count_tasks", count_tasks}};
 
 }  // namespace
 }  // namespace sparsecl

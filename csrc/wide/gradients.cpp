@@ -93,6 +93,24 @@ struct Walk {
     }
   }
 
+  // Each thread sums its own copy of a small `outer`, so that none has to look at every place.
+  void share_places(i64 places, i64 parts) const {
+    const i64 size = rows.count * layer.stripes, stride = round_up(size, kLanes);
+    const Scratch<float> copies(parts * stride);
+    parallel_parts(parts, [&](i64 part) {
+      Walk own = *this;
+      std::fill_n(own.outer = &copies[part * stride], stride, 0.f);
+      own.run(places * part / parts, places * (part + 1) / parts, 0, rows.count);
+    });
+    parallel_for(stride / kLanes, kSynapsesPerThread / (parts * kLanes), [&](i64 begin, i64 end) {
+      for (i64 i = begin * kLanes; i < end * kLanes; i += kLanes) {
+        Floats sum = {};
+        for (i64 part = 0; part < parts; part++) sum += load(&copies[part * stride + i]);
+        store(outer + i, sum, size - i);
+      }
+    });
+  }
+
   void by_bundles(const Firings& firings, const float* a) const {
     const i64 stripes = layer.stripes;
     firings.visit_bundles(layer, [&](const Bundle& bundle) {
@@ -152,10 +170,13 @@ void wide_gradients(Buffer values, Buffer indices, Buffer at, Buffer a, Buffer w
   const float* value = outer.present ? values.as<const float>(places) : nullptr;
   float *to_dots = dots.as_optional<float>(places),
         *to_outer = outer.as_optional<float>(rows.count * layer.stripes);
-  const i64 work = layer.stripes + kFewStripes;
+  const i64 work = layer.stripes + kFewStripes, size = rows.count * layer.stripes;
+  const i64 parts = part_count(places * work, kSynapsesPerThread);
   with_weights(layer, weight, [&](auto weights) {
     const Walk<decltype(weights)> walk{layer, weights, rows, side, slot, value, k, to_dots, to_outer};
-    if (to_outer)
+    if (to_outer && parts > 1 && parts * size <= places * work)
+      walk.share_places(places, parts);
+    else if (to_outer)
       share_gradient(layer, rows, places * work, to_outer,
                      [&](i64 first, i64 last) { walk.run(0, places, first, last); });
     else

@@ -55,7 +55,19 @@ void transpose_matrix(Buffer matrix, i64 rows, i64 columns, Buffer out) {
   });
 }
 
+// Whether the first `count` elements are.
+bool is_finite(Buffer elements, i64 count) {
+  require(count <= elements.size, "is_finite needs as many elements as it reads");
+  return with_float_type(elements, [&](auto element) {
+    const auto* from = elements.as<const decltype(element)>(elements.size);
+    Floats zeros = {};
+    for (i64 i = 0; i < count; i += kLanes) zeros += load(from + i, count - i) * 0.f;
+    return sum_lanes(zeros) == 0;
+  });
+}
+
 const Exported exported[] = {
+    {"is_finite", is_finite},
     {"winners_to_dense", winners_to_dense},
     {"winners_of_dense", winners_of_dense},
     {"transpose_matrix", transpose_matrix},

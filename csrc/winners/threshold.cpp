@@ -9,7 +9,7 @@
 namespace sparsecl::winners {
 namespace {
 
-constexpr i64 kScoresPerThread = 1 << 16;
+constexpr i64 kScoresPerThread = 1 << 16, kEntriesPerThread = 1 << 15;
 
 // The bits of those among `left` scores, or a word's worth, that are NaN or above their thresholds.
 template <class T>
@@ -53,24 +53,66 @@ i64 mark_passing(Buffer scores, Buffer thresholds, i64 rows, i64 columns, bool m
   return start[rows];
 }
 
-// Lists the marked entries' flat positions, in ascending order.
-void list_marked(Buffer marks, Buffer starts, i64 rows, i64 columns, Buffer positions) {
+// Calls `one(entry, row, column)` for the marked entries, or `several(entry, row, column, bits)` for those in a
+// vector of columns. That one may write a whole vector of entries.
+template <class One, class Several>
+void for_each_marked(const Buffer& marks, const i64* start, i64 rows, i64 columns, One one, Several several) {
   const i64 words = ceil_div(columns, kWordBits);
   const uint32_t* bits = marks.as<const uint32_t>(rows * words);
+  const i64 work = rows * (words + 8) + start[rows];
+  parallel_for(rows, rows * kEntriesPerThread / (work + 1), [=](i64 begin, i64 end) {
+    const i64 last = start[end];
+    for (i64 r = begin, entry = start[begin]; r < end; r++) {
+      const bool is_crowded = 12 * (start[r + 1] - entry) > columns && start[r + 1] + kLanes <= last;
+      for (i64 c = 0; c < columns; c += is_crowded ? kLanes : kWordBits)
+        if (is_crowded) {
+          const LaneBits some = lane_bits(bits + r * words, c);
+          several(entry, r, c, some);
+          entry += __builtin_popcount(some);
+        } else {
+          for (uint32_t left = bits[r * words + c / kWordBits]; left; left &= left - 1) one(entry++, r, c + __builtin_ctz(left));
+        }
+    }
+  });
+}
+
+// The numbers of the lanes in `bits`, counted from `first`.
+SPARSECL_INLINE void store_lanes(i64* to, LaneBits bits, i64 first) {
+  using Longs = i64 __attribute__((vector_size(8 * kLanes)));
+  const Longs numbers = __builtin_convertvector(compress(bits, kLane), Longs) + first;
+  std::memcpy(to, &numbers, sizeof numbers);
+}
+
+// Lists the marked entries' flat positions, in ascending order.
+void list_marked(Buffer marks, Buffer starts, i64 rows, i64 columns, Buffer positions) {
   const i64* start = starts.as<const i64>(rows + 1);
   i64* out = positions.as<i64>(start[rows]);
-  parallel_for(rows, kScoresPerThread / (columns + 1), [=](i64 begin, i64 end) {
-    i64* next = out + start[begin];
-    for (i64 r = begin; r < end; r++)
-      for (i64 word = 0; word < words; word++)
-        for (uint32_t left = bits[r * words + word]; left; left &= left - 1)
-          *next++ = r * columns + word * kWordBits + __builtin_ctz(left);
+  for_each_marked(marks, start, rows, columns, [=](i64 entry, i64 r, i64 c) { out[entry] = r * columns + c; },
+      [=](i64 entry, i64 r, i64 c, LaneBits bits) { store_lanes(out + entry, bits, r * columns + c); });
+}
+
+// Lists them as ragged winners.
+void take_marked(Buffer scores, Buffer marks, Buffer starts, i64 rows, i64 columns, Buffer values, Buffer indices, Buffer lengths) {
+  const i64* start = starts.as<const i64>(rows + 1);
+  i64 *index = indices.as<i64>(start[rows]), *length = lengths.as<i64>(rows);
+  for (i64 r = 0; r < rows; r++) length[r] = start[r + 1] - start[r];
+  with_float_type(scores, [&](auto element) {
+    using T = decltype(element);
+    const T* all = scores.as<const T>(rows * columns);
+    T* value = values.as<T>(start[rows]);
+    for_each_marked(marks, start, rows, columns,
+        [=](i64 entry, i64 r, i64 c) { value[entry] = all[r * columns + c], index[entry] = c; },
+        [=](i64 entry, i64 r, i64 c, LaneBits bits) {
+          store(value + entry, compress(bits, load(all + r * columns + c, (rows - r) * columns - c)));
+          store_lanes(index + entry, bits, c);
+        });
   });
 }
 
 const Exported exported[] = {
     {"mark_passing", mark_passing},
     {"list_marked", list_marked},
+    {"take_marked", take_marked},
 };
 
 }  // namespace

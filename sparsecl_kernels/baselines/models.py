@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-from ..ops.dense import quick_linear
 from ..runtime.torch_compat import onednn_linear, onednn_packed
+from .onednn import linear_on_onednn
 from .sparse import csr_linear, to_csr
 
 
@@ -67,7 +67,7 @@ class QuickLinear(nn.Module):
         self.weight, self.bias = linear.weight, linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return quick_linear(x, self.weight, self.bias)
+        return linear_on_onednn(x, self.weight, self.bias)
 
 
 def to_csr_(model: nn.Module) -> nn.Module:

@@ -12,6 +12,7 @@ from ..ops.products import autocast, check_linear_shapes, operands
 from ..ops.selection import select_winners
 from ..ops.sparse import sparse_product
 from ..ops.sparse_sparse import fanout_product
+from ..ops.winners.whole_rows import winners_to_rows
 from ..runtime.checks import check_device, check_floating, check_integer, check_real
 from .parts import new_parameter
 from .sparse import SparseLayer
@@ -39,7 +40,7 @@ class Synapses(SparseLayer):
             if _GATHERED_COST * x.values.shape[-1] < self.density * inputs:
                 active, values, bias = operands(x.values, self.values, bias, "the layer")
                 return fanout_product(active, x.indices, values, pattern.crow, pattern.col, bias, outputs)
-            x = x.to_dense()
+            x = winners_to_rows(x.values, x.indices, None, inputs)
         x, values, bias = operands(x, self.values, bias, "the layer")
         check_linear_shapes(x, bias, outputs, inputs)
         return sparse_product(x, values, bias, pattern.crow, pattern.col, outputs, *UNSTRUCTURED, True)

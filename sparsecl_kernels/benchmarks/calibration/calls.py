@@ -129,8 +129,11 @@ def multitask_calls(draw: Draw) -> Iterator[RoutedCall]:
     x, weight = _numbers(draw, batch, inputs), _numbers(draw, outputs, inputs)
     stack = _random_words(count, word_count(inputs * outputs))
     tasks = torch.arange(batch) % count if count > 1 else None
-    run = partial(multitask.multitask_product, x, weight, None, stack, tasks, False)
-    yield RoutedCall(multitask_costs.multitask_linear, (batch, inputs, outputs, count), run)
+    for transposed, samples in enumerate([x, _numbers(draw, batch, outputs)]):
+        run = partial(multitask.multitask_product, samples, weight, None, stack, tasks, bool(transposed))
+        yield RoutedCall(
+            multitask_costs.multitask_linear, (batch, outputs, inputs, count, bool(transposed)), run
+        )
 
 
 def winners_calls(draw: Draw) -> Iterator[RoutedCall]:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from ...baselines.clnp import NarrowPerceptron
 from ...baselines.models import PackedLinear
+from ...baselines.onednn import linear_on_onednn
 from ...baselines.per_example import second_moment
 from ...compress import densify_, sparsify_
 from ...experiments.learners.bases.learner import perceptron
@@ -23,7 +24,6 @@ from ...methods import (
     gradient_second_moment,
     gradient_variance,
 )
-from ...ops.dense import quick_linear
 from ...runtime.bits import pack_bits
 from ...surgery.calling import quick_forward
 from ...surgery.swap import replace
@@ -32,7 +32,7 @@ from ..case import Case, Race, assert_matches
 _PIXELS, _CLASSES = 784, 10
 _RATE = 1e-5
 _FINISHED, _TAKEN = 9, (62, 38)  # tasks, and the units that each holds: about as on permuted MNIST
-_PRODUCTS: dict[str, Any] = {"same algebra": linear, "same algebra, oneDNN": quick_linear}
+_PRODUCTS: dict[str, Any] = {"same algebra": linear, "same algebra, oneDNN": linear_on_onednn}
 _QUANTITIES: dict[str, Any] = {
     "norms": gradient_norms,
     "variance": gradient_variance,

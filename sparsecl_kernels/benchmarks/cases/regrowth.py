@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from ...baselines import regrowth as baseline
+from ...baselines.onednn import linear_on_onednn
 from ...experiments.learners.bases.learner import perceptron
 from ...formats.pattern import Pattern
 from ...formats.random_pattern import random_pattern
 from ...methods import RigL, erk_densities
 from ...nn.sparse import SparseLinear
-from ...ops.dense import quick_linear
 from ...ops.regrowth import random_absent, topk_gradient
 from ...profiling.profile import held_bytes
 from ...runtime.timer import Contender
@@ -32,7 +32,7 @@ def check_growth(pattern: Pattern, grown: Tensor, k: int) -> None:
 
 
 def dense_topk_gradient(x: Tensor, grad: Tensor, present: Tensor, k: int) -> Tensor:
-    return baseline.largest_absent(quick_linear(grad.T, x.T, None).float(), present, k)
+    return baseline.largest_absent(linear_on_onednn(grad.T, x.T, None).float(), present, k)
 
 
 def _largest(inputs: int, outputs: int, density: float, batch: int, device: torch.device) -> Race:

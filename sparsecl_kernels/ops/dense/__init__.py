@@ -1,4 +1,4 @@
-"""The dense product, on the quickest of torch's libraries. It is its own gradient."""
+"""The dense product, in the quickest way that the CPU has. It is its own gradient."""
 
 from typing import Any
 

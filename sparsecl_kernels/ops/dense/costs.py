@@ -4,7 +4,7 @@ from math import ceil
 
 from ..machine import Machine
 from ..routing import Work
-from .libraries import is_worth_onednn
+from .quickest import LARGEST_BLOCKED_PRODUCT
 
 CACHED = 500_000  # elements
 
@@ -15,14 +15,18 @@ def multiply_add_vectors(machine: Machine, samples: int, inputs: int, outputs: i
     return samples * inputs * ceil(outputs / machine.lanes) / (_AMX_GAIN if machine.amx else 1)
 
 
+def _sides(form: str, batch: int, rows: int, columns: int) -> tuple[int, int, int]:
+    """The samples, inputs and outputs of the matrix product."""
+    sides = {"forward": (batch, columns, rows), "transposed": (batch, rows, columns)}
+    return sides.get(form, (rows, batch, columns))
+
+
 def dense_work(machine: Machine, form: str, batch: int, rows: int, columns: int) -> Work:
     """`form` is "forward" or "transposed" for a `(rows, columns)` weight, or "outer" for its gradient."""
     weights, activations = rows * columns, batch * (rows + columns)
-    sides = {"forward": (batch, columns, rows), "transposed": (batch, rows, columns)}
-    samples, inputs, outputs = sides.get(form, (rows, batch, columns))
+    samples, inputs, outputs = _sides(form, batch, rows, columns)
     vectors = multiply_add_vectors(machine, samples, inputs, outputs)
-    large = is_worth_onednn(samples, inputs, outputs)
-    on_slow_mkl = machine.slow_mkl and not large
+    large = samples * inputs * outputs >= LARGEST_BLOCKED_PRODUCT
     terms = {
         "call": 1,
         "large call": large,
@@ -32,7 +36,25 @@ def dense_work(machine: Machine, form: str, batch: int, rows: int, columns: int)
         "inputs": batch * columns,
         "outputs": batch * rows,
         "uncached activations": max(activations - CACHED, 0),
-        "vectors": vectors * (not on_slow_mkl),
-        "vectors on a slow MKL": vectors * on_slow_mkl,
+        "vectors": vectors,
     }
     return {f"dense {form}": terms}
+
+
+def blocked_work(machine: Machine, form: str, batch: int, rows: int, columns: int, masks: int = 1) -> Work:
+    """The same on the blocked kernel, with the samples shared among some masks."""
+    samples, inputs, outputs = _sides(form, batch, rows, columns)
+    vectors, weights = ceil(outputs / machine.lanes), rows * columns
+    terms: dict[str, float] = {
+        "call": 1,
+        "masks": masks,
+        "weights": weights * masks,
+        "uncached weights": max(weights - CACHED, 0) * masks,
+        "lines": (rows + columns) * masks,
+        "inputs": batch * columns,
+        "outputs": batch * rows,
+        "uncached activations": max(batch * (rows + columns) - CACHED, 0),
+        "vectors": samples * inputs * vectors,
+        "broadcasts": samples * inputs,
+    }
+    return {f"blocked {form}": terms}

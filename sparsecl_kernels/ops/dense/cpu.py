@@ -1,5 +1,5 @@
-"""The dense product on oneDNN, where that is quicker than torch's choice."""
+"""The dense product on the blocked kernel or oneDNN, where those are quicker than torch's choice."""
 
-from .libraries import library_linear
+from .quickest import quickest_linear
 
-dense_linear = library_linear
+dense_linear = quickest_linear

@@ -38,12 +38,9 @@ def library_outer(a: Tensor, b: Tensor) -> Tensor:
     return _on_onednn(a.T, b.T, None) if _suits_onednn(a, a.shape[1], *b.shape) else dense_outer(a, b)
 
 
-def is_worth_onednn(samples: int, inputs: int, outputs: int) -> bool:
-    return samples > 1 and samples * inputs * outputs >= SMALLEST_ONEDNN_PRODUCT
-
-
-def _suits_onednn(x: Tensor, *sizes: int) -> bool:
-    if not (is_worth_onednn(*sizes) and x.is_cpu and x.dtype is torch.float32 and has_onednn()):
+def _suits_onednn(x: Tensor, samples: int, inputs: int, outputs: int) -> bool:
+    large = samples > 1 and samples * inputs * outputs >= SMALLEST_ONEDNN_PRODUCT
+    if not (large and x.is_cpu and x.dtype is torch.float32 and has_onednn()):
         return False
     return chosen_backend() != "reference" and machine_of(kernels(), x.dtype).slow_mkl
 

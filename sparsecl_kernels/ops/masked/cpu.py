@@ -8,10 +8,11 @@ from torch import Tensor, get_num_threads
 from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous, new_like
 from ...runtime.plans import plan_for
-from ..dense.libraries import library_outer
+from ..dense.blocked import blocked_outer, blocked_product
+from ..dense.quickest import quickest_outer
 from ..products import new_output, without_terms
 from ..sparse import strips
-from ..sparse.costs import BITMAP, DENSE, FORWARD, SAMPLED, TRANSPOSED, linear
+from ..sparse.costs import BITMAP, BLOCKED, DENSE, FORWARD, SAMPLED, TRANSPOSED, linear
 from ..sparse.cpu import compressed, multiply, multiply_back
 
 _THIN = 0.1  # the density below which indices are quicker to follow than bits
@@ -74,6 +75,8 @@ def masked_product(
         return without_terms(new_output(x, width), bias)
     batch = x.numel() // x.shape[-1]
     kernel = linear.choose(extension, get_num_threads(), x.dtype, product, batch, rows, columns, nnz, True)
+    if kernel is BLOCKED:
+        return blocked_product(x, weight, bias, transposed, words)
     x, weight, bias = x.contiguous(), weight.contiguous(), contiguous(bias)
     if kernel is DENSE:
         return strips.product(bitmap, x, weight, False, bias, transposed, width)
@@ -99,8 +102,12 @@ def masked_outer(a: Tensor, b: Tensor, words: Tensor) -> Tensor:
         return a.new_zeros(rows, columns)
     batch = a.numel() // rows
     kernel = linear.choose(extension, get_num_threads(), a.dtype, SAMPLED, batch, rows, columns, nnz, True)
+    if kernel is BLOCKED:
+        return blocked_outer(a, b, words)
     if kernel is DENSE:
-        return library_outer(a, b) if nnz == rows * columns else strips.masked_outer(a, b, words.contiguous())
+        return (
+            quickest_outer(a, b) if nnz == rows * columns else strips.masked_outer(a, b, words.contiguous())
+        )
     out = a.new_empty(rows, columns)
     if kernel is BITMAP:
         extension.bitmap_outer(bitmap, batch, a.contiguous(), b.contiguous(), False, out)

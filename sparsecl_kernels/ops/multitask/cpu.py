@@ -1,32 +1,33 @@
-"""The products on the C++ kernel, but for many rows of one task, which repay masking a copy of the weight."""
+"""The products on the C++ kernels."""
 
 import torch
 from torch import Tensor
 
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
+from ..dense.blocked import blocked_outer, blocked_product
 from ..products import new_output
-from . import costs, reference
-from .reference import multitask_outer as multitask_outer
+from . import reference
+from .costs import BLOCKED, DENSE, multitask_linear
 
 
 def multitask_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, stack: Tensor, tasks: Tensor | None, transposed: bool
 ) -> Tensor:
-    outputs, inputs = weight.shape
-    rows, masks = x.numel() // max(inputs, 1), 1 if tasks is None else len(stack)
-    if transposed or not rows or _repays_copies(x, rows, inputs, outputs, masks, tasks):
+    if not (x.numel() and weight.numel()):
         return reference.multitask_product(x, weight, bias, stack, tasks, transposed)
-    out = new_output(x, outputs)
-    tensors = x.contiguous(), weight.contiguous(), contiguous(bias), stack.contiguous(), contiguous(tasks)
-    kernels().multitask_product(*tensors, rows, inputs, outputs, masks, out)
+    extension, (outputs, inputs), batch = kernels(), weight.shape, x.numel() // x.shape[-1]
+    masks, tasks = 1 if tasks is None else len(stack), contiguous(tasks)
+    sizes = batch, outputs, inputs, 1 if tasks is None else extension.count_tasks(tasks, masks), transposed
+    kernel = multitask_linear.choose(extension, torch.get_num_threads(), x.dtype, *sizes)
+    if kernel is DENSE:
+        return reference.multitask_product(x, weight, bias, stack, tasks, transposed)
+    if kernel is BLOCKED:
+        return blocked_product(x, weight, bias, transposed, stack, tasks)
+    out, tensors = new_output(x, outputs), (x.contiguous(), weight.contiguous(), contiguous(bias))
+    extension.multitask_product(*tensors, stack.contiguous(), tasks, batch, inputs, outputs, masks, out)
     return out
 
 
-def _repays_copies(x: Tensor, rows: int, inputs: int, outputs: int, masks: int, tasks: Tensor | None) -> bool:
-    """The tasks are counted only if one copy would be repaid."""
-    choose, call = costs.multitask_linear.choose, (kernels(), torch.get_num_threads(), x.dtype)
-    if choose(*call, rows, inputs, outputs, 1) is not costs.Kernel.DENSE:
-        return False
-    in_use = 1 if tasks is None else int(tasks.clamp(0, masks).bincount().count_nonzero())
-    return choose(*call, rows, inputs, outputs, in_use) is costs.Kernel.DENSE
+def multitask_outer(a: Tensor, b: Tensor, stack: Tensor, tasks: Tensor | None) -> Tensor:
+    return (blocked_outer if a.numel() and b.numel() else reference.multitask_outer)(a, b, stack, tasks)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ...runtime.precision import widened, working_dtype
-from ..dense.libraries import library_outer, library_product
+from ..dense.quickest import quickest_outer, quickest_product
 from ..masked import apply_mask
 from ..products import new_output
 
@@ -38,18 +38,20 @@ def _of_task(x: Tensor, samples: Tensor | None) -> Tensor:
 def multitask_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, stack: Tensor, tasks: Tensor | None, transposed: bool
 ) -> Tensor:
+    def product(words: Tensor, samples: Tensor | None) -> Tensor:
+        return quickest_product(_of_task(x, samples), apply_mask(weight, words, False), bias, transposed)
+
+    if len(in_use := _masks_in_use(stack, tasks)) == 1:
+        return product(*in_use[0])
     out = new_output(x, weight.shape[transposed])
-    for words, samples in _masks_in_use(stack, tasks):
-        part = library_product(_of_task(x, samples), apply_mask(weight, words, False), bias, transposed)
-        if samples is None:
-            return part
-        out.index_copy_(0, samples, part)
+    for words, samples in in_use:
+        out[samples] = product(words, samples)
     return out
 
 
 def multitask_outer(a: Tensor, b: Tensor, stack: Tensor, tasks: Tensor | None) -> Tensor:
     total = a.new_zeros(a.shape[-1], b.shape[-1], dtype=working_dtype(a))
     for words, samples in _masks_in_use(stack, tasks):
-        outer = library_outer(widened(_of_task(a, samples)), widened(_of_task(b, samples)))
+        outer = quickest_outer(widened(_of_task(a, samples)), widened(_of_task(b, samples)))
         total += apply_mask(outer, words, False)
     return total.to(a.dtype)

@@ -15,8 +15,8 @@ def topk_gradient(x: Tensor, grad_output: Tensor, pattern: Pattern, k: int) -> T
 
     `x` is a layer's input, `(..., in)`, `grad_output` is its output's gradient, `(..., out)`, and `pattern`
     is `(out, in)`. The result is int64 `(2, k)`: rows and columns in row-major order, as `rewire_` takes
-    them. Gradients are summed and ranked in float32 at least, a tile at a time, and the matrix of them is
-    never held. NaN ranks highest, and the lowest index wins a tie.
+    them. Gradients are summed and ranked in float32 at least, and the memory that this takes grows
+    with `k`, not with the matrix. NaN ranks highest, and the lowest index wins a tie.
 
     >>> diagonal = sk.Pattern.from_mask(torch.eye(2, dtype=torch.bool))
     >>> x, grad_output = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, -3.0]])

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from math import ceil, expm1
 
-from ..dense.costs import CACHED, dense_work
+from ..dense.costs import CACHED, blocked_work, dense_work
 from ..machine import Machine
 from ..routing import Router, Work
 
@@ -17,11 +17,12 @@ class Kernel(Enum):
     INDEXED = auto()  # a few samples, gathered through the pattern's own indices
     BITMAP = auto()  # a few samples, against dense rows that are rebuilt in registers
     TILED = auto()  # samples as the SIMD axis
-    DENSE = auto()  # torch's product, on dense strips that are rebuilt in cache
+    DENSE = auto()  # a dense product, on strips that are rebuilt in cache
+    BLOCKED = auto()  # a dense product that applies a mask as it packs the weight
 
 
 # Looking a member up on its class takes longer than some kernels do.
-INDEXED, BITMAP, TILED, DENSE = Kernel
+INDEXED, BITMAP, TILED, DENSE, BLOCKED = Kernel
 # The products: `x @ W.T`, `grad @ W`, `grad.T @ x` at the pattern, and the last two at once.
 FORWARD, TRANSPOSED, SAMPLED, BOTH_GRADIENTS = "forward", "transposed", "outer", "both gradients"
 
@@ -36,6 +37,8 @@ def linear(
         routes[DENSE] = routes.get(DENSE, {}) | _strips_work(machine, each, *sizes)
         if batch <= _FEW_SAMPLES:
             routes[BITMAP] = routes.get(BITMAP, {}) | _bitmap_work(machine, each, *sizes)
+    if masked:
+        routes[BLOCKED] = blocked_work(machine, product, batch, rows, columns)
     return routes
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...runtime.bits import word_count
 from ...runtime.extension import kernels
-from ..dense.libraries import library_outer, library_product, row_major
+from ..dense.libraries import row_major
+from ..dense.quickest import quickest_outer, quickest_product
 from ..products import as_matrix, new_output
 
 _STRIP_BYTES = 8 << 20
@@ -40,10 +41,10 @@ def product(
     def strip_product(mine: slice) -> Tensor:
         sides = (inputs, outputs[mine]) if transposed else (outputs[mine], inputs)
         strip = _rebuilt(bitmap, weight, packed, *sides)
-        return library_product(x, strip, None if bias is None else bias[mine], transposed)
+        return quickest_product(x, strip, None if bias is None else bias[mine], transposed)
 
     if bitmap.nnz == len(inputs) * width:
-        return library_product(x, weight.view(len(inputs) if transposed else width, -1), bias, transposed)
+        return quickest_product(x, weight.view(len(inputs) if transposed else width, -1), bias, transposed)
     step = _strip_size(width, len(inputs), x.itemsize, x.numel() // len(inputs))
     if step == width:
         return strip_product(slice(None))
@@ -58,11 +59,11 @@ def _outer_strips(a: Tensor, b: Tensor) -> Iterator[tuple[int, Tensor]]:
     rows = a.shape[-1]
     step = _strip_size(rows, b.shape[-1], a.itemsize, a.numel() // rows)
     if step == rows:
-        yield 0, library_outer(a, b)
+        yield 0, quickest_outer(a, b)
         return
     left, right = row_major(as_matrix(a).T), as_matrix(b)
     for start in range(0, rows, step):
-        yield start, library_product(left[start : start + step], right, None, True)
+        yield start, quickest_product(left[start : start + step], right, None, True)
 
 
 def sampled(bitmap: Any, a: Tensor, b: Tensor, values: Tensor) -> None:

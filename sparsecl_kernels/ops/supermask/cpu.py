@@ -8,7 +8,7 @@ from torch import Tensor
 from ...runtime.bits import WORD_BITS, word_count
 from ...runtime.extension import kernels
 from ...runtime.op import new_like
-from ..dense.libraries import library_product
+from ..dense.quickest import quickest_product
 from ..masked.cpu import apply_mask
 from ..products import new_output
 from . import costs, rebuilt
@@ -52,14 +52,14 @@ def signed_linear(x: Tensor, words: Tensor, negative: Tensor, outputs: int, scal
     tile, words, negative = x.new_empty(min(step, outputs), inputs), words.contiguous(), negative.contiguous()
     if outputs <= step:
         kernels().signed_weight(words, negative, scale, tile)
-        return library_product(x, tile, None, False)
+        return quickest_product(x, tile, None, False)
     out = new_output(x, outputs)
     x, columns = x.reshape(-1, inputs), out.view(-1, outputs)
     for first in range(0, outputs, step):
         rows = tile[: outputs - first]
         span = slice(word_count(first * inputs), word_count((first + step) * inputs))
         kernels().signed_weight(words[span], negative[span], scale, rows)
-        columns[:, first : first + step] = library_product(x, rows, None, False)
+        columns[:, first : first + step] = quickest_product(x, rows, None, False)
     return out
 
 
@@ -80,7 +80,7 @@ def scored_product(
         scale = kernels().pack_signed(weight.contiguous(), ranked, threshold, kept.contiguous(), negative)
         if math.isfinite(scale):
             return _from_bits(kernel, x, kept, negative, width, scale, transposed)
-    return library_product(x, supermask(weight, scores, words, threshold), None, transposed)
+    return quickest_product(x, supermask(weight, scores, words, threshold), None, transposed)
 
 
 def _kernel_for(x: Tensor, width: int, transposed: bool) -> Kernel:

@@ -3,20 +3,20 @@
 from torch import Tensor
 
 from .. import supermask as ops
-from ..dense.libraries import library_outer, library_product
+from ..dense.quickest import quickest_outer, quickest_product
 
 
 def signed_transposed(x: Tensor, words: Tensor, negative: Tensor, inputs: int, scale: float) -> Tensor:
     outputs = x.shape[-1]
     weight = ops._signed_weight(x.detach(), words, negative, outputs * inputs, scale)
-    return library_product(x, weight.view(outputs, inputs), None, True)
+    return quickest_product(x, weight.view(outputs, inputs), None, True)
 
 
 def scored_product(
     x: Tensor, weight: Tensor, scores: Tensor, words: Tensor | None, threshold: float, transposed: bool
 ) -> Tensor:
-    return library_product(x, ops._supermask(weight, scores, words, threshold), None, transposed)
+    return quickest_product(x, ops._supermask(weight, scores, words, threshold), None, transposed)
 
 
 def score_gradient(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
-    return library_outer(a, b).mul_(weight)
+    return quickest_outer(a, b).mul_(weight)

@@ -5,7 +5,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from ...formats.ragged_winners import RaggedWinners, split_positions
+from ...formats.ragged_winners import RaggedWinners
 from ...formats.winners import Winners, check_rows, check_winners
 from ...runtime.checks import check_device, check_floating, check_integer, check_real, check_tensor
 from ...runtime.op import Op
@@ -17,6 +17,7 @@ from .products import winners_dots as winners_dots
 from .products import winners_outer as winners_outer
 from .products import winners_product as winners_product
 from .rows import table_operands
+from .whole_rows import winners_to_rows
 
 
 @overload
@@ -121,8 +122,8 @@ def threshold_winners(
     """
     check_rows("x", x)
     width = x.shape[-1]
-    positions = passing(x.detach(), _thresholds(threshold, x, width), bool(magnitude))
-    return RaggedWinners(x.flatten().index_select(0, positions), *split_positions(positions, x.shape), width)
+    values, indices, lengths = passing_winners(x, _thresholds(threshold, x, width), bool(magnitude))
+    return RaggedWinners(values, indices, lengths, width)
 
 
 def winners_linear(
@@ -236,6 +237,16 @@ def _encoder_backward(ctx: Any, grad: Tensor | None, *_: None) -> Gradients:
     return for_inputs(ctx, grad_x, grad_weight, grad_bias)
 
 
+def _save_passing(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:])
+    ctx.width = inputs[0].shape[-1]
+
+
+def _passing_backward(ctx: Any, grad: Tensor | None, *_: None) -> Gradients:
+    return for_inputs(ctx, None if grad is None else winners_to_rows(grad, *ctx.saved_tensors, ctx.width))
+
+
 # Values and indices (..., k + dead_k), ranked by value or by magnitude. `encoder` serves any back end.
 topk_product, magnitude_product = (
     Op(
@@ -270,5 +281,14 @@ passing = Op(
     __name__,
     "passing(Tensor scores, Tensor thresholds, bool magnitude) -> Tensor",
     lambda scores, *_: scores.new_empty(_unknown_count(scores), dtype=torch.int64),
+    dynamic=True,
+)
+# The same scores, as the values, indices and lengths of ragged winners.
+passing_winners = Op(
+    __name__,
+    "passing_winners(Tensor scores, Tensor thresholds, bool magnitude) -> (Tensor, Tensor, Tensor)",
+    _new_ragged,
+    _save_passing,
+    _passing_backward,
     dynamic=True,
 )

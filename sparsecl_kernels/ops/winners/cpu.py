@@ -9,7 +9,8 @@ from torch import Tensor
 from ...runtime.bits import word_count
 from ...runtime.extension import kernels
 from ...runtime.op import contiguous
-from ..dense.libraries import library_linear, library_outer, library_product, row_major
+from ..dense.libraries import row_major
+from ..dense.quickest import quickest_linear, quickest_outer, quickest_product
 from ..products import as_matrix
 from ..selection.cpu import select_winners
 from . import costs, encoder, ragged_encoder, screening
@@ -33,7 +34,7 @@ def topk_product(
         values, indices = screening.screened_topk(as_matrix(x), row_major(weight), bias, k, relu, count)
         return encoder.joined([values], x), encoder.joined([indices], x)
     if encoder.fits_one_chunk(x, weight):
-        return select_winners(library_linear(x, weight, bias), None, k, relu)
+        return select_winners(quickest_linear(x, weight, bias), None, k, relu)
     return encoder.topk_product(x, weight, bias, k, relu, None, 0)
 
 
@@ -71,13 +72,46 @@ def threshold_product(x: Tensor, weight: Tensor, bias: Tensor | None, thresholds
 
 
 def passing(scores: Tensor, thresholds: Tensor, magnitude: bool) -> Tensor:
+    count, marked = _marked(scores.contiguous(), thresholds, magnitude)
+    positions = scores.new_empty(count, dtype=torch.int64)
+    kernels().list_marked(*marked, positions)
+    return positions
+
+
+def passing_winners(scores: Tensor, thresholds: Tensor, magnitude: bool) -> Ragged:
+    count, marked = _marked(scores := scores.contiguous(), thresholds, magnitude)
+    starts = marked[1]
+    winners = scores.new_empty(count), starts.new_empty(count), starts.new_empty(scores.shape[:-1])
+    kernels().take_marked(scores, *marked, *winners)
+    return winners
+
+
+def _marked(
+    scores: Tensor, thresholds: Tensor, magnitude: bool
+) -> tuple[int, tuple[Tensor, Tensor, int, int]]:
+    """How many pass; and their bits, the number before each row, and the matrix's shape."""
     rows, columns = batch_and_k(scores)
     marks = scores.new_empty(rows, word_count(columns), dtype=torch.int32)
     starts = scores.new_empty(rows + 1, dtype=torch.int64)
-    inputs = scores.contiguous(), thresholds.contiguous()
-    positions = starts.new_empty(kernels().mark_passing(*inputs, rows, columns, magnitude, marks, starts))
-    kernels().list_marked(marks, starts, rows, columns, positions)
-    return positions
+    count = kernels().mark_passing(scores, thresholds.contiguous(), rows, columns, magnitude, marks, starts)
+    return count, (marks, starts, rows, columns)
+
+
+def winners_to_rows(values: Tensor, indices: Tensor, lengths: Tensor | None, width: int) -> Tensor:
+    leading, batch, _ = _rows(indices, lengths)
+    out = values.new_empty(*leading, width)
+    kernels().winners_to_dense(
+        values.contiguous(), indices.contiguous(), contiguous(lengths), batch, width, out
+    )
+    return out
+
+
+def winners_of_rows(rows: Tensor, indices: Tensor, lengths: Tensor | None) -> Tensor:
+    out = rows.new_empty(indices.shape)
+    kernels().winners_of_dense(
+        rows.contiguous(), indices.contiguous(), contiguous(lengths), *batch_and_k(rows), out
+    )
+    return out
 
 
 def ragged_product(
@@ -91,7 +125,7 @@ def ragged_product(
     (leading, batch, k), (units, features) = _rows(indices, lengths), weight.shape
     winners = values.contiguous(), indices.contiguous(), contiguous(lengths)
     if _dense_pays(PRODUCT, values.dtype, batch, k, units, features):
-        out = library_product(_to_dense(*winners, leading, units), weight, bias, True)
+        out = quickest_product(winners_to_rows(*winners, units), weight, bias, True)
         if _is_unspoiled(out):
             return out
     out, (table, transposed) = values.new_empty(*leading, features), _in_place(weight)
@@ -101,12 +135,11 @@ def ragged_product(
 
 def ragged_dots(a: Tensor, indices: Tensor, weight: Tensor, lengths: Tensor | None = None) -> Tensor:
     (_, batch, k), (units, features) = _rows(indices, lengths), weight.shape
-    out, places = a.new_empty(indices.shape), (indices.contiguous(), contiguous(lengths))
     if _dense_pays(DOTS, a.dtype, batch, k, units, features):
-        kernels().winners_of_dense(library_product(a, weight, None, False), *places, batch, units, out)
-    else:
-        table, transposed = _in_place(weight)
-        kernels().winners_dots(a.contiguous(), *places, table, batch, units, features, transposed, out)
+        return winners_of_rows(quickest_product(a, weight, None, False), indices, lengths)
+    out, (table, transposed) = a.new_empty(indices.shape), _in_place(weight)
+    places = indices.contiguous(), contiguous(lengths)
+    kernels().winners_dots(a.contiguous(), *places, table, batch, units, features, transposed, out)
     return out
 
 
@@ -118,11 +151,11 @@ def ragged_outer(
     transposed: bool = False,
     lengths: Tensor | None = None,
 ) -> Tensor:
-    (leading, batch, k), features = _rows(indices, lengths), a.shape[-1]
+    (_, batch, k), features = _rows(indices, lengths), a.shape[-1]
     winners = values.contiguous(), indices.contiguous(), contiguous(lengths)
     if _dense_pays(OUTER, values.dtype, batch, k, units, features):
-        dense = _to_dense(*winners, leading, units)
-        out = library_outer(a, dense).T if transposed else library_outer(dense, a)
+        dense = winners_to_rows(*winners, units)
+        out = quickest_outer(a, dense).T if transposed else quickest_outer(dense, a)
         if _is_unspoiled(out):
             return out
     out = new_table(values, units, features, transposed)
@@ -153,14 +186,6 @@ def _dense_pays(product: str, dtype: torch.dtype, *sizes: int) -> bool:
     return costs.winners_linear.choose(kernels(), torch.get_num_threads(), dtype, product, *sizes) is DENSE
 
 
-def _to_dense(
-    values: Tensor, indices: Tensor, lengths: Tensor | None, leading: Sequence[int], units: int
-) -> Tensor:
-    dense = values.new_empty(*leading, units)
-    kernels().winners_to_dense(values, indices, lengths, math.prod(leading), units, dense)
-    return dense
-
-
 def _is_unspoiled(out: Tensor) -> bool:
     """A loser's zero times an infinity or NaN would spoil a whole column, and so the first row."""
-    return math.isfinite(as_matrix(out)[0].sum(dtype=torch.float32))
+    return kernels().is_finite(out if out.is_contiguous() else out[0].contiguous(), out.shape[-1])

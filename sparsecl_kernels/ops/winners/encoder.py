@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...formats.winners import Winners
 from .. import selection
-from ..dense.libraries import library_linear
+from ..dense.quickest import quickest_linear
 from ..products import as_matrix
 from ..selection import select_winners
 
@@ -54,7 +54,7 @@ def topk_product(
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` winners and, after them, its `dead_k` winners among the `dead` units."""
     if dead is None and not magnitude and fits_one_chunk(x, weight):
-        return selection._select_winners(library_linear(x, weight, bias), None, k, relu)
+        return selection._select_winners(quickest_linear(x, weight, bias), None, k, relu)
     matrix = as_matrix(x)
     rows, columns = tile_shape(matrix, weight.shape[0], _COLUMNS_PER_WINNER * max(k, dead_k))
     chunks = (matrix,) if matrix.shape[0] <= rows else matrix.split(rows)
@@ -77,14 +77,14 @@ def _encode(
     magnitude: bool,
 ) -> tuple[Tensor, Tensor]:
     if columns == weight.shape[0]:
-        chosen = _select(library_linear(x, weight, bias), dead, counts, relu, magnitude)
+        chosen = _select(quickest_linear(x, weight, bias), dead, counts, relu, magnitude)
     else:
         blocks = []
         for first in range(0, weight.shape[0], columns):
             own_bias, own_dead = (
                 each if each is None else each[first : first + columns] for each in (bias, dead)
             )
-            scores = library_linear(x, weight[first : first + columns], own_bias)
+            scores = quickest_linear(x, weight[first : first + columns], own_bias)
             blocks.append(_select(scores, own_dead, counts, False, magnitude))
             del scores  # before the next tile is made
         chosen = [

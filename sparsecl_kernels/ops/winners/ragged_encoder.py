@@ -15,7 +15,7 @@ from torch import Tensor
 from ...formats.ragged_winners import split_positions
 from ...runtime.precision import widened
 from .. import winners as ops
-from ..dense.libraries import library_linear
+from ..dense.quickest import quickest_linear
 from ..products import as_matrix
 from ..selection import select_winners
 from .encoder import cat, tile_shape
@@ -77,7 +77,7 @@ def tiles(x: Tensor, weight: Tensor, bias: Tensor | None, first: int = 0, width:
     for unit in range(0, max(len(weight), 1), max(columns, 1)):
         block = weight[unit : unit + columns], None if bias is None else bias[unit : unit + columns]
         for row in range(0, max(len(x), 1), rows):
-            yield Tile(library_linear(x[row : row + rows], *block), row, first + unit, width or len(weight))
+            yield Tile(quickest_linear(x[row : row + rows], *block), row, first + unit, width or len(weight))
 
 
 def in_order(parts: list[Entries]) -> Entries:
@@ -115,6 +115,11 @@ def largest(scores: Iterable[Tile], count: int) -> Entries:
 def just_below(floor: Tensor) -> Tensor:
     """The threshold that a positive `floor` itself passes."""
     return floor.nextafter(floor.new_zeros(()))
+
+
+def passing_winners(scores: Tensor, thresholds: Tensor, magnitude: bool) -> Ragged:
+    positions = ops.passing(scores, thresholds, magnitude)
+    return Entries(scores.flatten().gather(0, positions), positions).ragged(scores, scores.shape[-1])
 
 
 def threshold_product(x: Tensor, weight: Tensor, bias: Tensor | None, thresholds: Tensor) -> Ragged:

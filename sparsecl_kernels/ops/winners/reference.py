@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ...formats.ragged_winners import entry_rows
-from ...formats.winners import bounded_indices, spoiled
+from ...formats.ragged_winners import RaggedWinners, entry_rows
+from ...formats.winners import Winners, bounded_indices, spoiled
 from ...runtime.precision import widened
 from ..products import as_matrix
 from .encoder import chunk_rows
 from .encoder import magnitude_product as magnitude_product
 from .encoder import topk_product as topk_product
 from .ragged_encoder import batch_topk_product as batch_topk_product
+from .ragged_encoder import passing_winners as passing_winners
 from .ragged_encoder import threshold_product as threshold_product
 from .rows import new_table
 
@@ -42,6 +43,20 @@ def winners_outer(values: Tensor, indices: Tensor, a: Tensor, units: int) -> Ten
     for factor, unit in zip(factors.T, as_matrix(indices).T, strict=True):
         out.index_add_(0, unit, factor[:, None] * as_matrix(a))
     return out.to(values.dtype)
+
+
+def winners_to_rows(values: Tensor, indices: Tensor, lengths: Tensor | None, width: int) -> Tensor:
+    winners = (
+        Winners(values, indices, width) if lengths is None else RaggedWinners(values, indices, lengths, width)
+    )
+    return winners.to_dense()
+
+
+def winners_of_rows(rows: Tensor, indices: Tensor, lengths: Tensor | None) -> Tensor:
+    indices, stray = bounded_indices(indices, rows.shape[-1])
+    if lengths is None:
+        return spoiled(rows.gather(-1, indices), stray).contiguous()
+    return spoiled(as_matrix(rows)[entry_rows(lengths, len(indices)), indices], stray)
 
 
 def passing(scores: Tensor, thresholds: Tensor, magnitude: bool) -> Tensor:

@@ -9,9 +9,9 @@ from torch.nn.functional import linear
 from .... import functional
 from ....baselines import supermask as stock
 from ....baselines.gates import hard_concrete
+from ....baselines.onednn import linear_on_onednn
 from ....formats.pattern import Pattern
 from ....nn import L0Linear, SupermaskLinear
-from ....ops.dense import quick_linear
 from ...cases.regrowth import dense_topk_gradient
 from ...cases.supermask import random_masks
 from ..comparison import Call, Comparison
@@ -109,7 +109,7 @@ def multitask(draw: Draw) -> Drawn:
 
         def by_task(x: Tensor) -> Tensor:
             return torch.cat(
-                [quick_linear(x[task::count], weight * mask, None) for task, mask in enumerate(masks)]
+                [linear_on_onednn(x[task::count], weight * mask, None) for task, mask in enumerate(masks)]
             )
 
         return Comparison(

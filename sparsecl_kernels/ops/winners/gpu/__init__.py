@@ -14,7 +14,10 @@ from ...products import as_matrix, new_output
 from ..encoder import magnitude_product as magnitude_product
 from ..encoder import topk_product as topk_product
 from ..ragged_encoder import batch_topk_product as batch_topk_product
+from ..ragged_encoder import passing_winners as passing_winners
 from ..ragged_encoder import threshold_product as threshold_product
+from ..reference import winners_of_rows as winners_of_rows
+from ..reference import winners_to_rows as winners_to_rows
 from . import dense, gathered
 from .ragged import passing as passing
 from .ragged import ragged_dots as ragged_dots
