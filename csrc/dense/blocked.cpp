@@ -11,9 +11,9 @@ constexpr i64 kPackedVectors = (256 << 10) / sizeof(Floats);  // which stay in t
 constexpr i64 kMostSteps = 1024, kMostOuterSteps = 256;
 constexpr i64 kMostOpenTiles = (256 << 10) / sizeof(Tile);  // whose sums wait for more terms
 
-// The left operand of a tile: where each row's steps begin, and how far apart they lie.
+// The left operand of a tile: where each row's steps begin, and how many bytes apart they lie.
 struct Strip {
-  const float* rows[kRows];
+  const char* rows[kRows];
   i64 stride;
 };
 
@@ -29,7 +29,7 @@ void microkernel(const Strip& strip, const Floats* panel, i64 steps, const Tile*
     Floats right[V];
     unrolled<V>([&](auto v) SPARSECL_INLINE_LAMBDA { right[v] = in_register(panel[v]); });
     unrolled<R>([&](auto r) SPARSECL_INLINE_LAMBDA {
-      const Floats factor = in_register(splat(left.rows[r][at]));
+      const Floats factor = in_register(splat(load_as<float>(left.rows[r] + at)));
       unrolled<V>([&](auto v) SPARSECL_INLINE_LAMBDA {
         if constexpr (kPairs)
           add_pair_products(sums[r][v], (Words)factor, (Words)right[v]);
@@ -80,7 +80,7 @@ void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part,
         (transposed ? pack_rows : pack_columns)(weight, terms, block_columns, packed.data());
         Tile *waiting = open.data(), finished;
         for_each_run(block_rows, kRows, [&](Range rows) {
-          Strip strip{{}, 1};
+          Strip strip{{}, sizeof(float)};
           for (i64 r = 0; r < rows.size(); r++) strip.rows[r] = steps_of_row(x, rows.begin + r, terms, &room[r * depth]);
           const Floats* panel = packed.data();
           for_each_run(block_columns, kColumns, [&](Range columns) {
@@ -123,8 +123,8 @@ void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& group
         for_each_run(block_rows, kColumns, [&](Range panel_rows) {
           pack_rows(a, run.samples, panel_rows, left.data());
           for_each_run(panel_rows, kRows, [&](Range rows) {
-            Strip strip{{}, kColumns};
-            for (i64 r = 0; r < rows.size(); r++) strip.rows[r] = (const float*)left.data() + (rows.begin - panel_rows.begin + r);
+            Strip strip{{}, kColumns * sizeof(float)};
+            for (i64 r = 0; r < rows.size(); r++) strip.rows[r] = (const char*)left.data() + (rows.begin - panel_rows.begin + r) * sizeof(float);
             const Floats* panel = right.data();
             for_each_run(block_columns, kColumns, [&](Range columns) {
               const Tile* earlier = first ? nullptr : waiting;

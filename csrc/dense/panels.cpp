@@ -74,9 +74,11 @@ void pack_columns(const Matrix& matrix, Range terms, Range outputs, Floats* pane
   });
 }
 
-const float* steps_of_row(const Matrix& matrix, i64 row, Range terms, float* room) {
+const char* steps_of_row(const Matrix& matrix, i64 row, Range terms, float* room) {
   const i64 start = matrix.start(row) + terms.begin, count = terms.size();
-  if (matrix.dtype == DType::kFloat32) return static_cast<const float*>(matrix.data) + start;
+  const char* const bytes = static_cast<const char*>(matrix.data);
+  if (matrix.dtype == DType::kFloat32) return bytes + start * sizeof(float);
+  if (count % 2 == 0 && in_pairs(matrix.dtype)) return bytes + start * sizeof(BFloat16);
   with_elements(matrix, [&](const auto* data, auto pairs) {
     for (i64 i = 0; i < count; i += (1 + pairs) * kLanes)
       if constexpr (pairs)
@@ -84,7 +86,7 @@ const float* steps_of_row(const Matrix& matrix, i64 row, Range terms, float* roo
       else
         store(room + i, load(data + start + i, count - i));
   });
-  return room;
+  return reinterpret_cast<const char*>(room);
 }
 
 }  // namespace sparsecl::dense

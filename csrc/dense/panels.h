@@ -52,6 +52,6 @@ void pack_rows(const Matrix& matrix, Range terms, Range outputs, Floats* panels)
 void pack_columns(const Matrix& matrix, Range terms, Range outputs, Floats* panels);
 
 // The steps of some terms along one row. They are read in place if they can be, and else written to `room`.
-const float* steps_of_row(const Matrix& matrix, i64 row, Range terms, float* room);
+const char* steps_of_row(const Matrix& matrix, i64 row, Range terms, float* room);
 
 }  // namespace sparsecl::dense

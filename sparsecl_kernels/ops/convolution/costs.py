@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from math import ceil
 
-from ..dense.costs import CACHED, multiply_add_vectors
+from ..dense.costs import CACHED, blocked_work, multiply_add_vectors
 from ..machine import Machine
 from ..routing import Router, Work
 from ..sparse import costs as linear
@@ -43,6 +43,10 @@ def convolution(
     if layout.is_linear and nnz and layout.pixels:
         product = linear.BOTH_GRADIENTS if backward else linear.FORWARD
         routes.update(linear.entrywise_routes(machine, product, layout.pixels, *sizes, masked).items())
+        rebuilding: Work = {"pointwise weight": {"call": 1, "weights": layout.rows * layout.columns}}
+        routes[linear.BLOCKED] = rebuilding | indexing
+        for form in (linear.TRANSPOSED, linear.SAMPLED) if backward else (linear.FORWARD,):
+            routes[linear.BLOCKED] |= blocked_work(machine, form, layout.pixels, layout.rows, layout.columns)
     return routes
 
 
@@ -71,6 +75,7 @@ def _panels_terms(machine: Machine, layout: Layout, nnz: int) -> dict[str, float
         "group vectors": vectors * groups,
         "tap vectors": vectors * layout.taps,
         "inputs": inputs,
+        "uncached activations": max(inputs + layout.pixels * layout.rows - CACHED, 0),
         "turned inputs": inputs * (layout.channels_last and not interleaved),
     }
 
@@ -126,6 +131,7 @@ def _dense_terms(machine: Machine, layout: Layout) -> dict[str, float]:
         "vectors of few channels": vectors * max(lanes / layout.channels - 1, 0),
         "input vectors": read,
         "output vectors": written,
+        "uncached activations": max((read + written) * lanes - CACHED, 0),
         "planar input vectors": read * (not last),
         "planar output vectors": written * (not last),
     }

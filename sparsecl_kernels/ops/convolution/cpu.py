@@ -9,8 +9,10 @@ from torch import Tensor
 from ...runtime.extension import Kernels, kernels
 from ...runtime.op import contiguous
 from ...runtime.plans import plan_for
+from ..dense.blocked import blocked_outer, blocked_product
 from ..masked import cpu as masked
 from ..sparse import cpu as sparse
+from ..sparse.costs import BLOCKED
 from ..sparse.costs import Kernel as LinearKernel
 from .costs import DENSE, DEPTHWISE, PANELS, Route, convolution
 from .geometry import Geometry, in_format, strides_of
@@ -118,6 +120,10 @@ def _convolve(
     route: Route, layout: Layout, x: Tensor, values: Tensor, bias: Tensor | None, crow: Tensor, col: Tensor
 ) -> Tensor:
     out, last = x.new_empty_strided(layout.out_shape, layout.out_strides), layout.channels_last
+    if route is BLOCKED:
+        weight = sparse.scatter_values(values, crow, col, layout.columns)
+        blocked_product(flat(x, last).view(-1, layout.columns), weight, bias, False, out=flat(out, last))
+        return out
     if isinstance(route, LinearKernel):
         operands = flat(x, last), values, contiguous(bias), flat(out, last)
         sparse.multiply(route, crow, col, layout.columns, layout.pixels, *operands)
@@ -152,7 +158,15 @@ def _differentiate(
     grad_values = torch.empty_like(values, dtype=dtype) if for_values else None
     grad, x = flat(grad, grad_last), flat(x, reads_last)
     sums = None if grad_x is None else flat(grad_x, reads_last)
-    if isinstance(route, LinearKernel):
+    if route is BLOCKED:
+        rows = grad.view(-1, layout.rows)
+        if for_x:
+            blocked_product(
+                rows, sparse.scatter_values(values, crow, col, layout.columns), None, True, out=sums
+            )
+        if for_values:
+            grad_values = sparse.gather_values(blocked_outer(rows, x.view(-1, layout.columns)), crow, col)
+    elif isinstance(route, LinearKernel):
         if for_x or for_values:
             sizes = layout.columns, layout.pixels
             sparse.multiply_back(route, crow, col, *sizes, grad, values, None, sums, x, grad_values)

@@ -8,13 +8,12 @@ from torch.nn.functional import linear
 
 from ...runtime.op import Op
 from ..products import as_matrix, bias_gradient, new_output
-from .libraries import SMALLEST_ONEDNN_PRODUCT
+from .quickest import worth_an_op
 
 
 def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear`, for operands that have been checked."""
-    eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
-    if eager_cpu and x.dtype is torch.float32 and x.numel() * weight.shape[0] >= SMALLEST_ONEDNN_PRODUCT:
+    if x.is_cpu and not torch.compiler.is_compiling() and x.numel() * weight.shape[0] >= worth_an_op(x.dtype):
         return _dense_linear(as_matrix(x), weight, bias).view(*x.shape[:-1], -1)
     return linear(x, weight, bias)
 

@@ -14,11 +14,13 @@ def blocked_product(
     transposed: bool,
     stack: Tensor | None = None,
     tasks: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`dense_product`, with no empty operand. Without `tasks`, the `stack` is the words of one mask."""
     rows, columns = weight.shape
     inputs, outputs = (rows, columns) if transposed else (columns, rows)
-    out, operands = new_output(x, outputs), (x.contiguous(), weight.contiguous(), contiguous(bias))
+    out = new_output(x, outputs) if out is None else out
+    operands = x.contiguous(), weight.contiguous(), contiguous(bias)
     kernels().blocked_product(
         *operands, *_masks(stack, tasks), x.numel() // inputs, rows, columns, transposed, out
     )

@@ -5,13 +5,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...runtime.backend import backend_module
+from ...runtime.backend import backend_module, chosen_backend
 from ...runtime.extension import Kernels, kernels
 from ..machine import machine_of
 from .blocked import blocked_outer, blocked_product
-from .libraries import library_linear, library_outer, library_product
+from .libraries import SMALLEST_ONEDNN_PRODUCT, library_linear, library_outer, library_product
 
 LARGEST_BLOCKED_PRODUCT = 1 << 27  # multiply-adds, which repay oneDNN's cost of starting
+_SMALLEST_CONVERTED = 1 << 16
 
 
 def quickest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,6 +38,14 @@ def quickest_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed:
 def quickest_outer(a: Tensor, b: Tensor) -> Tensor:
     """`dense_outer`."""
     return blocked_outer(a, b) if _suits_blocked(a, a.shape[-1], b.shape[-1]) else library_outer(a, b)
+
+
+def worth_an_op(dtype: torch.dtype) -> float:
+    """The multiply-adds from which these products gain more than recording their gradients in Python costs."""
+    if dtype is torch.float32:
+        return SMALLEST_ONEDNN_PRODUCT
+    is_half = dtype in (torch.bfloat16, torch.float16) and chosen_backend() != "reference"
+    return _SMALLEST_CONVERTED if is_half and _blocked_range(kernels(), dtype)[1] == torch.inf else torch.inf
 
 
 def _suits_blocked(x: Tensor, inputs: int, outputs: int) -> bool:

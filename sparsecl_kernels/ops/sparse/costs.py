@@ -8,7 +8,8 @@ from ..machine import Machine
 from ..routing import Router, Work
 
 _PANEL_VECTORS = 4
-_TILE_COLUMNS = 128
+_TILE_COLUMNS = 192
+_WINDOW = 64
 _FEW_SAMPLES = 48  # beyond which the bitmap kernels' samples leave the cache
 _CACHED_GRANULES = 10_000  # floats
 
@@ -123,12 +124,12 @@ def _bitmap_work(
     machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int, masked: bool
 ) -> Work:
     passes, vectors = ceil(batch / (6 if machine.lanes == 16 else 4)), rows * ceil(columns / machine.lanes)
-    # One sample is then looked up in registers.
-    thin = (
-        product == FORWARD and batch == 1 and machine.lanes == 16 and not masked and 6 * nnz < rows * columns
-    )
+    one = product == FORWARD and batch == 1 and not masked
+    if one and machine.lanes == 16 and 6 * nnz < rows * columns:  # the sample is then looked up in registers
+        windows = rows * ceil(columns / _WINDOW)
+        return {"look-up": {"call": 1, "rows": rows, "windows": windows, "entries": nnz}}
     terms = _pass_over(rows, columns, nnz) | {
-        "expansions": vectors * passes * (not thin),
+        "expansions": vectors * passes,
         "vectors": vectors * batch,
         "uncached vectors": vectors * batch * (columns * batch > _CACHED_GRANULES),
         "inputs": columns * batch,

@@ -12,11 +12,12 @@ PRODUCT, DOTS, OUTER = "product", "dots", "outer"
 
 _DENSE_FORMS = {PRODUCT: "transposed", DOTS: "forward", OUTER: "outer"}
 _REGISTER_VECTORS = 16
+_SPREAD_VECTORS, _SPREAD_SUMS = 8, 1 << 17
 
 
 class Kernel(Enum):
     GATHERED = auto()  # visits only the winners' rows of the weight
-    DENSE = auto()  # torch's product, on whole rows of activations
+    DENSE = auto()  # a dense product, on whole rows of activations
 
 
 GATHERED, DENSE = Kernel
@@ -27,6 +28,8 @@ def winners_linear(
     machine: Machine, product: str, batch: int, k: int, units: int, features: int
 ) -> dict[Kernel, Work]:
     winners, vectors, weights = batch * k, ceil(features / machine.lanes), units * features
+    # Short rows are added straight to their units' sums.
+    spread = vectors <= _SPREAD_VECTORS and units * vectors * machine.lanes <= _SPREAD_SUMS
     gathering = {
         "call": 1,
         "winners": winners,
@@ -38,6 +41,7 @@ def winners_linear(
         "units": units,
         "units that win": min(units, winners),
         "weights": weights * (product == OUTER),
+        "sorted winners": winners * (product == OUTER and not spread),
     }
     routes = {GATHERED: {f"gathered {product}": gathering}}
     if features > (product == OUTER):
