@@ -41,6 +41,8 @@ class Op:
 
     `save(ctx, inputs, output)` and `backward(ctx, *grads)` are those of `torch.autograd.Function`. An op
     without them is not differentiable. An op whose outputs' sizes depend on its inputs' values is `dynamic`.
+    One that maps each sample of its first argument to one of its output is `by_sample`, and `vmap` then makes
+    one call of it in place of a loop.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Op:
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         dynamic: bool = False,
+        by_sample: bool = False,
     ) -> None:
         self.package = package
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -61,6 +64,8 @@ class Op:
         self._dispatched = without_dynamo(lambda *args: self._run(*args)) if dynamic else self._run
         _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, _on_one_device(self.name, fake), lib=_LIBRARY)
+        if by_sample:
+            torch.library.register_vmap(self.overload, self._mapped, lib=_LIBRARY)
 
         declared = schema[schema.index("(") + 1 : schema.index(")")].split(", ")
         kinds, ARGUMENTS[self.name] = ([each.split()[part] for each in declared] for part in (0, 1))
@@ -92,6 +97,21 @@ class Op:
             return self._record(*args)
         with torch.no_grad():
             return self._run(*args)
+
+    def _mapped(self, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+        stacks = {
+            place: args[place].movedim(dim, 0) for place, dim in enumerate(dims) if isinstance(dim, int)
+        }
+        if stacks.keys() == {0}:
+            x = stacks[0]
+            if x.dim() == 2:
+                return self.overload(x, *args[1:]), 0
+            return self.overload(x.flatten(0, 1), *args[1:]).unflatten(0, x.shape[:2]), 0
+        calls = (
+            [stacks[place][index] if place in stacks else arg for place, arg in enumerate(args)]
+            for index in range(info.batch_size)
+        )
+        return torch.stack([self.overload(*call) for call in calls]), 0
 
     def _shorten_dispatch(self, device_key: str) -> None:
         """Compiled graphs call the op with no gradient to record, and need not be dispatched again."""

@@ -10,7 +10,7 @@ from sparsecl_kernels.functional import masked_conv2d, sparse_conv2d
 from sparsecl_kernels.ops.convolution import costs
 from sparsecl_kernels.ops.convolution.layout import Layout
 from sparsecl_kernels.ops.routing import forcing
-from sparsecl_kernels.ops.sparse.costs import INDEXED, TILED
+from sparsecl_kernels.ops.sparse.costs import BLOCKED, INDEXED, TILED
 from sparsecl_kernels.runtime.extension import kernels
 
 from ..support import assert_rounded, dtypes, exact, relaid, seeds
@@ -169,7 +169,8 @@ def test_each_cpu_route(
 
 
 @pytest.mark.parametrize(
-    ("route", "shapes"), [(TILED, [(5, 7, 9), (70, 1, 1)]), (INDEXED, [(1, 2, 2), (3, 1, 1)])]
+    ("route", "shapes"),
+    [(TILED, [(5, 7, 9), (70, 1, 1)]), (INDEXED, [(1, 2, 2), (3, 1, 1)]), (BLOCKED, [(5, 7, 9), (1, 1, 1)])],
 )
 @settings(max_examples=12)
 @given(st.sampled_from(["sparse", "masked"]), pairs(9, 150), st.integers(0, 1), dtypes, formats, wants, seeds)

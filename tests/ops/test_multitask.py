@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from sparsecl_kernels import MaskStack
 from sparsecl_kernels.functional import multitask_linear
+from sparsecl_kernels.ops.multitask.costs import Kernel
+from sparsecl_kernels.ops.routing import forcing
 
 from ..support import assert_rounded, dtypes, exact, layouts, relaid, seeds
 
@@ -45,6 +47,22 @@ def test_long_rows_in_several_blocks_and_threads(threaded, samples, count):
     every = torch.einsum("si,toi->sto", exact(x), exact(weight) * masks)
     got = multitask_linear(x, weight, MaskStack.from_bool(masks), tasks)
     assert_rounded(got, every[torch.arange(samples), tasks])
+
+
+@pytest.mark.parametrize("kernel", Kernel)
+@pytest.mark.parametrize("leading", [(37,), (9, 4)])
+def test_each_cpu_route_with_its_gradients(threaded, kernel, leading):
+    masks, tasks = torch.rand(4, 70, 45) < 0.5, torch.randint(4, leading[:1])
+    x, weight, bias = inputs = [
+        torch.randn(shape, requires_grad=True) for shape in [(*leading, 45), (70, 45), 70]
+    ]
+    twins, grad = [exact(each) for each in inputs], torch.randn(*leading, 70)
+    with forcing(kernel):
+        out = multitask_linear(x, weight, MaskStack.from_bool(masks), tasks, bias)
+        got = out, *torch.autograd.grad(out, inputs, grad)
+    want = by_floats(*twins[:2], masks, tasks, twins[2])
+    for mine, wanted in zip(got, (want, *torch.autograd.grad(want, twins, exact(grad))), strict=True):
+        assert_rounded(mine, wanted)
 
 
 def test_first_and_second_derivatives():

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import sparsecl_kernels as sk
 from sparsecl_kernels.functional import batch_topk_linear, threshold_linear, threshold_winners, winners_linear
 from sparsecl_kernels.ops import winners as ops
-from sparsecl_kernels.ops.winners import encoder, products, screening
+from sparsecl_kernels.ops.winners import encoder, products, screening, whole_rows
 
 from ..support import DTYPES, assert_rounded, dtypes, exact, layouts, relaid, seeds
 from .test_winners import dense_route, leading_shapes, whole_numbers
@@ -231,5 +231,8 @@ def test_ops_agree_with_their_fakes():
         (ops.batch_topk_product, (x, weight, None, 2)),
         (ops.threshold_product, (x, weight, None, torch.zeros(7))),
         (ops.passing, (x, torch.zeros(4), True)),
+        (ops.passing_winners, (x, torch.zeros(4), True)),
+        (whole_rows.winners_to_rows, (values, indices, lengths, 7)),
+        (whole_rows.winners_of_rows, (torch.randn(3, 7), indices, lengths)),
     ):
         torch.library.opcheck(op.overload, arguments, test_utils=("test_schema", "test_faketensor"))

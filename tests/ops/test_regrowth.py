@@ -39,7 +39,7 @@ def test_the_largest_absent_gradients_win_and_then_the_lowest_indices(
 
 
 @pytest.mark.parametrize("scale", ["even", "rising", "zero"])
-@pytest.mark.parametrize("k", [1, 9000])
+@pytest.mark.parametrize("k", [1, 900, 9000])
 def test_threads_share_a_threshold_that_rises_many_times(threaded, scale, k):
     x, grad = whole_numbers(20, 300), whole_numbers(20, 650, most=0 if scale == "zero" else 3)
     grad *= torch.arange(650) if scale == "rising" else 1

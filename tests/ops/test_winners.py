@@ -63,8 +63,9 @@ def test_decoder_equals_the_dense_formula(device, leading, k, units, features, d
         (1100, 60, 300, 1130),
         (2000, 50, 9000, 3),
         (70, 150, 200, 1030),
+        (3000, 20, 50, 100),
     ],
-    ids=["strips", "one sample", "rows", "strips both ways", "narrow", "nearly dense"],
+    ids=["strips", "one sample", "rows", "strips both ways", "narrow", "nearly dense", "short rows"],
 )
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_decoder_on_threads(threaded, batch, k, units, features, dtype):

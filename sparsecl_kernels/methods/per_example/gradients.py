@@ -167,7 +167,7 @@ def example_gradients(
                 # Detached, or a layer's own backward pass would form its weight's gradient too.
                 held = {each for own in layers.values() for each in own}
                 detached = {name: each.detach() for name, each in named.items() if each in held}
-            with _recording(layers, directions is not None) as recorded, torch.set_grad_enabled(bool(layers)):
+            with _recording(layers) as recorded, torch.set_grad_enabled(bool(layers)):
                 outputs = call_with(model, detached, x)
             calls = {layer: each[0] for layer, each in recorded.items() if _has_rows(each, len(x))}
             done = {each for layer in calls for each in layers[layer]}
@@ -189,16 +189,12 @@ def differentiable_in_evaluation(model: nn.Module) -> AbstractContextManager[Any
 
 
 @contextmanager
-def _recording(
-    layers: Collection[nn.Module], batched_backward: bool = False
-) -> Iterator[dict[Any, list[Call]]]:
+def _recording(layers: Collection[nn.Module]) -> Iterator[dict[Any, list[Call]]]:
     calls: dict[Any, list[Call]] = {layer: [] for layer in layers}
 
     def forward(layer: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (inputs,) = *args, *kwargs.values()
-        # `vmap` joins the backward passes of torch's own product, and would loop over those of ours.
-        is_batched = batched_backward and inputs.requires_grad
-        output = (type(layer).forward if is_batched else quick_forward)(layer, inputs)
+        output = quick_forward(layer, inputs)
         if not output.requires_grad:
             output = output.detach().requires_grad_()
         place = output if output.is_leaf else get_gradient_edge(output)

@@ -175,6 +175,7 @@ _sparse_convolution = Op(
     lambda x, values, bias, crow, col, *sizes: new_output(x, crow.shape[0] - 1, Geometry(*sizes)),
     _save(2),
     _backward(_sparse_convolution_backward, reference.sparse_gradients),
+    by_sample=True,
 )
 _masked_convolution_backward = Op(
     __name__,
@@ -189,4 +190,5 @@ _masked_convolution = Op(
     lambda x, weight, bias, words, _, *sizes: new_output(x, weight.shape[0], Geometry(*sizes)),
     _save(1),
     _backward(_masked_convolution_backward, reference.masked_gradients),
+    by_sample=True,
 )

@@ -40,4 +40,5 @@ _dense_linear: Op = Op(
     lambda x, weight, bias: new_output(x, weight.shape[0]),
     _save,
     _backward,
+    by_sample=True,
 )

@@ -93,6 +93,7 @@ masked_product = Op(
     lambda x, weight, bias, words, transposed, _: new_output(x, weight.shape[int(transposed)]),
     _save_product,
     _product_backward,
+    by_sample=True,
 )
 # where(mask, a.T @ b, 0), for a (..., rows) and b (..., columns).
 masked_outer = Op(

@@ -123,6 +123,7 @@ sparse_product = Op(
     _fake_product,
     _save_product,
     _product_backward,
+    by_sample=True,
 )
 # (a.T @ b)[pattern], for a (..., rows) and b (..., columns).
 sampled_product = Op(

@@ -256,6 +256,7 @@ signed_linear: Op = Op(
     lambda x, words, negative, outputs, scale: new_output(x, outputs),
     _save_signed,
     lambda ctx, grad: (_signed_transposed(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
+    by_sample=True,
 )
 _signed_transposed: Op = Op(
     __name__,
@@ -263,6 +264,7 @@ _signed_transposed: Op = Op(
     lambda x, words, negative, inputs, scale: new_output(x, inputs),
     _save_signed,
     lambda ctx, grad: (signed_linear(grad, *ctx.saved_tensors, ctx.width, ctx.scale), *[None] * 4),
+    by_sample=True,
 )
 # x @ W.T, or x @ W when transposed, for the W that the supermask op gives.
 scored_product = Op(
@@ -272,6 +274,7 @@ scored_product = Op(
     lambda x, weight, *rest: new_output(x, weight.shape[int(rest[-1])]),
     _save_scored,
     _scored_backward,
+    by_sample=True,
 )
 # (a.T @ b) * weight.
 _score_gradient = Op(
