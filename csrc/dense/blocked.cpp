@@ -55,7 +55,9 @@ Microkernel microkernel_for(Range rows, Range columns, bool pairs) {
 }
 
 // The least multiple of `step` that cuts `count` into as few runs as `most` does.
-i64 even_size(i64 count, i64 most, i64 step) { return round_up(ceil_div(count, ceil_div(count, most)), step); }
+i64 even_size(i64 count, i64 most, i64 step) {
+  return round_up(ceil_div(count, ceil_div(count, most)), step);
+}
 
 }  // namespace
 
@@ -65,11 +67,15 @@ void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part,
   const bool pairs = in_pairs(x.dtype);
   // Packing bounds a few rows, and is quickest along long runs of the weight.
   const i64 across = ceil_div(columns.size(), kColumns), count = part.terms.size();
-  const i64 most_steps = transposed && rows.size() <= 8 * kRows ? std::max<i64>(128 / across, 64) : kMostSteps;
-  const i64 depth = even_size(count, most_steps << pairs, 2 * kLanes), steps = step_count(x.dtype, std::min(depth, count));
+  const i64 most_steps =
+      transposed && rows.size() <= 8 * kRows ? std::max<i64>(128 / across, 64) : kMostSteps;
+  const i64 depth = even_size(count, most_steps << pairs, 2 * kLanes),
+            steps = step_count(x.dtype, std::min(depth, count));
   const i64 panels = std::min(kPackedVectors / (steps * kVectors), across);
   const bool at_once = depth >= count;
-  const i64 height = at_once ? rows.size() : even_size(rows.size(), std::max<i64>(kMostOpenTiles / panels, 1) * kRows, kRows);
+  const i64 height = at_once
+                         ? rows.size()
+                         : even_size(rows.size(), std::max<i64>(kMostOpenTiles / panels, 1) * kRows, kRows);
   const Scratch<Floats> packed(panels * steps * kVectors);
   const Scratch<float> room(kRows * depth);
   const Scratch<Tile> open(at_once ? 0 : height / kRows * panels);
@@ -81,11 +87,13 @@ void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part,
         Tile *waiting = open.data(), finished;
         for_each_run(block_rows, kRows, [&](Range rows) {
           Strip strip{{}, sizeof(float)};
-          for (i64 r = 0; r < rows.size(); r++) strip.rows[r] = steps_of_row(x, rows.begin + r, terms, &room[r * depth]);
+          for (i64 r = 0; r < rows.size(); r++)
+            strip.rows[r] = steps_of_row(x, rows.begin + r, terms, &room[r * depth]);
           const Floats* panel = packed.data();
           for_each_run(block_columns, kColumns, [&](Range columns) {
             const bool first = terms.begin == part.terms.begin, last = terms.end == part.terms.end;
-            microkernel_for(rows, columns, pairs)(strip, panel, steps, first ? nullptr : waiting, last ? finished : *waiting);
+            microkernel_for(rows, columns, pairs)(strip, panel, steps, first ? nullptr : waiting,
+                                                  last ? finished : *waiting);
             if (last) take(finished, rows, columns);
             panel += steps * kVectors, waiting += !at_once;
           });
@@ -95,7 +103,8 @@ void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part,
   });
 }
 
-void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& groups, Part part, const Take& take) {
+void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& groups, Part part,
+               const Take& take) {
   const Range rows = part.rows, columns = part.columns;
   if (!rows.size() || !columns.size()) return;
   const bool pairs = in_pairs(a.dtype);
@@ -103,10 +112,10 @@ void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& group
   i64 steps = 1;
   for (const Group& group : groups)
     if (const Range mine = overlap(group.samples, part.terms); mine.size())
-    for_each_run(mine, even_size(mine.size(), kMostOuterSteps << pairs, 2), [&](Range samples) {
-      runs.push_back({samples, group.mask});
-      steps = std::max(steps, step_count(a.dtype, samples.size()));
-    });
+      for_each_run(mine, even_size(mine.size(), kMostOuterSteps << pairs, 2), [&](Range samples) {
+        runs.push_back({samples, group.mask});
+        steps = std::max(steps, step_count(a.dtype, samples.size()));
+      });
   const i64 strips = ceil_div(std::min(rows.size(), kBlockRows), kColumns) * ceil_div(kColumns, kRows);
   const i64 panels = std::min({kPackedVectors / (steps * kVectors), ceil_div(columns.size(), kColumns),
                                runs.size() > 1 ? kMostOpenTiles / strips : INT64_MAX});
@@ -118,13 +127,15 @@ void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& group
       for (const Group& run : runs) {
         const i64 steps = step_count(a.dtype, run.samples.size());
         const bool first = &run == &runs.front(), last = &run == &runs.back();
-        if (!packs_once || block_rows.begin == rows.begin) pack_rows(b, run.samples, block_columns, right.data());
+        if (!packs_once || block_rows.begin == rows.begin)
+          pack_rows(b, run.samples, block_columns, right.data());
         Tile *waiting = open.data(), fresh;
         for_each_run(block_rows, kColumns, [&](Range panel_rows) {
           pack_rows(a, run.samples, panel_rows, left.data());
           for_each_run(panel_rows, kRows, [&](Range rows) {
             Strip strip{{}, kColumns * sizeof(float)};
-            for (i64 r = 0; r < rows.size(); r++) strip.rows[r] = (const char*)left.data() + (rows.begin - panel_rows.begin + r) * sizeof(float);
+            for (i64 r = 0; r < rows.size(); r++)
+              strip.rows[r] = (const char*)left.data() + (rows.begin - panel_rows.begin + r) * sizeof(float);
             const Floats* panel = right.data();
             for_each_run(block_columns, kColumns, [&](Range columns) {
               const Tile* earlier = first ? nullptr : waiting;
@@ -133,7 +144,8 @@ void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& group
                 microkernel_for(rows, columns, pairs)(strip, panel, steps, nullptr, fresh);
                 for (i64 r = 0; r < rows.size(); r++)
                   for (i64 v = 0; v * kLanes < columns.size(); v++) {
-                    const Floats kept = run.mask.apply(fresh[r][v], (rows.begin + r) * b.columns + columns.begin + v * kLanes);
+                    const Floats kept = run.mask.apply(
+                        fresh[r][v], (rows.begin + r) * b.columns + columns.begin + v * kLanes);
                     sums[r][v] = earlier ? (*earlier)[r][v] + kept : kept;
                   }
               } else {

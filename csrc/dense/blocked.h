@@ -29,9 +29,11 @@ struct Group {
 };
 
 // A part of the sum of each group's `a.T @ b`, under its mask.
-void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& groups, Part part, const Take& take);
+void sum_outer(const Matrix& a, const Matrix& b, const std::vector<Group>& groups, Part part,
+               const Take& take);
 
 // Has threads `run` equal parts of a product. It packs its right operand `packings` times.
-void share_product(i64 rows, i64 columns, i64 terms, i64 packings, const Take& take, const std::function<void(Part, const Take&)>& run);
+void share_product(i64 rows, i64 columns, i64 terms, i64 packings, const Take& take,
+                   const std::function<void(Part, const Take&)>& run);
 
 }  // namespace sparsecl::dense

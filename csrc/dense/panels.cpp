@@ -10,7 +10,9 @@ using namespace sparse;
 constexpr i64 kRowsAhead = 8;  // between a prefetch and its use
 
 // Two vectors that were bfloat16, in one.
-SPARSECL_INLINE Floats paired(Floats first, Floats second) { return (Floats)((Words)first >> 16 | (Words)second); }
+SPARSECL_INLINE Floats paired(Floats first, Floats second) {
+  return (Floats)((Words)first >> 16 | (Words)second);
+}
 
 // Calls `body(elements, pairs)` with a typed pointer, and with `in_pairs` as a constant.
 template <class Body>
@@ -31,7 +33,8 @@ void pack_rows(const Matrix& matrix, Range terms, Range outputs, Floats* panels)
   with_elements(matrix, [=](const auto* data, auto pairs) {
     for (i64 term = terms.begin, step = 0; term < terms.end; term += 1 + pairs, step++) {
       const bool has_second = pairs && term + 1 < terms.end;
-      const i64 first = matrix.start(term) + outputs.begin, second = matrix.start(term + has_second) + outputs.begin;
+      const i64 first = matrix.start(term) + outputs.begin,
+                second = matrix.start(term + has_second) + outputs.begin;
       const auto pack = [&](uint64_t i, i64 left) SPARSECL_INLINE_LAMBDA {
         const auto read = [&](i64 start) SPARSECL_INLINE_LAMBDA {
           fetch_ahead(data + start + i, kRowsAhead * matrix.columns);
@@ -66,10 +69,12 @@ void pack_columns(const Matrix& matrix, Range terms, Range outputs, Floats* pane
         transpose(square);
 #pragma GCC unroll 16
         for (int t = 0; t < kLanes; t += kTermsInStep)
-          if (t < width) panel[(i + t) / kTermsInStep * kVectors] = pairs ? paired(square[t], square[t + pairs]) : square[t];
+          if (t < width)
+            panel[(i + t) / kTermsInStep * kVectors] =
+                pairs ? paired(square[t], square[t + pairs]) : square[t];
       };
       for (i64 i = 0; i < count; i += kLanes)
-        rows == kLanes && i + kLanes <= count ? turn(i, kLanes, kLanes) : turn(i, rows, count - i);
+        rows == kLanes&& i + kLanes <= count ? turn(i, kLanes, kLanes) : turn(i, rows, count - i);
     }
   });
 }
@@ -82,7 +87,8 @@ const char* steps_of_row(const Matrix& matrix, i64 row, Range terms, float* room
   with_elements(matrix, [&](const auto* data, auto pairs) {
     for (i64 i = 0; i < count; i += (1 + pairs) * kLanes)
       if constexpr (pairs)
-        store(room + i / 2, load_halves((uint64_t(1) << std::min<i64>(count - i, 2 * kLanes)) - 1, data + start + i));
+        store(room + i / 2,
+              load_halves((uint64_t(1) << std::min<i64>(count - i, 2 * kLanes)) - 1, data + start + i));
       else
         store(room + i, load(data + start + i, count - i));
   });

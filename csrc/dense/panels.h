@@ -46,8 +46,8 @@ struct Matrix {
 bool in_pairs(DType dtype);
 inline i64 step_count(DType dtype, i64 terms) { return in_pairs(dtype) ? ceil_div(terms, 2) : terms; }
 
-// Each packs `(terms, outputs)` as panels of kColumns outputs, one after another. A panel has kVectors vectors
-// for each step, and zeros pad its last vector. The terms are the matrix's rows, or its columns.
+// Each packs `(terms, outputs)` as panels of kColumns outputs, one after another. A panel has kVectors
+// vectors for each step, and zeros pad its last vector. The terms are the matrix's rows, or its columns.
 void pack_rows(const Matrix& matrix, Range terms, Range outputs, Floats* panels);
 void pack_columns(const Matrix& matrix, Range terms, Range outputs, Floats* panels);
 

@@ -96,7 +96,8 @@ void list_marked(const uint32_t* words, i64 size, i64 columns, i64 k, i64* row_o
     for (i64 word = 0; word < mine.begin; word++) next += __builtin_popcount(words[word]);
     const i64 first = next;
     for (i64 word = mine.begin; word < mine.end; word++)
-      for (uint32_t left = words[word]; left; left &= left - 1) column_of[next++] = word * kWordBits + __builtin_ctz(left);
+      for (uint32_t left = words[word]; left; left &= left - 1)
+        column_of[next++] = word * kWordBits + __builtin_ctz(left);
     const double share_of_row = 1.0 / columns;  // a multiplication, unlike a division, is vectorised
     for (i64 i = first; i < next; i++) {
       row_of[i] = (column_of[i] + 0.5) * share_of_row;
@@ -113,15 +114,19 @@ void rank_gradients(const Gradient& gradient, const Csr& csr, i64 k, i64* row_of
   const Take keep = [=](const Tile& tile, Range rows, Range columns) {
     for (i64 r = 0; r < rows.size(); r++)
       for (i64 c = 0; c < columns.size(); c += kLanes)
-        store(keys + (rows.begin + r) * width + columns.begin + c, selection::magnitude_keys(tile[r][c / kLanes]), columns.size() - c);
+        store(keys + (rows.begin + r) * width + columns.begin + c,
+              selection::magnitude_keys(tile[r][c / kLanes]), columns.size() - c);
   };
-  share_product(csr.rows, width, gradient.batch, 1, keep, [&](Part part, const Take& take) { gradient.sum(part, take); });
+  share_product(csr.rows, width, gradient.batch, 1, keep,
+                [&](Part part, const Take& take) { gradient.sum(part, take); });
   csr.for_each_row(4, [&](i64 row, Range entries, const auto* col) {
     csr.check_row(entries, col);
     for (i64 e = entries.begin; e < entries.end; e++) keys[row * width + col[e]] = -1;
   });
   const Scratch<uint32_t> words(selection::word_count(size));
-  selection::mark_globally({{size, [=](i64 begin, i64 count, Key* to) { std::copy_n(keys + begin, count, to); }, words.data()}}, k);
+  selection::mark_globally(
+      {{size, [=](i64 begin, i64 count, Key* to) { std::copy_n(keys + begin, count, to); }, words.data()}},
+      k);
   list_marked(words.data(), size, width, k, row_of, column_of);
 }
 
@@ -133,7 +138,8 @@ void topk_gradient(Buffer x, Buffer grad, Buffer crow, Buffer col, i64 batch, i6
   i64* indices = out.as<i64>(2 * k);
   if (!k) return;
   const bool stores = csr.rows * columns <= std::max(kAlwaysStored, kStoredPerWinner * k);
-  (stores ? rank_gradients : filter_gradients)({{grad, batch, csr.rows}, {x, batch, columns}, batch}, csr, k, indices, indices + k);
+  (stores ? rank_gradients : filter_gradients)({{grad, batch, csr.rows}, {x, batch, columns}, batch}, csr, k,
+                                               indices, indices + k);
 }
 
 const Exported exported{"topk_gradient", topk_gradient};

@@ -39,7 +39,8 @@ inline Range overlap(Range a, Range b) {
 // Calls `body(run)` on `all` in runs of `size`.
 template <class Body>
 __attribute__((always_inline)) inline void for_each_run(Range all, i64 size, Body&& body) {
-  for (i64 first = all.begin; first < all.end; first += size) body(Range{first, std::min(first + size, all.end)});
+  for (i64 first = all.begin; first < all.end; first += size)
+    body(Range{first, std::min(first + size, all.end)});
 }
 
 inline Range share(i64 count, i64 part, i64 parts) {

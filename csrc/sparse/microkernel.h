@@ -160,7 +160,8 @@ SPARSECL_INLINE void run_paired_segments(const Cursor& at, const Segment* segmen
       if (!kGrouped || p == 0) {
         const uint32_t columns = load_as<uint32_t>(column + p * length + i);
         const Floats* first = as_base(slice + i64(Index(columns)) * kPerColumn);
-        const Floats* second = both ? as_base(slice + i64(Index(columns >> 8 * sizeof(Index))) * kPerColumn) : first;
+        const Floats* second =
+            both ? as_base(slice + i64(Index(columns >> 8 * sizeof(Index))) * kPerColumn) : first;
 #pragma GCC unroll 4
         for (int r = 0; r < kPerColumn; r++) {
           const Floats a = in_register(first[r]), b = both ? in_register(second[r]) : Floats{};
@@ -179,15 +180,16 @@ SPARSECL_INLINE void run_paired_segments(const Cursor& at, const Segment* segmen
 }
 
 template <int V, int P, bool kGrouped, int kWork, class Weight, class Index>
-SPARSECL_INLINE void run_set(const Cursor& at, const Segment* segment, const Floats* slice, const Index* column,
-                             i64 waiting) {
+SPARSECL_INLINE void run_set(const Cursor& at, const Segment* segment, const Floats* slice,
+                             const Index* column, i64 waiting) {
   if constexpr (kWork == kPairedSums) {
     run_paired_segments<V, P, kGrouped>(at, segment, slice, column);
   } else if constexpr (kGrouped && kWork == kSumsAndDots) {  // there are no registers for both at once
     run_set<V, P, true, kSums, Weight>(at, segment, slice, column, waiting);
     run_set<V, P, true, kDots, Weight>(at, segment, slice, column, waiting);
   } else {
-    run_segments<V, P, kGrouped, kWork, Weight>(at, segment, slice, column, at.partials + waiting * kPartials);
+    run_segments<V, P, kGrouped, kWork, Weight>(at, segment, slice, column,
+                                                at.partials + waiting * kPartials);
   }
 }
 
@@ -250,7 +252,8 @@ template <int kWork, class Weight, int V = kWork == kPairedSums ? kPairedPanelVe
 Microkernel microkernel_for(const Tiles& tiles, i64 vectors) {
   if constexpr (V > 1)
     if (vectors < V) return microkernel_for<kWork, Weight, V - 1>(tiles, vectors);
-  return tiles.index_bytes() == 1 ? microkernel<V, kWork, Weight, uint8_t> : microkernel<V, kWork, Weight, uint16_t>;
+  return tiles.index_bytes() == 1 ? microkernel<V, kWork, Weight, uint8_t>
+                                  : microkernel<V, kWork, Weight, uint16_t>;
 }
 
 }  // namespace sparsecl::sparse

@@ -166,7 +166,10 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
   const i64 rows = tiles.rows, vectors = ceil_div(samples.size(), kLanes);
   const i64 panels = ceil_div(vectors, widest_panel(tiles, kWork));
   const i64 widest = ceil_div(vectors, panels), band_size = round_up(tiles.tallest_band, kLanes) * widest;
-  const i64 dot_room = dots ? band_size + ceil_div((kDotsAtOnce + kLanes + kPanelVectors * tiles.longest_segment) * kPartials, kLanes) : 0;
+  const i64 dot_room =
+      dots ? band_size +
+                 ceil_div((kDotsAtOnce + kLanes + kPanelVectors * tiles.longest_segment) * kPartials, kLanes)
+           : 0;
   const Scratch<Floats> scratch(band_size + dot_room);
   Floats *sums = scratch.data(), *own = sums + band_size;
   Slices<kWork, T> slices(tiles, with.inputs, widest, bands.size() > 1);
@@ -195,9 +198,11 @@ void run_share(const Tiles& tiles, const Operands<T>& with, const Weight* weight
                   sums,
                   own,
                   step < bands.size(),
-true, reinterpret_cast<float*>(dots ? own + band_size : own)};
+                  true,
+                  reinterpret_cast<float*>(dots ? own + band_size : own)};
     const i64 across = ceil_div(panel.size(), kLanes);
- if (with.sums) for (const i64 row : band.late_rows) std::fill_n(sums + row * across, across, Floats{});
+    if (with.sums)
+      for (const i64 row : band.late_rows) std::fill_n(sums + row * across, across, Floats{});
     if (dots) pack_panel(with.own + corner, rows, panel.size(), band.rows.size(), own);
     const Microkernel microkernel = microkernel_for<kWork, Weight>(tiles, across);
     for (i64 index = 0, count = band.tiles.size(); index < count; index++) {

@@ -79,7 +79,8 @@ i64 tile_width(i64 columns, double density) {
                     : entries >= 4 ? 2 * cached
                                    : i64(std::clamp(16 / density, 16.0 * cached, 32768.0));
   i64 tiles = std::max<i64>(1, (columns + ideal * 7 / 8) / ideal);
-  if (ideal <= kNarrowTile || density * kNarrowTile >= 16) tiles = std::max(tiles, ceil_div(columns, kNarrowTile));
+  if (ideal <= kNarrowTile || density * kNarrowTile >= 16)
+    tiles = std::max(tiles, ceil_div(columns, kNarrowTile));
   return round_up(std::max<i64>(1, ceil_div(columns, tiles)), kLanes);
 }
 
@@ -186,7 +187,8 @@ void fill_band(const Matrix& matrix, Band& band, Tiles& tiles) {
     const i64 length = segment.length, row_length = matrix.length(band.rows.begin + segment.row);
     for (i64 member = 0; member < (piece.single ? 1 : kGroupRows); member++, segment.row++, next += length) {
       const i64 start = piece.segment.start + member * row_length, from = band.entries.begin + start;
-      std::transform(&matrix.column[from], &matrix.column[from] + length, column + next, [=](int32_t each) { return each - first_column; });
+      std::transform(&matrix.column[from], &matrix.column[from] + length, column + next,
+                     [=](int32_t each) { return each - first_column; });
       if (matrix.source) std::copy_n(&matrix.source[from], length, &tiles.source[next]);
       segment.start = matrix.source ? next - band.entries.begin : start;
       band.segments.push_back(segment);
@@ -223,7 +225,8 @@ Tiles::Tiles(Buffer crow, Buffer col, i64 pattern_columns, bool transposed) {
 i64 Tiles::nbytes() const {
   i64 total = nnz * (index_bytes() + (source ? sizeof(uint32_t) : 0));
   for (const Band& band : bands)
-    total += sizeof band + band.tiles.capacity() * sizeof(Tile) + band.segments.capacity() * sizeof(Segment) + band.late_rows.capacity() * sizeof(uint16_t);
+    total += sizeof band + band.tiles.capacity() * sizeof(Tile) + band.segments.capacity() * sizeof(Segment) +
+             band.late_rows.capacity() * sizeof(uint16_t);
   return total;
 }
 

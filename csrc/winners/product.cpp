@@ -174,7 +174,8 @@ void winners_outer(Buffer values, Buffer indices, Buffer lengths, Buffer a, i64 
     const Table<T> table{a.as<const T>(batch * features), batch, features};
     T* sums = out.as<T>(units * features);
     if (!features) return;
-    if (features > 1 && !transposed && spreading_pays(bags, table, units)) return spread_bags(bags, table, units, sums);
+    if (features > 1 && !transposed && spreading_pays(bags, table, units))
+      return spread_bags(bags, table, units, sums);
     if (features > 1) {
       const UnitBags<T> by_unit(bags, units);
       return transposed ? sum_bags_transposed(by_unit.bags(), table, sums)

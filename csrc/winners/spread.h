@@ -1,5 +1,5 @@
-// The transpose of a sum of bags: each bag adds its own row of a table to the sums that its entries name. For short rows,
-// that takes less time than sorting the entries would.
+// The transpose of a sum of bags: each bag adds its own row of a table to the sums that its entries name. For
+// short rows, that takes less time than sorting the entries would.
 #pragma once
 
 #include "bags.h"
@@ -13,7 +13,8 @@ template <class T>
 bool spreading_pays(const Bags<T>& bags, const Table<T>& table, i64 targets) {
   constexpr i64 kCachedVectors = (512 << 10) / sizeof(Floats);
   const i64 vectors = ceil_div(table.columns, kLanes);
-  return vectors <= kMostSpreadVectors && targets * vectors <= kCachedVectors && 2 * targets <= bags.entries();
+  return vectors <= kMostSpreadVectors && targets * vectors <= kCachedVectors &&
+         2 * targets <= bags.entries();
 }
 
 // `out` is `(targets, table.columns)`. Each thread keeps its own sums.

@@ -53,8 +53,8 @@ i64 mark_passing(Buffer scores, Buffer thresholds, i64 rows, i64 columns, bool m
   return start[rows];
 }
 
-// Calls `one(entry, row, column)` for the marked entries, or `several(entry, row, column, bits)` for those in a
-// vector of columns. That one may write a whole vector of entries.
+// Calls `one(entry, row, column)` for the marked entries, or `several(entry, row, column, bits)` for those in
+// a vector of columns. That one may write a whole vector of entries.
 template <class One, class Several>
 void for_each_marked(const Buffer& marks, const i64* start, i64 rows, i64 columns, One one, Several several) {
   const i64 words = ceil_div(columns, kWordBits);
@@ -70,7 +70,8 @@ void for_each_marked(const Buffer& marks, const i64* start, i64 rows, i64 column
           several(entry, r, c, some);
           entry += __builtin_popcount(some);
         } else {
-          for (uint32_t left = bits[r * words + c / kWordBits]; left; left &= left - 1) one(entry++, r, c + __builtin_ctz(left));
+          for (uint32_t left = bits[r * words + c / kWordBits]; left; left &= left - 1)
+            one(entry++, r, c + __builtin_ctz(left));
         }
     }
   });
@@ -87,12 +88,14 @@ SPARSECL_INLINE void store_lanes(i64* to, LaneBits bits, i64 first) {
 void list_marked(Buffer marks, Buffer starts, i64 rows, i64 columns, Buffer positions) {
   const i64* start = starts.as<const i64>(rows + 1);
   i64* out = positions.as<i64>(start[rows]);
-  for_each_marked(marks, start, rows, columns, [=](i64 entry, i64 r, i64 c) { out[entry] = r * columns + c; },
+  for_each_marked(
+      marks, start, rows, columns, [=](i64 entry, i64 r, i64 c) { out[entry] = r * columns + c; },
       [=](i64 entry, i64 r, i64 c, LaneBits bits) { store_lanes(out + entry, bits, r * columns + c); });
 }
 
 // Lists them as ragged winners.
-void take_marked(Buffer scores, Buffer marks, Buffer starts, i64 rows, i64 columns, Buffer values, Buffer indices, Buffer lengths) {
+void take_marked(Buffer scores, Buffer marks, Buffer starts, i64 rows, i64 columns, Buffer values,
+                 Buffer indices, Buffer lengths) {
   const i64* start = starts.as<const i64>(rows + 1);
   i64 *index = indices.as<i64>(start[rows]), *length = lengths.as<i64>(rows);
   for (i64 r = 0; r < rows; r++) length[r] = start[r + 1] - start[r];
@@ -100,7 +103,8 @@ void take_marked(Buffer scores, Buffer marks, Buffer starts, i64 rows, i64 colum
     using T = decltype(element);
     const T* all = scores.as<const T>(rows * columns);
     T* value = values.as<T>(start[rows]);
-    for_each_marked(marks, start, rows, columns,
+    for_each_marked(
+        marks, start, rows, columns,
         [=](i64 entry, i64 r, i64 c) { value[entry] = all[r * columns + c], index[entry] = c; },
         [=](i64 entry, i64 r, i64 c, LaneBits bits) {
           store(value + entry, compress(bits, load(all + r * columns + c, (rows - r) * columns - c)));

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import sparsecl_kernels as sk
 from sparsecl_kernels.functional import k_winners
 
 
@@ -24,3 +25,21 @@ def test_the_registered_op_records_and_negates_as_torch_would(recording):
             out = torch.ops.sparsecl.k_winners(given, None, 1, 0, 1, False, False)[0]
         assert out.tolist() == [-1, 0]
         assert out.requires_grad == recording
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+@pytest.mark.parametrize("shape", [(6,), (2, 6), (2, 3, 6), (2, 6, 5, 5)])
+def test_vmap_over_inputs_makes_one_product_and_over_weights_one_each(kind, shape):
+    dense = torch.nn.Conv2d(6, 4, 3) if len(shape) == 4 else torch.nn.Linear(6, 4)
+    model, xs = sk.sparsify_(torch.nn.Sequential(dense), 0.5, to=kind), torch.randn(*shape, 3)
+    with sk.trace_routes() as choices:
+        got = torch.vmap(model, -1)(xs)
+    assert len(choices) == 1
+    torch.testing.assert_close(got, torch.stack([model(x) for x in xs.unbind(-1)]))
+
+    def run(parameters, x):
+        return torch.func.functional_call(model, parameters, x)
+
+    stacks = {name: torch.randn(3, *each.shape) for name, each in model.named_parameters()}
+    each = [run({name: stack[i] for name, stack in stacks.items()}, xs[..., i]) for i in range(3)]
+    torch.testing.assert_close(torch.vmap(run, (0, -1))(stacks, xs), torch.stack(each))

@@ -41,7 +41,7 @@ def quickest_outer(a: Tensor, b: Tensor) -> Tensor:
 
 
 def worth_an_op(dtype: torch.dtype) -> float:
-    """The multiply-adds from which these products gain more than recording their gradients in Python costs."""
+    """The multiply-adds from which these products repay recording their gradients in Python."""
     if dtype is torch.float32:
         return SMALLEST_ONEDNN_PRODUCT
     is_half = dtype in (torch.bfloat16, torch.float16) and chosen_backend() != "reference"
