@@ -158,6 +158,17 @@ def test_a_kill_loses_no_stage_of_pretraining_and_no_class(method, route, unpack
     torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
+def test_the_search_raises_a_rate_that_is_too_low_and_a_resumed_run_keeps_it(unpacked, tmp_path):
+    request = request_for("oml", unpacked, search="true", adam_lr="5e-3")
+    whole = Run(request, tmp_path / "whole").finish()
+    assert 5e-3 < whole["adam_lr"] <= 2e-2
+    list(Run(request, tmp_path / "broken").pretraining())
+    Run(request, tmp_path / "broken", resume=True).finish()
+    Run(request_for("oml", unpacked, adam_lr=str(whole["adam_lr"])), tmp_path / "given").finish()
+    first, *others = (folder.read(each).tensors for each in tmp_path.glob("*/model.safetensors"))
+    torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("method", ["oml", "anml"])
 def test_the_baseline_takes_the_same_meta_gradient(method, unpacked):
     scenario, sizes = scenario_in(unpacked), {"channels": (4, 8), "classes": 2, "shots": 2, "queries": 2}

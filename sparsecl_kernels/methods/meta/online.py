@@ -19,6 +19,8 @@ from .unrolling import Features, Head, couplings, dense, one_hot, trajectory_err
 
 HEADS = "adam", "sgd", "mean"
 _BATCH_SIZE = 128
+# Far below Adam's eps, so it moves no weight. Smaller ones would make subnormal moments, which are slow.
+_LEAST_PROBABILITY = 1e-15
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -65,7 +67,7 @@ class AdamHead(OnlineHead):
         parameters, steps = list[Tensor](layer.parameters()), list(self.steps)
         targets = one_hot(labels, self.bias_moments)
         for example, row, target in zip(_examples(features), dense(features), targets, strict=True):
-            error = layer(example).softmax(0) - target
+            error = layer(example).softmax(0).clamp_min_(_LEAST_PROBABILITY) - target
             torch.outer(*((row, error) if isinstance(layer, WinnersLinear) else (error, row)), out=gradient)
             adam(parameters, [gradient, error], means, squares, [], steps, fused=True, lr=self.lr, **_ADAM)
 

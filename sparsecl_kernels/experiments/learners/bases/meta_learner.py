@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,10 @@ from torch.nn.functional import affine_grid, grid_sample
 from torch.utils.data import TensorDataset
 
 from ....baselines.selection import k_winners
+from ....methods.batches import Batch
 from ....methods.meta.base import RULES, Encoder, MetaLearner
 from ....methods.meta.episodes import Episodes
-from ....methods.meta.online import HEADS, OnlineClassifier
+from ....methods.meta.online import HEADS, AdamHead, OnlineClassifier
 from ....methods.optimizer_state import load_optimizer_state, optimizer_state
 from ....nn.winners import WinnersLinear
 from ...data.scenarios import OMNIGLOT_SIDES, Scenario, Task
@@ -25,6 +26,7 @@ _STEPS_A_STAGE = 200
 _BATCH = 120
 _JITTER = 0.15  # the most that an entry of the affine map strays from the identity's
 _ACTIVE_ABOVE = 0.01
+_SEARCHED = [2 ** (power / 2) for power in range(-1, 5)]  # times `adam_lr`
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class MetaRecipe:
     apart: bool = False
     head: str = one_of(*HEADS)
     adam_lr: float = 4e-4
+    search: bool = False  # for the best rate near `adam_lr`, in a last stage of pre-training
     sgd_lr: float = 1e-4
 
 
@@ -72,10 +75,12 @@ class PretrainedLearner(Learner):
         self.optimizer = torch.optim.Adam(self.method.parameters(), settings.lr, fused=True)
         if settings.route in RULES and scenario.earlier:
             self._episodes(self.background)  # refuses bad settings before the run's folder is made
-        self.stages = {"none": 0, "iid": settings.epochs}.get(
+        self.training_stages = {"none": 0, "iid": settings.epochs}.get(
             settings.route, -(-settings.steps // _STEPS_A_STAGE)
         )
+        self.stages = self.training_stages + settings.search
         self.classifiers = {kind: self._classifier(kind) for kind in HEADS}
+        self.adam_head = cast(AdamHead, self.classifiers["adam"].head)
         self.classifier, self.learned, self.kept = self.classifiers[settings.head], 0, 0
 
     @abstractmethod
@@ -117,8 +122,17 @@ class PretrainedLearner(Learner):
         return method
 
     def pretrain(self, stage: int) -> Tensors:
+        state = {}
+        if stage < self.training_stages:
+            self._train(stage)
+        else:
+            self.adam_head.lr = self._best_adam_rate()
+            state["adam_lr"] = torch.tensor(self.adam_head.lr, dtype=torch.float64)
+        return state | self.method.state_dict() | optimizer_state(self.optimizer, "adam.")
+
+    def _train(self, stage: int) -> None:
         chosen, (images, labels) = self.settings, self.background.tensors
-        fall = (1 + math.cos(math.pi * stage / self.stages)) / 2 if chosen.anneal else 1
+        fall = (1 + math.cos(math.pi * stage / self.training_stages)) / 2 if chosen.anneal else 1
         self.optimizer.param_groups[0]["lr"] = chosen.lr * fall
         data = TensorDataset(jittered(images) if chosen.augment else images, labels)
         if chosen.route == "iid":
@@ -126,11 +140,30 @@ class PretrainedLearner(Learner):
         else:
             steps = min(_STEPS_A_STAGE, chosen.steps - stage * _STEPS_A_STAGE)
             self.method.meta_train(self._episodes(data), self.optimizer, steps)
-        return self.method.state_dict() | optimizer_state(self.optimizer, "adam.")
+
+    def _best_adam_rate(self) -> float:
+        """On background characters after a quarter turn, which are new classes to the network."""
+        count = min(self.scenario.num_classes, self.outputs)
+        images, labels = (each.unflatten(0, (self.outputs, -1))[:count] for each in self.background.tensors)
+        shown = len(self.scenario.task(0).train)
+        seen, unseen = (
+            _batches(images[:, drawings].flatten(0, 1).rot90(1, (2, 3)), labels[:, drawings].flatten())
+            for drawings in (slice(shown), slice(shown, None))
+        )
+        untrained = self.method.online(count, "adam")
+
+        def accuracy(rate: float) -> float:
+            classifier: Any = copy.deepcopy(untrained)
+            classifier.head.lr = rate
+            classifier.learn(seen)
+            return classifier.accuracy(unseen)
+
+        return max((self.settings.adam_lr * factor for factor in _SEARCHED), key=accuracy)
 
     def load_pretrained(self, state: Tensors) -> None:
         load_optimizer_state(self.optimizer, state, "adam.")
-        self.method.load_state_dict({key: each for key, each in state.items() if not key.startswith("adam.")})
+        self.method.load_state_dict({name: state[name] for name in self.method.state_dict()})
+        self.adam_head.lr = float(state.get("adam_lr", self.settings.adam_lr))
 
     def learn(self, task: Task) -> Tensors:
         self.classifier.learn(list(task.train.in_order(_BATCH)))
@@ -164,7 +197,8 @@ class PretrainedLearner(Learner):
                 head.observe(features, labels)
             hits = [torch.cat([head(features).argmax(1) == y for features, y in each]) for each in streams]
             accuracies[kind] = {"seen": _share(hits[0]), "unseen": _share(hits[1])}
-        return {"accuracy_by_head": accuracies, **self.method.activity(unseen, _ACTIVE_ABOVE)._asdict()}
+        activity = self.method.activity(unseen, _ACTIVE_ABOVE)._asdict()
+        return {"accuracy_by_head": accuracies, "adam_lr": self.adam_head.lr, **activity}
 
     def remarks(self, result: Mapping[str, Any]) -> list[str]:
         heads = ", ".join(
@@ -184,6 +218,10 @@ class PretrainedLearner(Learner):
         chosen = self.settings
         sizes = {name: getattr(chosen, name) for name in ("classes", "shots", "remember", "apart")}
         return Episodes(data, queries=0 if chosen.same else chosen.queries, **sizes)
+
+
+def _batches(images: Tensor, labels: Tensor) -> list[Batch]:
+    return list(zip(images.split(_BATCH), labels.split(_BATCH), strict=True))
 
 
 def _share(hits: Tensor) -> float:
