@@ -95,6 +95,33 @@ class Kernels:
         out: Buffer,
         /,
     ) -> None: ...
+    def blocked_sampled_product(
+        self, bitmap: Opaque, batch: int, a: Buffer, b: Buffer, values: Buffer, /
+    ) -> None: ...
+    def blocked_signed_product(
+        self,
+        x: Buffer,
+        words: Buffer,
+        negative: Buffer,
+        batch: int,
+        inputs: int,
+        outputs: int,
+        scale: float,
+        transposed: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def blocked_sparse_product(
+        self,
+        bitmap: Opaque,
+        batch: int,
+        x: Buffer,
+        values: Buffer,
+        bias: Buffer,
+        transposed: bool,
+        out: Buffer,
+        /,
+    ) -> None: ...
     def compress_strip(
         self, bitmap: Opaque, strip: Buffer, first_row: int, rows: int, values: Buffer, /
     ) -> None: ...

@@ -61,7 +61,7 @@ i64 even_size(i64 count, i64 most, i64 step) {
 
 }  // namespace
 
-void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part, const Take& take) {
+void multiply(const Matrix& x, const Pack& pack, bool transposed, Part part, const Take& take) {
   const Range rows = part.rows, columns = part.columns;
   if (!rows.size() || !columns.size()) return;
   const bool pairs = in_pairs(x.dtype);
@@ -69,7 +69,7 @@ void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part,
   const i64 across = ceil_div(columns.size(), kColumns), count = part.terms.size();
   const i64 most_steps =
       transposed && rows.size() <= 8 * kRows ? std::max<i64>(128 / across, 64) : kMostSteps;
-  const i64 depth = even_size(count, most_steps << pairs, 2 * kLanes),
+  const i64 depth = even_size(count, most_steps << pairs, kWordBits),
             steps = step_count(x.dtype, std::min(depth, count));
   const i64 panels = std::min(kPackedVectors / (steps * kVectors), across);
   const bool at_once = depth >= count;
@@ -83,7 +83,7 @@ void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part,
     for_each_run(columns, panels * kColumns, [&](Range block_columns) {
       for_each_run(part.terms, depth, [&](Range terms) {
         const i64 steps = step_count(x.dtype, terms.size());
-        (transposed ? pack_rows : pack_columns)(weight, terms, block_columns, packed.data());
+        pack(terms, block_columns, packed.data());
         Tile *waiting = open.data(), finished;
         for_each_run(block_rows, kRows, [&](Range rows) {
           Strip strip{{}, sizeof(float)};

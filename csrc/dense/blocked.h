@@ -19,8 +19,14 @@ struct Part {
   Range rows, columns, terms;
 };
 
+// Writes tiles, plus the bias, to `out`, which is `(count, width)`. Row i goes to `picked[i]`, if given.
+Take writer(const Buffer& out, i64 count, i64 width, const i64* picked, const Buffer& bias);
+
+// Packs some terms and outputs of a weight as panels. The terms start at a multiple of kWordBits.
+using Pack = std::function<void(Range terms, Range outputs, Floats* panels)>;
+
 // A part of `x @ W.T`, or of `x @ W` when transposed.
-void multiply(const Matrix& x, const Matrix& weight, bool transposed, Part part, const Take& take);
+void multiply(const Matrix& x, const Pack& pack, bool transposed, Part part, const Take& take);
 
 // Samples whose outer products share a mask.
 struct Group {

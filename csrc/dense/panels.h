@@ -17,12 +17,14 @@ struct Mask {
   const uint32_t* words = nullptr;
   i64 size = 0;
 
-  // `v` holds the elements from `first` on.
-  SPARSECL_INLINE Floats apply(Floats v, uint64_t first) const {
-    if (!words) return v;
+  // Of a vector of elements from `first` on.
+  SPARSECL_INLINE LaneBits bits(uint64_t first) const {
     const i64 word = first / kWordBits;
     const uint64_t two = word + 1 < size ? load_as<uint64_t>(words + word) : words[word];
-    return select(two >> first % kWordBits, v, Floats{});
+    return two >> first % kWordBits;
+  }
+  SPARSECL_INLINE Floats apply(Floats v, uint64_t first) const {
+    return words ? select(bits(first), v, Floats{}) : v;
   }
 };
 
@@ -46,8 +48,7 @@ struct Matrix {
 bool in_pairs(DType dtype);
 inline i64 step_count(DType dtype, i64 terms) { return in_pairs(dtype) ? ceil_div(terms, 2) : terms; }
 
-// Each packs `(terms, outputs)` as panels of kColumns outputs, one after another. A panel has kVectors
-// vectors for each step, and zeros pad its last vector. The terms are the matrix's rows, or its columns.
+// Panels, as packing.h lays them out. The terms are the matrix's rows, or its columns.
 void pack_rows(const Matrix& matrix, Range terms, Range outputs, Floats* panels);
 void pack_columns(const Matrix& matrix, Range terms, Range outputs, Floats* panels);
 

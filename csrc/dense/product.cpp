@@ -4,30 +4,7 @@
 #include "supermask/tasks.h"
 
 namespace sparsecl::dense {
-namespace {
 
-// The samples in groups, one for each mask that is in use.
-class Groups : public std::vector<Group> {
- public:
-  Groups(const Buffer& stack, const Buffer& tasks, i64 masks, i64 batch, i64 weights)
-      : by_task_(tasks, masks, batch) {
-    const i64 size = ceil_div(weights, kWordBits);
-    const uint32_t* words = stack.as_optional<const uint32_t>(masks * size);
-    for (const auto& [task, samples] : by_task_.runs)
-      push_back({samples, {words ? words + task * size : nullptr, size}});
-  }
-
-  Matrix samples(const Buffer& buffer, i64 batch, i64 columns) const {
-    Matrix matrix(buffer, batch, columns);
-    matrix.picked = by_task_.order();
-    return matrix;
-  }
-
- private:
-  SamplesByTask by_task_;
-};
-
-// Writes tiles, plus the bias, to `out`, which is `(count, width)`.
 Take writer(const Buffer& out, i64 count, i64 width, const i64* picked, const Buffer& bias) {
   return with_float_type(out, [&](auto element) -> Take {
     using T = decltype(element);
@@ -51,6 +28,29 @@ Take writer(const Buffer& out, i64 count, i64 width, const i64* picked, const Bu
   });
 }
 
+namespace {
+
+// The samples in groups, one for each mask that is in use.
+class Groups : public std::vector<Group> {
+ public:
+  Groups(const Buffer& stack, const Buffer& tasks, i64 masks, i64 batch, i64 weights)
+      : by_task_(tasks, masks, batch) {
+    const i64 size = ceil_div(weights, kWordBits);
+    const uint32_t* words = stack.as_optional<const uint32_t>(masks * size);
+    for (const auto& [task, samples] : by_task_.runs)
+      push_back({samples, {words ? words + task * size : nullptr, size}});
+  }
+
+  Matrix samples(const Buffer& buffer, i64 batch, i64 columns) const {
+    Matrix matrix(buffer, batch, columns);
+    matrix.picked = by_task_.order();
+    return matrix;
+  }
+
+ private:
+  SamplesByTask by_task_;
+};
+
 // `out = x @ W.T + bias`, or `x @ W + bias` when transposed. W is `(rows, columns)`.
 void blocked_product(Buffer x, Buffer weight, Buffer bias, Buffer stack, Buffer tasks, i64 masks, i64 batch,
                      i64 rows, i64 columns, bool transposed, Buffer out) {
@@ -62,9 +62,12 @@ void blocked_product(Buffer x, Buffer weight, Buffer bias, Buffer stack, Buffer 
   const Take take = writer(out, batch, outputs, samples.picked, bias);
   share_product(batch, outputs, inputs, groups.size(), take, [&](Part part, const Take& take) {
     Matrix masked = whole;
+    const Pack pack = [&](Range terms, Range outputs, Floats* panels) {
+      (transposed ? pack_rows : pack_columns)(masked, terms, outputs, panels);
+    };
     for (const Group& group : groups) {
       masked.mask = group.mask;
-      multiply(samples, masked, transposed, {overlap(part.rows, group.samples), part.columns, part.terms},
+      multiply(samples, pack, transposed, {overlap(part.rows, group.samples), part.columns, part.terms},
                take);
     }
   });

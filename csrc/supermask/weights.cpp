@@ -74,6 +74,8 @@ float pack_signed(Buffer weight, Buffer scores, float threshold, Buffer kept, Bu
     using T = decltype(element);
     const T *w = weight.as<const T>(count), *s = scores.as_optional<const T>(count);
     const float magnitude = __builtin_fabsf(to_float(w[0])), least = rounded<T>(threshold);
+    // Weights of different magnitudes nearly always show it at once.
+    if (__builtin_fabsf(to_float(w[count - 1])) != magnitude) return __builtin_nanf("");
     std::atomic<bool> shared = true;
     parallel_for(size, kVectorsPerThread * kLanes / kWordBits, [&](i64 begin, i64 end) {
       Ints differences = {};

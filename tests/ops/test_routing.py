@@ -44,9 +44,10 @@ def test_a_vast_thin_matrix_is_never_made_dense(threaded, dtype, threads):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 64])
-def test_a_full_matrix_and_a_large_batch_go_to_the_library(threaded, threads):
+def test_a_full_matrix_and_a_large_batch_take_a_dense_product(threaded, threads):
     sizes = 1024, 2048, 2048, 2048**2, True
-    assert costs.linear.choose(kernels(), threads, torch.float32, costs.FORWARD, *sizes) is costs.DENSE
+    route = costs.linear.choose(kernels(), threads, torch.float32, costs.FORWARD, *sizes)
+    assert route in (costs.DENSE, costs.BLOCKED)
 
 
 def test_half_precision_on_amx_goes_to_the_library_sooner():
@@ -78,13 +79,13 @@ def test_a_trace_names_the_route_of_each_product_and_then_stops():
         ("linear", "tiled", "both gradients"),
     ]
     assert choices[0].sizes["batch"] == 70
-    assert choices[0].seconds.keys() == {"tiled", "dense"}
+    assert choices[0].seconds.keys() == {"tiled", "blocked", "dense"}
 
 
 def test_a_users_costs_change_the_route_and_not_the_answer(own_costs):
     stored = shipped()
     for stages in stored["nanoseconds"]["float32"].values():
-        stages["tiled forward"]["call"] = 1e9
+        stages["tiled forward"]["call"] = stages["blocked forward"]["call"] = 1e9
     own_costs.write_text(json.dumps(stored))
     layer, x = sk.nn.SparseLinear(300, 200, density=0.01), torch.randn(70, 300)
     assert route_of(layer, x) == "dense"

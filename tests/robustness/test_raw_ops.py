@@ -102,6 +102,8 @@ def good_calls():
             torch.tensor([3, 0]), Int8Weight.from_float(torch.randn(5, 6), None, torch.rand(6))
         )
         add_and_norm([rows, rows[:1]], rows[0], rows[1], 1e-5, True)
+        torch.ops.sparsecl.passing(torch.randn(3, 40), torch.rand(40), False)  # of a wide encoder's tiles
+        torch.ops.sparsecl.winners_of_rows(torch.randn(3, 9), torch.randint(9, (3, 2)), None)
         int8_products()
         torch.ops.sparsecl.pack_bits(torch.rand(70) < 0.5)  # which only compiled code calls
     found = {name: list(calls.values()) for name, calls in recorder.calls.items()}

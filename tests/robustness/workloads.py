@@ -15,7 +15,7 @@ class Select(nn.Module):
 
 
 def masked(layer):
-    layer.set_mask(torch.rand(layer.weight.shape) < 0.1)
+    layer.set_mask(torch.rand(layer.weight.shape) < 0.02)
     return layer
 
 

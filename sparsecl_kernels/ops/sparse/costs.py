@@ -19,7 +19,7 @@ class Kernel(Enum):
     BITMAP = auto()  # a few samples, against dense rows that are rebuilt in registers
     TILED = auto()  # samples as the SIMD axis
     DENSE = auto()  # a dense product, on strips that are rebuilt in cache
-    BLOCKED = auto()  # a dense product that applies a mask as it packs the weight
+    BLOCKED = auto()  # a dense product that masks or expands the weight as it packs it
 
 
 # Looking a member up on its class takes longer than some kernels do.
@@ -36,10 +36,9 @@ def linear(
     routes = entrywise_routes(machine, product, *sizes)
     for each in (TRANSPOSED, SAMPLED) if product == BOTH_GRADIENTS else (product,):
         routes[DENSE] = routes.get(DENSE, {}) | _strips_work(machine, each, *sizes)
+        routes[BLOCKED] = routes.get(BLOCKED, {}) | blocked_work(machine, each, batch, rows, columns)
         if batch <= _FEW_SAMPLES:
             routes[BITMAP] = routes.get(BITMAP, {}) | _bitmap_work(machine, each, *sizes)
-    if masked:
-        routes[BLOCKED] = blocked_work(machine, product, batch, rows, columns)
     return routes
 
 

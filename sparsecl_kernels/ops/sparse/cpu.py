@@ -11,7 +11,19 @@ from ...runtime.plans import plan_for
 from ..epilogue import finish_
 from ..products import new_output, without_terms
 from . import strips
-from .costs import BITMAP, BOTH_GRADIENTS, DENSE, FORWARD, SAMPLED, TILED, TRANSPOSED, Kernel, linear
+from .costs import (
+    BITMAP,
+    BLOCKED,
+    BOTH_GRADIENTS,
+    DENSE,
+    FORWARD,
+    INDEXED,
+    SAMPLED,
+    TILED,
+    TRANSPOSED,
+    Kernel,
+    linear,
+)
 
 
 def _build_tiles(
@@ -95,6 +107,10 @@ def sparse_product(
     if kernel is BITMAP:
         bitmap = bitmap_of(crow, col, columns)
         extension.bitmap_product(bitmap, batch, x, values, col.contiguous(), bias, transposed, out)
+    elif kernel is BLOCKED:
+        extension.blocked_sparse_product(
+            bitmap_of(crow, col, columns), batch, x, values, bias, transposed, out
+        )
     elif transposed:
         multiply_back(kernel, crow, col, columns, batch, x, values, bias, out, None, None)
     else:
@@ -112,7 +128,7 @@ def finished_product(
     residual: Tensor | None,
     activation: int,
 ) -> Tensor:
-    """`sparse_product` and its epilogue. Only the tiled kernel has outputs too large for the cache."""
+    """`sparse_product` and its epilogue. Only the tiled kernel applies that itself."""
     rows, nnz, batch = crow.numel() - 1, col.numel(), x.numel() // max(columns, 1)
     call = kernels(), get_num_threads(), x.dtype, FORWARD, batch, rows, columns, nnz, False
     if not (nnz and batch) or linear.choose(*call) is not TILED:
@@ -135,6 +151,8 @@ def sampled_product(
     kernel = linear.choose(extension, get_num_threads(), a.dtype, SAMPLED, batch, rows, columns, nnz, False)
     if kernel is BITMAP:
         extension.bitmap_outer(bitmap_of(crow, col, columns), batch, a, b, True, out)
+    elif kernel is BLOCKED:
+        extension.blocked_sampled_product(bitmap_of(crow, col, columns), batch, a, b, out)
     elif kernel is DENSE:
         strips.sampled(bitmap_of(crow, col, columns), a, b, out)
     else:
@@ -149,7 +167,7 @@ def sparse_product_backward(
     grad, batch = grad.contiguous(), x.numel() // max(columns, 1)
     call = kernels(), get_num_threads(), x.dtype, BOTH_GRADIENTS, batch, rows, columns, nnz, False
     kernel = linear.choose(*call) if nnz and batch else DENSE
-    if kernel is BITMAP or kernel is DENSE:
+    if kernel is not TILED and kernel is not INDEXED:
         return (
             sparse_product(grad, values, None, crow, col, columns, block_rows, block_columns, True),
             sampled_product(grad, x, crow, col, block_rows, block_columns),

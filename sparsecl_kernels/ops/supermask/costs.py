@@ -4,7 +4,7 @@ from enum import Enum, auto
 from math import ceil
 
 from ...runtime.bits import WORD_BITS, word_count
-from ..dense.costs import CACHED, dense_work
+from ..dense.costs import CACHED, blocked_work, dense_work
 from ..machine import Machine
 from ..routing import Router, Work
 
@@ -14,6 +14,7 @@ _FEW_SAMPLES = 64
 class Kernel(Enum):
     FEW_SAMPLES = auto()
     MANY_SAMPLES = auto()
+    BLOCKED = auto()
     DENSE = auto()
 
 
@@ -44,6 +45,7 @@ def signed_linear(
     }
     routes = {
         Kernel.MANY_SAMPLES: {f"signed batch {form}": terms(ceil(batch / machine.lanes) * machine.lanes)},
+        Kernel.BLOCKED: blocked_work(machine, form, batch, *shape),
         Kernel.DENSE: dense_work(machine, form, batch, *shape) | {"signed weight": rebuilding},
     }
     if batch <= _FEW_SAMPLES:

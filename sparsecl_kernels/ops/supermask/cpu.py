@@ -85,7 +85,7 @@ def scored_product(
 
 def _kernel_for(x: Tensor, width: int, transposed: bool) -> Kernel:
     *leading, inputs = x.shape
-    if not inputs:
+    if not (x.numel() and width):
         return Kernel.FEW_SAMPLES
     sizes = math.prod(leading), inputs, width, transposed
     return costs.signed_linear.choose(kernels(), torch.get_num_threads(), x.dtype, *sizes)
@@ -107,6 +107,8 @@ def _from_bits(
     )
     if kernel is Kernel.MANY_SAMPLES:
         extension.signed_batch(*given, transposed, out)
+    elif kernel is Kernel.BLOCKED:
+        extension.blocked_signed_product(*given, transposed, out)
     elif transposed:
         extension.signed_transposed(*given, out)
     else:
