@@ -85,7 +85,7 @@ def test_a_trace_names_the_route_of_each_product_and_then_stops():
 def test_a_users_costs_change_the_route_and_not_the_answer(own_costs):
     stored = shipped()
     for stages in stored["nanoseconds"]["float32"].values():
-        stages["tiled forward"]["call"] = stages["blocked forward"]["call"] = 1e9
+        stages["tiled forward"]["call"] = stages["blocked forward from values"]["call"] = 1e9
     own_costs.write_text(json.dumps(stored))
     layer, x = sk.nn.SparseLinear(300, 200, density=0.01), torch.randn(70, 300)
     assert route_of(layer, x) == "dense"

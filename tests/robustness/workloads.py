@@ -36,7 +36,7 @@ def wide(width, **options):
 WORKLOADS = {
     "sparse": (lambda n: sk.nn.SparseLinear(1024 * n, 1024 * n, density=0.03 / n), lambda n: (48, 1024 * n)),
     "sparse, one row": (lambda n: sk.nn.SparseLinear(1024, 512 * n, density=0.2), lambda n: (1, 1024)),
-    "masked": (lambda n: masked(sk.nn.MaskedLinear(512, 256 * n)), lambda n: (48, 512)),
+    "masked": (lambda n: masked(sk.nn.MaskedLinear(512, 256 * n)), lambda n: (192, 512)),
     "convolution": (lambda n: sk.nn.SparseConv2d(32, 32, 3, density=0.1), lambda n: (2, 32, 20, 20 * n)),
     "k-winners": (lambda n: sk.nn.KWinners(4000 * n, 0.05), lambda n: (16, 4000 * n)),
     "winners": (

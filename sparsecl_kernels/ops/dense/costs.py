@@ -41,8 +41,13 @@ def dense_work(machine: Machine, form: str, batch: int, rows: int, columns: int)
     return {f"dense {form}": terms}
 
 
-def blocked_work(machine: Machine, form: str, batch: int, rows: int, columns: int, masks: int = 1) -> Work:
-    """The same on the blocked kernel, with the samples shared among some masks."""
+def blocked_work(
+    machine: Machine, form: str, batch: int, rows: int, columns: int, masks: int = 1, stored: str = "dense"
+) -> Work:
+    """The same on the blocked kernel, with the samples shared among some masks.
+
+    Packing costs differ for a weight that is `stored` as "dense", "values" or "bits".
+    """
     samples, inputs, outputs = _sides(form, batch, rows, columns)
     vectors, weights = ceil(outputs / machine.lanes), rows * columns
     terms: dict[str, float] = {
@@ -57,4 +62,4 @@ def blocked_work(machine: Machine, form: str, batch: int, rows: int, columns: in
         "vectors": samples * inputs * vectors,
         "broadcasts": samples * inputs,
     }
-    return {f"blocked {form}": terms}
+    return {f"blocked {form} from {stored}": terms}

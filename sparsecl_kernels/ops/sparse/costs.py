@@ -33,10 +33,10 @@ def linear(
     machine: Machine, product: str, batch: int, rows: int, columns: int, nnz: int, masked: bool
 ) -> dict[Kernel, Work]:
     sizes = batch, rows, columns, nnz, masked
-    routes = entrywise_routes(machine, product, *sizes)
+    routes, stored = entrywise_routes(machine, product, *sizes), "dense" if masked else "values"
     for each in (TRANSPOSED, SAMPLED) if product == BOTH_GRADIENTS else (product,):
         routes[DENSE] = routes.get(DENSE, {}) | _strips_work(machine, each, *sizes)
-        routes[BLOCKED] = routes.get(BLOCKED, {}) | blocked_work(machine, each, batch, rows, columns)
+        routes[BLOCKED] = routes.get(BLOCKED, {}) | blocked_work(machine, each, *sizes[:3], stored=stored)
         if batch <= _FEW_SAMPLES:
             routes[BITMAP] = routes.get(BITMAP, {}) | _bitmap_work(machine, each, *sizes)
     return routes

@@ -45,7 +45,7 @@ def signed_linear(
     }
     routes = {
         Kernel.MANY_SAMPLES: {f"signed batch {form}": terms(ceil(batch / machine.lanes) * machine.lanes)},
-        Kernel.BLOCKED: blocked_work(machine, form, batch, *shape),
+        Kernel.BLOCKED: blocked_work(machine, form, batch, *shape, stored="bits"),
         Kernel.DENSE: dense_work(machine, form, batch, *shape) | {"signed weight": rebuilding},
     }
     if batch <= _FEW_SAMPLES:
