@@ -91,6 +91,16 @@ def test_the_saved_model_is_sparse_and_loads_into_the_dense_one(run, tmp_path):
     assert loaded[1].values.equal(current.learner.finished_model()[1].values)
 
 
+@pytest.mark.parametrize("method", ["dpf", "rewind"])
+def test_spared_ends_stay_whole_and_count_towards_the_density(run, method):
+    current = run(method, {"hidden": "4,64,8", "density": "0.4", "densest": "0.5", "spare_ends": "true"})
+    assert current.finish()["against_dense"]["weights_left"] == pytest.approx(0.4, abs=0.001)
+    layers = pruner.named_layers(current.learner.finished_model())
+    first, *between, last = (pruner.effective_weight(each).ne(0).float().mean() for each in layers)
+    assert first == last == 1
+    assert max(between) <= 0.5
+
+
 def test_the_dense_setting_prunes_nothing(run):
     assert run("k-winners", {"dense": "true"}).finish()["against_dense"]["weights_left"] == 1
 
@@ -100,6 +110,8 @@ def test_the_dense_setting_prunes_nothing(run):
     [
         ("dpf", {}, 2, "--tasks must be 1 for dpf"),
         ("rewind", {"density": "5"}, 1, "density must be above 0 and at most 1"),
+        ("dpf", {"spare_ends": "true"}, 1, "spare_ends keeps 100.0% of the weights"),
+        ("rewind", {"densest": "0.01"}, 1, "densest must be between"),
         ("l0", {"penalty": "1,2,3"}, 1, "penalty must be one number or 2"),
         ("k-winners", {"channels": "4,4"}, 1, "too small for 2 convolutions"),
     ],

@@ -50,6 +50,21 @@ def test_dpf_finishes_at_its_density_under_one_threshold():
     assert weights_of(model) == [[[5, 0], [-6, 4]], [[0, 7]]]
 
 
+@pytest.mark.parametrize(
+    "prune",
+    [
+        lambda model, densest: methods.DPF(model, 0.5, steps=100, densest=densest).finish(),
+        lambda model, densest: methods.prune_and_rewind_(model, 0.5, densest=densest),
+    ],
+)
+def test_what_the_densest_layer_may_not_keep_goes_to_the_others(prune):
+    weights = [[5.0, -8.0], [6.0, 7.0]], [[1.0, 4.0], [-3.0, 2.0]]
+    assert weights_of(prune(chain(*weights), 0.75)) == [[[0, -8], [6, 7]], [[0, 4], [0, 0]]]
+    assert weights_of(prune(chain(*weights), 0.5)) == [[[0, -8], [0, 7]], [[0, 4], [-3, 0]]]
+    with pytest.raises(ValueError, match=r"densest must be between the density, 0\.5, and 1"):
+        prune(chain(*weights), 0.25)
+
+
 def test_snip_ranks_weight_times_summed_gradient():
     model = chain([[1.0, 2.0, 3.0, -4.0]])
     inputs = torch.tensor([[5.0, 9.0, 1.0, 1.0], [0.0, -9.0, 0.0, 0.0]])  # scores 5, 0, 3 and 4

@@ -7,26 +7,25 @@ from torch import nn
 from ...baselines import pruning as plain
 from ...methods import DPF, cubic_density
 from ..data.scenarios import Task
-from .bases.pruner import Pruner, Recipe
+from .bases.magnitude import MagnitudePruner, MagnitudeRecipe
 
 
 @dataclass(frozen=True)
-class Settings(Recipe):
+class Settings(MagnitudeRecipe):
     lr: float = 0.05
-    density: float = 0.05
     every: int = 2
 
 
-class OnKernels(Pruner):
+class OnKernels(MagnitudePruner):
     Settings = Settings
-    takes_model = True
 
     @property
     def pruning_steps(self) -> int:
         return max(1, self.settings.steps * 3 // 4)
 
     def prune(self, model: nn.Module, task: Task) -> nn.Module:
-        dpf = DPF(model, self.settings.density, self.pruning_steps, every=self.settings.every)
+        options = {"every": self.settings.every, "densest": self.settings.densest}
+        dpf = DPF(model, self.density, self.pruning_steps, filter_fn=self.takes, **options)
         self.fit(model, task, self.rates, after_step=dpf.update)
         return dpf.finish()
 

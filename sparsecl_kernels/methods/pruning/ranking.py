@@ -24,6 +24,13 @@ def checked_density(density: float) -> float:
     return density
 
 
+def checked_densest(densest: float, density: float) -> float:
+    densest = check_real("densest", densest)
+    if not density <= densest <= 1:
+        raise ValueError(f"densest must be between the density, {density:g}, and 1; got {densest}")
+    return densest
+
+
 def prunable_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:
     """By name, the layers that `sparsify_` would take."""
     choice = choose(model, filter_fn)
@@ -51,6 +58,14 @@ def largest_overall(scores: Mapping[str, Tensor], density: float, total: int | N
         stacklevel=3,
     )
     return topk_mask([_with_best_on_top(each) for each in tensors], max(count, len(tensors)))
+
+
+def capped(scores: Tensor, densest: float, size: int) -> Tensor:
+    """The scores of a layer of `size` weights, with 0 for all but the largest `densest` of that many."""
+    most = math.ceil(round(densest * size, 6))
+    if most >= scores.numel():
+        return scores
+    return scores.detach() * topk_mask(scores, most, magnitude=True).to_bool()
 
 
 def _with_best_on_top(scores: Tensor) -> Tensor:

@@ -12,7 +12,16 @@ from ...surgery.kinds import form_of
 from ...surgery.layers import converted, kept_weights, weight_shape
 from ...surgery.pruning import candidates, present
 from ...surgery.tree import named_layers
-from .ranking import Filter, Model, checked_density, largest_overall, make_sparse_, prunable_layers
+from .ranking import (
+    Filter,
+    Model,
+    capped,
+    checked_densest,
+    checked_density,
+    largest_overall,
+    make_sparse_,
+    prunable_layers,
+)
 
 TECHNIQUES = "learning-rate", "weights", "fine-tune"
 
@@ -54,18 +63,25 @@ class RewindPoint:
 
 @torch.no_grad()
 def prune_and_rewind_(
-    model: Model, density: float, start: RewindPoint | None = None, *, filter_fn: Filter | None = None
+    model: Model,
+    density: float,
+    start: RewindPoint | None = None,
+    *,
+    densest: float = 1.0,
+    filter_fn: Filter | None = None,
 ) -> Model:
     """One round, in place: keeps the largest surviving weights, on sparse layers, at that overall density.
 
-    With `start`, the survivors and all other state then return to their values there.
+    With `start`, the survivors and all other state then return to their values there. No layer keeps more
+    than `densest` of its weights, rounded up.
     """
     density, layers = checked_density(density), prunable_layers(model, filter_fn)
     if not isinstance(start, RewindPoint | None):
         raise TypeError(f"start must be a RewindPoint; got {type(start).__name__}")
-    scores = {name: _survivors_sizes(layer) for name, layer in layers.items()}
-    total = sum(math.prod(weight_shape(layer)) for layer in layers.values())
-    make_sparse_(model, list(layers.values()), largest_overall(scores, density, total))
+    densest = checked_densest(densest, density)
+    sizes = {name: math.prod(weight_shape(layer)) for name, layer in layers.items()}
+    scores = {name: capped(_survivors_sizes(layer), densest, sizes[name]) for name, layer in layers.items()}
+    make_sparse_(model, list(layers.values()), largest_overall(scores, density, sum(sizes.values())))
     if start is not None:
         start.restore(model, {name: kept_weights(model.get_submodule(name)) for name in layers})
     return model
